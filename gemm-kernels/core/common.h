@@ -1,0 +1,47 @@
+// Element types and arithmetic shared by host and device code.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define GK_HOST_DEVICE __host__ __device__ __forceinline__
+#define GK_DEVICE __device__ __forceinline__
+#else
+#define GK_HOST_DEVICE inline
+#endif
+
+namespace gk {
+
+enum class DType : int32_t { none, f32, f16, bf16, e4m3, e5m2, e8m0, i32, i64 };
+
+GK_HOST_DEVICE constexpr int size_of(DType type) {
+  if (type == DType::i64) return 8;
+  if (type == DType::f32 || type == DType::i32) return 4;
+  return type == DType::f16 || type == DType::bf16 ? 2 : 1;
+}
+
+GK_HOST_DEVICE constexpr bool is_fp8(DType type) {
+  return type == DType::e4m3 || type == DType::e5m2;
+}
+
+template <class T>
+GK_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+GK_HOST_DEVICE constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+template <class T>
+GK_HOST_DEVICE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+GK_HOST_DEVICE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+}  // namespace gk

@@ -1,0 +1,129 @@
+// Validated work, as `api/` hands it to a back end. Strides count elements and are not negative.
+#pragma once
+
+#include <limits>
+
+#include "core/common.h"
+#include "core/scaling.h"
+
+namespace gk {
+
+// A stack of matrices. An absent one has the type `none`.
+struct Matrix {
+  void* data = nullptr;
+  DType type = DType::none;
+  int64_t batches = 1, rows = 0, cols = 0;
+  int64_t batch_stride = 0, row_stride = 0, col_stride = 0;
+
+  GK_HOST_DEVICE bool present() const { return type != DType::none; }
+  GK_HOST_DEVICE int64_t offset(int64_t batch, int64_t row, int64_t col) const {
+    return batch * batch_stride + row * row_stride + col * col_stride;
+  }
+};
+
+// The shift of a scale that covers a whole axis. That axis' stride is 0.
+inline constexpr int kWholeAxis = 62;
+
+// Where each element of a Matrix finds its scale. Absent scales have the type `none`.
+struct Scales {
+  void* data = nullptr;
+  DType type = DType::none;
+  int row_shift = kWholeAxis, col_shift = kWholeAxis;  // log2 of the block: 0, 5, 6 or 7
+  int64_t batch_stride = 0, row_stride = 0, col_stride = 0;
+  // A gate or up view takes every `row_step`th row, from `first_row` on, of what was quantised.
+  int64_t first_row = 0, row_step = 1;
+
+  GK_HOST_DEVICE bool present() const { return type != DType::none; }
+  GK_HOST_DEVICE int64_t offset(int64_t batch, int64_t row, int64_t col) const {
+    return batch * batch_stride + ((first_row + row * row_step) >> row_shift) * row_stride +
+           (col >> col_shift) * col_stride;
+  }
+};
+
+struct Operand {
+  Matrix values;
+  Scales scales;
+};
+
+enum class Activation : int32_t { none, relu, gelu, gelu_tanh, silu };
+
+// How `gated` in activation.h combines a gate and an up value.
+struct Gate {
+  static constexpr float kNoLimit = std::numeric_limits<float>::infinity();
+
+  Activation activation = Activation::silu;
+  float alpha = 1.0f;                    // silu is g * sigmoid(alpha * g)
+  float gate_limit = kNoLimit;           // upper bound before the activation
+  float activated_limit = kNoLimit;      // upper bound after it
+  float up_limit = kNoLimit;             // bound on both sides
+  float up_offset = 0.0f;                // added to the bounded up value
+  float gate_cap = 0.0f, up_cap = 0.0f;  // soft caps, cap * tanh(x / cap); 0 for none
+};
+
+// Fills `out.values` and, in fp32, `out.scales`, whose shifts give the block. With `fixed_scales`
+// the scales are read instead, in any scale type.
+struct QuantizeProblem {
+  Matrix x;
+  Operand out;
+  bool power_of_two = false;
+  bool fixed_scales = false;
+  float amax_floor = kAmaxFloor;
+};
+
+struct DequantizeProblem {
+  Operand x;
+  Matrix out;
+};
+
+// Which rows of `a` meet which batch of `b`. The indices are on the device and may be wrong.
+struct Groups {
+  enum class Kind : int32_t {
+    none,     // one batch everywhere
+    offsets,  // a is [1, T, K]; group g ends at clamp(max(indices[0..g]), 0, T)
+    masked,   // a and out have a batch per group, with clamp(indices[g], 0, rows) rows in use
+  };
+  Kind kind = Kind::none;
+  Matrix indices;             // [1, 1, G], i32 or i64
+  bool zero_unused = false;   // write zeros to the rows of `out` that no group holds
+  int64_t expected_rows = 0;  // per group, a hint for the planner; 0 if unknown
+};
+
+// out = activation(alpha * a @ b.T + bias + beta * c)
+struct GemmProblem {
+  Operand a;    // [., M, K]
+  Operand b;    // [G, N, K]
+  Matrix out;   // [., M, N]
+  Matrix c;     // like out, and may be out; absent if beta is 0
+  Matrix bias;  // [G, 1, N]
+  float alpha = 1.0f, beta = 1.0f;
+  Activation activation = Activation::none;
+  Groups groups;
+};
+
+struct RouteProblem {
+  enum class Scoring : int32_t { none, softmax, sigmoid, sqrt_softplus };
+
+  Matrix logits;   // [1, T, E]
+  Matrix bias;     // [1, 1, E]
+  Matrix ids;      // [1, T, top_k], i32
+  Matrix weights;  // [1, T, top_k], f32
+  Scoring scoring = Scoring::softmax;
+  int num_groups = 1, top_groups = 1;
+  bool normalize = true;
+  float scale = 1.0f;
+};
+
+// `gate` and `up` are views of one tensor, with equal types and blocks.
+struct MoeProblem {
+  Matrix x;                   // [1, T, H]
+  Operand gate, up;           // [E, I, H]
+  Operand down;               // [E, H, I]
+  Matrix gate_bias, up_bias;  // [E, 1, I]
+  Matrix down_bias;           // [E, 1, H]
+  Matrix ids;                 // [1, T, top_k], i32 or i64
+  Matrix weights;             // [1, T, top_k], any plain float type
+  Matrix out;                 // [1, T, H]
+  Gate gating;
+};
+
+}  // namespace gk

@@ -1,0 +1,26 @@
+// The CUDA back end. `api/` holds a DeviceGuard around a real run. Plain C++: no CUDA header.
+#pragma once
+
+#include "core/call.h"
+#include "core/problem.h"
+
+namespace gk::cuda {
+
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int previous_, device_;
+};
+
+void quantize(const QuantizeProblem& problem, Call& call);
+void dequantize(const DequantizeProblem& problem, Call& call);
+void gemm(const GemmProblem& problem, Call& call);  // dense and grouped
+void route(const RouteProblem& problem, Call& call);
+void moe(const MoeProblem& problem, Call& call);
+
+}  // namespace gk::cuda

@@ -1,0 +1,76 @@
+// Loads, stores and roundings for an element type that is known only at run time.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "core/common.h"
+
+namespace gk::cuda {
+
+GK_DEVICE float fp8_to_float(DType type, uint8_t bits) {
+  return __half2float(type == DType::e4m3 ? __nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)
+                                          : __nv_cvt_fp8_to_halfraw(bits, __NV_E5M2));
+}
+
+// For the types that a scale or a bias may have: f32, f16, bf16 and e8m0.
+GK_DEVICE float load_factor(const void* data, DType type, int64_t index) {
+  if (type == DType::f32) return static_cast<const float*>(data)[index];
+  if (type == DType::e8m0) {
+    const uint32_t exponent = static_cast<const uint8_t*>(data)[index];
+    // The top mantissa bit turns exponent 0 into 2^-127, and 255 into NaN.
+    return __uint_as_float(exponent << 23 | (exponent == 0 || exponent == 255 ? 1u << 22 : 0u));
+  }
+  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+  return type == DType::bf16 ? __uint_as_float(uint32_t{bits} << 16)
+                             : __half2float(__ushort_as_half(bits));
+}
+
+GK_DEVICE float load_float(const void* data, DType type, int64_t index) {
+  return is_fp8(type) ? fp8_to_float(type, static_cast<const uint8_t*>(data)[index])
+                      : load_factor(data, type, index);
+}
+
+// Two f16 or bf16 values, the first in the low half.
+GK_DEVICE uint32_t pack_16bit(DType type, float first, float second) {
+  uint32_t bits;
+  if (type == DType::bf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+  }
+  return bits;
+}
+
+// Two FP8 values, rounded to nearest even and saturated; NaN stays NaN.
+GK_DEVICE uint32_t pack_fp8(DType type, float first, float second) {
+  const float2 pair{first, second};
+  return type == DType::e4m3 ? __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)
+                             : __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E5M2);
+}
+
+GK_DEVICE void store_float(void* data, DType type, int64_t index, float value) {
+  if (type == DType::f32) {
+    static_cast<float*>(data)[index] = value;
+  } else if (is_fp8(type)) {
+    static_cast<uint8_t*>(data)[index] = pack_fp8(type, value, 0.0f);
+  } else {
+    static_cast<uint16_t*>(data)[index] = pack_16bit(type, value, 0.0f);
+  }
+}
+
+// `address` is aligned to the four elements' size.
+GK_DEVICE void store_four(void* address, DType type, const float (&values)[4]) {
+  if (type == DType::f32) {
+    *static_cast<float4*>(address) = {values[0], values[1], values[2], values[3]};
+  } else if (is_fp8(type)) {
+    *static_cast<uint32_t*>(address) =
+        pack_fp8(type, values[0], values[1]) | pack_fp8(type, values[2], values[3]) << 16;
+  } else {
+    *static_cast<uint2*>(address) = {pack_16bit(type, values[0], values[1]),
+                                     pack_16bit(type, values[2], values[3])};
+  }
+}
+
+}  // namespace gk::cuda

@@ -1,0 +1,35 @@
+// The row tiles of a grouped product. A small kernel writes them, so the product reads no offsets.
+#pragma once
+
+#include "core/common.h"
+
+namespace gk {
+
+// Neighbouring row tiles of one group, which take each column tile together and so share it in L2.
+struct alignas(16) Band {
+  int32_t group;
+  int32_t first_row;   // in `a`; in the masked layout, within the group's batch
+  int32_t rows;        // of the whole band; 0 marks an entry past the last tile
+  int32_t first_tile;  // the index of the band's first entry
+};
+
+// One entry per row tile, holding that tile's band. All `capacity` entries are written.
+struct TileTable {
+  Band* bands = nullptr;
+  int32_t capacity = 0;
+  int32_t tile_rows = 0;
+  int32_t band_tiles = 0;
+
+  GK_HOST_DEVICE int32_t tiles_of(int32_t rows) const { return ceil_div(rows, tile_rows); }
+
+  // The entry of a group's `tile`th tile, where the group's entries begin at `first_tile`.
+  GK_HOST_DEVICE Band entry(int32_t group, int32_t first_row, int32_t rows, int32_t first_tile,
+                            int32_t tile) const {
+    const int32_t tiles_before = tile - tile % band_tiles;
+    const int32_t rows_before = tiles_before * tile_rows;
+    return {group, first_row + rows_before, smaller(rows - rows_before, band_tiles * tile_rows),
+            first_tile + tiles_before};
+  }
+};
+
+}  // namespace gk
