@@ -1,0 +1,257 @@
+/* The C interface of gemm-kernels: low-precision matrix products and mixture-of-experts layers.
+ *
+ * Every struct starts with `struct_size`, which the caller sets to its sizeof, and is passed by
+ * pointer. Zero, or NULL, in any other field means its default. Later versions only append fields:
+ * a shorter struct is accepted, and a longer one if the part that the library does not know is
+ * zero.
+ *
+ * Each operation has two calls. `gk_X_workspace_size` validates the arguments and tells how much
+ * scratch memory they need; it reads no tensor's data and starts no work. `gk_X` validates, then
+ * runs: on the CPU before it returns, on CUDA by queueing work on `stream`, a cudaStream_t.
+ * A call that refuses its arguments has written nothing. Any thread may make any call.
+ */
+#ifndef GEMM_KERNELS_H
+#define GEMM_KERNELS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Define GK_API as empty to keep these functions private to the binary that compiles them in. */
+#ifndef GK_API
+#define GK_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
+#define GK_ABI_VERSION 1
+
+typedef int32_t gk_status;
+enum {
+  GK_OK = 0,
+  GK_INVALID_VALUE = 1,
+  GK_INVALID_TYPE = 2,
+  GK_UNSUPPORTED = 3, /* valid, but not on this device or in this build */
+  GK_WORKSPACE_TOO_SMALL = 4,
+  GK_DEVICE_ERROR = 5 /* CUDA failed, or the host ran out of memory */
+};
+
+typedef int32_t gk_dtype;
+enum {
+  GK_FLOAT32 = 1,
+  GK_FLOAT16 = 2,
+  GK_BFLOAT16 = 3,
+  GK_FLOAT8_E4M3 = 4, /* no infinity; the largest value is 448 */
+  GK_FLOAT8_E5M2 = 5,
+  GK_FLOAT8_E8M0 = 6, /* a power of two, for scales */
+  GK_INT32 = 7,
+  GK_INT64 = 8
+};
+
+typedef int32_t gk_device_type;
+enum { GK_CPU = 0, GK_CUDA = 1 };
+
+typedef int32_t gk_activation;
+enum { GK_NO_ACTIVATION = 0, GK_RELU = 1, GK_GELU = 2, GK_GELU_TANH = 3, GK_SILU = 4 };
+
+typedef int32_t gk_scoring;
+enum { GK_SOFTMAX = 0, GK_SIGMOID = 1, GK_SQRT_SOFTPLUS = 2, GK_RAW_LOGITS = 3 };
+
+enum { GK_MAX_RANK = 16, GK_WHOLE_AXIS = -1 };
+
+/* A view of memory that the caller owns. All tensors of a call lie on one device. */
+typedef struct gk_tensor {
+  size_t struct_size;
+  void* data; /* aligned to one element; may be NULL only if the tensor is empty */
+  gk_dtype dtype;
+  gk_device_type device_type;
+  int32_t device_index;
+  int32_t rank;
+  const int64_t* sizes;
+  const int64_t* strides; /* in elements, not negative; NULL for row-major with no gaps */
+} gk_tensor;
+
+/* Stands for data * scale. Only FP8 data may have a scale; without one, it is 1.
+ *
+ * `scale` has the data's sizes, with the last two divided by the block and rounded up, or it is a
+ * single element for the whole tensor. Its type is float32, float16, bfloat16 or e8m0.
+ * A block is 1, 32, 64, 128 or GK_WHOLE_AXIS; 0 means the one that fits the scale's sizes. */
+typedef struct gk_operand {
+  size_t struct_size;
+  const gk_tensor* data;
+  const gk_tensor* scale;
+  int32_t block_rows;
+  int32_t block_cols;
+} gk_operand;
+
+/* How to run. Each call takes NULL for all the defaults. */
+typedef struct gk_options {
+  size_t struct_size;
+  int32_t batch_invariant;     /* a row's bits do not depend on the other rows or their number */
+  int32_t no_dependent_launch; /* no kernel starts before the one ahead of it has ended */
+  int64_t max_sms;             /* the most SMs that a product occupies; 0 for all */
+  /* If the workspace is too small, a run calls this once, before it starts any work, and uses the
+   * result instead. The memory stays the caller's. NULL is answered by GK_WORKSPACE_TOO_SMALL. */
+  void* (*get_workspace)(void* user_data, size_t size);
+  void* user_data;
+  /* Receives text with a line for each product's plan. The wording is for people and may change.
+   * The text lasts until this thread next asks for it. */
+  const char** plan;
+  /* For tuning: receives, in the same way, the plans that the call could have had. */
+  const char** candidates;
+  /* For tuning: one of those lines, to use in place of the planner's choice. */
+  const char* forced_plan;
+} gk_options;
+
+/* The GK_ABI_VERSION that the library was built with. */
+GK_API int32_t gk_abi_version(void);
+
+/* Why this thread's latest failed call failed. Never NULL; it lasts until the next such call. */
+GK_API const char* gk_last_error(void);
+
+/* For each block: scale = max(amax, 1e-30) / the largest value of the type; data = x * (1 / scale).
+ */
+typedef struct gk_quantize_args {
+  size_t struct_size;
+  const gk_tensor* x;    /* [..., K]: float32, float16 or bfloat16 */
+  const gk_operand* out; /* FP8 data of x's sizes and float32 scales; both are written */
+  int64_t power_of_two;  /* round each scale up to a power of two */
+} gk_quantize_args;
+
+GK_API gk_status gk_quantize_workspace_size(const gk_quantize_args* args, const gk_options* options,
+                                            size_t* size);
+GK_API gk_status gk_quantize(const gk_quantize_args* args, const gk_options* options,
+                             void* workspace, size_t workspace_size, void* stream);
+
+/* out = data * scale */
+typedef struct gk_dequantize_args {
+  size_t struct_size;
+  const gk_operand* q;  /* [..., K], FP8 */
+  const gk_tensor* out; /* q's sizes: float32, float16 or bfloat16 */
+} gk_dequantize_args;
+
+GK_API gk_status gk_dequantize_workspace_size(const gk_dequantize_args* args,
+                                              const gk_options* options, size_t* size);
+GK_API gk_status gk_dequantize(const gk_dequantize_args* args, const gk_options* options,
+                               void* workspace, size_t workspace_size, void* stream);
+
+/* out = activation(alpha * a @ b.T + beta * c + bias)
+ * `a` and `b` are both FP8, or have the same plain float type. Strides carry any transposition. */
+typedef struct gk_gemm_args {
+  size_t struct_size;
+  const gk_operand* a;   /* [..., K] */
+  const gk_operand* b;   /* [N, K] */
+  const gk_tensor* out;  /* [..., N]: plain floats or FP8 */
+  const gk_tensor* bias; /* [N], optional */
+  const gk_tensor* c;    /* [..., N], optional; may be the same view as out */
+  const float* alpha;    /* on the host; NULL for 1 */
+  const float* beta;     /* on the host; NULL for 1. With 0, c is not read */
+  gk_activation activation;
+  int32_t reserved; /* 0 */
+} gk_gemm_args;
+
+GK_API gk_status gk_gemm_workspace_size(const gk_gemm_args* args, const gk_options* options,
+                                        size_t* size);
+GK_API gk_status gk_gemm(const gk_gemm_args* args, const gk_options* options, void* workspace,
+                         size_t workspace_size, void* stream);
+
+/* out = activation(x @ weight.T + bias)
+ * For an FP8 weight, each row of x is first quantised to that type, in the weight's blocks along K.
+ */
+typedef struct gk_linear_args {
+  size_t struct_size;
+  const gk_tensor* x;           /* [..., K]: float32, float16 or bfloat16 */
+  const gk_operand* weight;     /* [N, K]: FP8, or x's type */
+  const gk_tensor* out;         /* [..., N]: plain floats or FP8 */
+  const gk_tensor* bias;        /* [N], optional */
+  const gk_tensor* input_scale; /* one element, optional: quantise all of x with this scale */
+  gk_activation activation;
+  int32_t reserved; /* 0 */
+} gk_linear_args;
+
+GK_API gk_status gk_linear_workspace_size(const gk_linear_args* args, const gk_options* options,
+                                          size_t* size);
+GK_API gk_status gk_linear(const gk_linear_args* args, const gk_options* options, void* workspace,
+                           size_t workspace_size, void* stream);
+
+/* Multiplies each group's rows of `a` by its own b[g].T. Give either `offsets` or `counts`: [G],
+ * int32 or int64, on the tensors' device. Values out of range are clamped. */
+typedef struct gk_grouped_gemm_args {
+  size_t struct_size;
+  const gk_operand* a;      /* [T, K] with offsets; [G, M, K] with counts */
+  const gk_operand* b;      /* [G, N, K] */
+  const gk_tensor* out;     /* [T, N] or [G, M, N] */
+  const gk_tensor* offsets; /* the row of `a` at which each group ends */
+  const gk_tensor* counts;  /* how many of its M rows each group uses */
+  int64_t expected_rows;    /* per group, a hint for the planner */
+  int64_t zero_unused;      /* write zeros to the rows that no group holds, instead of nothing */
+} gk_grouped_gemm_args;
+
+GK_API gk_status gk_grouped_gemm_workspace_size(const gk_grouped_gemm_args* args,
+                                                const gk_options* options, size_t* size);
+GK_API gk_status gk_grouped_gemm(const gk_grouped_gemm_args* args, const gk_options* options,
+                                 void* workspace, size_t workspace_size, void* stream);
+
+/* Picks the top_k experts of each token by scoring(logits) + bias, from the best groups. */
+typedef struct gk_route_args {
+  size_t struct_size;
+  const gk_tensor* logits;         /* [..., E]; E is at most 1024 */
+  const gk_tensor* expert_ids;     /* [..., top_k], int32, written; top_k is at most 32 */
+  const gk_tensor* expert_weights; /* [..., top_k], float32, written */
+  const gk_tensor* bias;           /* [E], optional */
+  const float* scale;              /* on the host, multiplies the weights; NULL for 1 */
+  gk_scoring scoring;
+  int32_t no_normalize; /* do not divide a token's weights by their sum */
+  int32_t num_groups;   /* 0 for 1 */
+  int32_t top_groups;   /* 0 for 1 */
+} gk_route_args;
+
+GK_API gk_status gk_route_workspace_size(const gk_route_args* args, const gk_options* options,
+                                         size_t* size);
+GK_API gk_status gk_route(const gk_route_args* args, const gk_options* options, void* workspace,
+                          size_t workspace_size, void* stream);
+
+/* With g = min(gate, gate_limit) and cap(x, c) = c * tanh(x / c), an expert's inner value is
+ *   min(f(g), activated_limit) * (clamp(cap(up, up_cap), -up_limit, up_limit) + up_offset)
+ * For SiLU, f(g) = cap(g, gate_cap) * sigmoid(alpha * g); the others take no alpha or gate_cap. */
+typedef struct gk_gated_activation {
+  size_t struct_size;
+  const float* alpha;      /* on the host, like the limits; NULL for 1 */
+  const float* gate_limit; /* NULL for none, like the next two */
+  const float* activated_limit;
+  const float* up_limit;
+  gk_activation function; /* f; 0 for GK_SILU */
+  float up_offset;
+  float gate_cap; /* 0 for none, like the next */
+  float up_cap;
+} gk_gated_activation;
+
+/* out[t] = the sum over slots s of expert_weights[t, s] * expert(expert_ids[t, s])(x[t])
+ * An id outside [0, E) adds nothing. The experts are both FP8, or both of x's type. Where gate_up's
+ * halves were quantised apart, its scale is [E, 2, i, h] and the blocks start anew in each half. */
+typedef struct gk_moe_args {
+  size_t struct_size;
+  const gk_tensor* x;                    /* [..., H]: float32, float16 or bfloat16 */
+  const gk_operand* gate_up;             /* [E, 2I, H] */
+  const gk_operand* down;                /* [E, H, I] */
+  const gk_tensor* expert_ids;           /* [..., top_k]: int32 or int64 */
+  const gk_tensor* expert_weights;       /* [..., top_k]: float32, float16 or bfloat16 */
+  const gk_tensor* out;                  /* x's sizes and type */
+  const gk_tensor* gate_up_bias;         /* [E, 2I], optional, ordered like gate_up's rows */
+  const gk_tensor* down_bias;            /* [E, H], optional */
+  const gk_gated_activation* activation; /* NULL for silu(gate) * up */
+  int64_t interleaved;                   /* gate and up rows alternate; else gate rows come first */
+} gk_moe_args;
+
+GK_API gk_status gk_moe_workspace_size(const gk_moe_args* args, const gk_options* options,
+                                       size_t* size);
+GK_API gk_status gk_moe(const gk_moe_args* args, const gk_options* options, void* workspace,
+                        size_t workspace_size, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GEMM_KERNELS_H */
