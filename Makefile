@@ -1,0 +1,53 @@
+# PYTHON=python3   use that environment as it is, with no set-up and no network
+# BACKEND=cpu      build one variant only (cpu or cuda)
+# JOBS=4           compilers at a time (default: one per core)
+# DEBUG=1          define GK_DEBUG in the CUDA sources
+# ARGS="-k moe"    passed on to pytest, the demo or the benchmark
+
+ifeq ($(origin PYTHON),command line)
+SETUP :=
+else
+PYTHON := .venv/bin/python
+SETUP := .venv/ready
+endif
+
+BUILD = $(PYTHON) -m tools.build $(if $(BACKEND),--backend $(BACKEND)) \
+	$(if $(JOBS),--jobs $(JOBS)) $(if $(filter 1,$(DEBUG)),--debug)
+SCRIPTS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
+C_SOURCES = $(shell find $(wildcard gemm-kernels torch-ext examples tests benchmarks) -type f \
+	-regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
+
+.PHONY: demo build test bench lint format setup clean
+
+demo: build
+	PYTHONPATH=. $(PYTHON) examples/demo.py $(ARGS)
+
+build: $(SETUP)
+	$(BUILD)
+
+test: build
+	$(PYTHON) -m pytest $(ARGS)
+
+bench: build
+	$(PYTHON) -m benchmarks $(ARGS)
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	@PATH="$(SCRIPTS):$$PATH" clang-format --dry-run --Werror $(C_SOURCES)
+	$(BUILD) --strict
+
+format: $(SETUP)
+	$(PYTHON) -m ruff check --fix-only
+	$(PYTHON) -m ruff format
+	@PATH="$(SCRIPTS):$$PATH" clang-format -i $(C_SOURCES)
+
+setup: $(SETUP)
+
+clean:
+	rm -rf build dist .cache
+
+.venv/ready: requirements.txt tools/environment.py
+	python3 tools/environment.py
+	touch $@

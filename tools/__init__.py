@@ -1,0 +1,1 @@
+"""Building, checking and shipping the package. Run from the repository's root."""

@@ -1,0 +1,52 @@
+"""The files that kernel-builder would supply, with the same interfaces."""
+
+REGISTRATION_HEADER = """\
+#pragma once
+
+#include <Python.h>
+
+#define TORCH_EXTENSION_NAME @ID@
+
+// Each macro passes its name on once more, which lets TORCH_EXTENSION_NAME expand.
+#define STABLE_TORCH_LIBRARY_EXPAND(name, m) STABLE_TORCH_LIBRARY(name, m)
+#define STABLE_TORCH_LIBRARY_IMPL_EXPAND(name, key, m) STABLE_TORCH_LIBRARY_IMPL(name, key, m)
+#define REGISTER_EXTENSION(name) GK_EMPTY_MODULE(name)
+#define GK_EMPTY_MODULE(name)                                     \\
+  PyMODINIT_FUNC PyInit_##name() {                                \\
+    static PyModuleDef definition{};                              \\
+    definition.m_base = PyModuleDef_HEAD_INIT;                    \\
+    definition.m_name = #name;                                    \\
+    return PyModule_Create(&definition);                          \\
+  }
+"""
+
+OPS_MODULE = """\
+import torch
+
+from . import @ID@  # importing it registers the ops
+
+ops = torch.ops.@ID@
+
+
+def add_op_namespace_prefix(op_name: str) -> str:
+    return "@ID@::" + op_name
+"""
+
+# Older releases of `kernels` look for the package one folder down.
+NESTED_PACKAGE = """\
+import importlib.util
+import sys
+from pathlib import Path
+
+if "@ID@" not in sys.modules:
+    _path = Path(__file__).parents[1] / "__init__.py"
+    _spec = importlib.util.spec_from_file_location("@ID@", _path)
+    sys.modules["@ID@"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["@ID@"])
+
+globals().update(vars(sys.modules["@ID@"]))
+"""
+
+
+def fill(template: str, kernel_id: str) -> bytes:
+    return template.replace("@ID@", kernel_id).encode()

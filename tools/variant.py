@@ -1,0 +1,161 @@
+"""One build of the package: its commands, its binaries and its folder in the Hub's format."""
+
+import base64
+import hashlib
+import json
+import platform
+import sysconfig
+from pathlib import Path
+
+from . import templates
+from .files import write_file
+from .manifest import PACKAGE, Manifest, Section, ToolError
+from .objects import ObjectCache, Unit, fingerprint
+from .toolchain import Toolchain, find_torch, run
+
+OPTIMIZE = ["-std=c++20", "-O3", "-DNDEBUG"]
+PYTHON_ABI = "-DPy_LIMITED_API=0x03090000"
+
+
+def gencode(capability: str) -> str:
+    number = capability.removesuffix("+PTX").replace(".", "")
+    code = f"[sm_{number},compute_{number}]" if capability.endswith("+PTX") else f"sm_{number}"
+    return f"-gencode=arch=compute_{number},code={code}"
+
+
+class Variant:
+    def __init__(self, manifest: Manifest, toolchain: Toolchain, debug: bool = False) -> None:
+        self.manifest, self.toolchain, self.debug = manifest, toolchain, debug
+        self.backend = toolchain.backend
+        self.objects = ObjectCache(manifest.root, manifest.root / ".cache" / "objects")
+
+        major, minor = manifest.stable_abi(self.backend)
+        compute = "cu{}{}".format(*toolchain.cuda.version) if toolchain.cuda else "cpu"
+        self.name = f"torch-stable-abi{major}{minor}-{compute}-{platform.machine()}-linux"
+        self._scratch = Path(".cache", "variants", self.name)
+
+        self.core: list[Unit] = []
+        self.binding: list[Unit] = []
+        for section in manifest.sections(self.backend):
+            for source in section.files:
+                if not (manifest.root / source).is_file():
+                    raise ToolError(f"build.toml lists {source}, which does not exist")
+                if source.endswith(".cu"):
+                    self.core.append(self._cuda_unit(source, section))
+                elif source.endswith(".cpp") and source.startswith("torch-ext/"):
+                    self.binding.append(self._binding_unit(source, section))
+                elif source.endswith(".cpp"):
+                    self.core.append(self._host_unit(source, section))
+        self._package = manifest.package_files()
+        self.id = f"_{PACKAGE}_{self.backend}_{self._fingerprint()}"
+
+    def compile(self, jobs: int) -> None:
+        # The id is in a header that only the binding includes, so the core's objects outlive it.
+        header = templates.fill(templates.REGISTRATION_HEADER, self.id)
+        write_file(self.manifest.root / self._scratch / "registration.h", header)
+        self.objects.update(self.core + self.binding, jobs)
+
+    def link_c_library(self) -> bytes:
+        """libgemm_kernels.so, as gemm-kernels/CMakeLists.txt links it."""
+        name = f"lib{PACKAGE}.so"
+        flags = [f"-Wl,-soname,{name}", "-Wl,--no-undefined"]
+        if cuda := self.toolchain.cuda:
+            flags += [str(cuda.library("libcudart_static.a")), "-lrt"]
+        return self._link(name, self.core, "gk_*", flags)
+
+    def hub_files(self) -> dict[str, bytes]:
+        """The contents of build/<name>/."""
+        files = {
+            **self._package,
+            "_ops.py": templates.fill(templates.OPS_MODULE, self.id),
+            f"{PACKAGE}/__init__.py": templates.fill(templates.NESTED_PACKAGE, self.id),
+            f"{self.id}.abi3.so": self._link_extension(),
+        }
+        return {**files, "metadata.json": self._metadata(files)}
+
+    def _fingerprint(self) -> str:
+        """Covers all that shapes the variant, and no path of the machine."""
+        root = self.manifest.root
+        names = ["build.toml", *self.manifest.files(self.backend)]
+        tools = sorted(Path(__file__).parent / name for name in ("templates.py", "variant.py"))
+        contents = [path.read_bytes() for path in [*(root / name for name in names), *tools]]
+        versions = [unit.versions for unit in self.binding]
+        return fingerprint(contents, self._package, versions, self.debug)
+
+    def _common_flags(self, section: Section) -> list[str]:
+        defines = ["-DCUDA_KERNEL", "-DUSE_CUDA=1"] if self.toolchain.cuda else ["-DCPU_KERNEL"]
+        return [*OPTIMIZE, *defines, *(f"-I{folder}" for folder in section.includes)]
+
+    def _host_unit(self, source: str, section: Section) -> Unit:
+        command = [self.toolchain.cxx, *self._common_flags(section), *section.cxx_flags]
+        # The same objects make the C library, so the linker decides what each binary exports.
+        command = [flag for flag in command if flag != "-DGK_API="]
+        command += ["-fPIC", "-Wall", "-Wextra", "-Wno-unknown-pragmas"]
+        if cuda := self.toolchain.cuda:
+            command += ["-idirafter", str(cuda.home / "include")]
+            command += ["-DGK_DEBUG"] if self.debug and section.capabilities else []
+        return Unit(source, command, self.toolchain.banner)
+
+    def _binding_unit(self, source: str, section: Section) -> Unit:
+        host, torch = self._host_unit(source, section), find_torch()
+        major, minor = self.manifest.stable_abi(self.backend)
+        command = [*host.command, PYTHON_ABI, f"-I{self._scratch}"]
+        command += [f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#018x}"]
+        command += ["-isystem", str(torch / "include"), "-isystem", sysconfig.get_path("include")]
+        command += [f"-ffile-prefix-map={torch}=torch"]
+        return Unit(source, command, host.versions + (torch / "version.py").read_text())
+
+    def _cuda_unit(self, source: str, section: Section) -> Unit:
+        assert self.toolchain.cuda
+        command = [self.toolchain.cuda.nvcc, "-ccbin", self.toolchain.cxx]
+        command += [*self._common_flags(section), *section.cuda_flags]
+        command += [*map(gencode, section.capabilities), "-Xcompiler=-fPIC", "-Xptxas=-v"]
+        command += ["-DGK_DEBUG"] if self.debug else []
+        # Left alone, nvcc names anonymous namespaces after the absolute path and a random number.
+        command += [f"-X{stage}=--orig_src_path_name={source}" for stage in ("cudafe", "cicc")]
+        if self.toolchain.cuda.version >= (13, 0):
+            command.append(f"--frandom-seed={source}")
+        return Unit(source, command, self.toolchain.banner)
+
+    def _link_extension(self) -> bytes:
+        flags = [f"-L{find_torch() / 'lib'}", "-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
+        if cuda := self.toolchain.cuda:
+            flags.append(str(cuda.library(f"libcudart.so.{cuda.version[0]}")))
+        binary = self._link("extension.so", self.core + self.binding, "PyInit_*", flags)
+        # Python's and torch's symbols resolve at import, so the linker lets ours go missing too.
+        wanted = run(["nm", "-DuC", self.manifest.root / self._scratch / "extension.so"])
+        if missing := [line for line in wanted.splitlines() if "gk::" in line or " gk_" in line]:
+            raise ToolError("no source in build.toml defines:\n" + "\n".join(missing))
+        return binary
+
+    def _link(self, name: str, units: list[Unit], exports: str, flags: list[str]) -> bytes:
+        root = self.manifest.root
+        output, script = self._scratch / name, self._scratch / f"{name}.map"
+        write_file(root / script, f"{{ global: {exports}; local: *; }};\n".encode())
+        command = [
+            self.toolchain.cxx,
+            "-shared",
+            "-o",
+            str(output),
+            *([] if self.debug else ["-s"]),
+        ]
+        command += [str(self.objects.path(unit)) for unit in units]
+        run([*command, f"-Wl,--version-script={script}", *flags, "-pthread", "-ldl"], root)
+        return (root / output).read_bytes()
+
+    def _metadata(self, files: dict[str, bytes]) -> bytes:
+        backend: dict[str, object] = {"type": self.backend}
+        if archs := self.manifest.capabilities(self.backend):
+            backend["archs"] = archs
+        hashes = {
+            name: base64.b64encode(hashlib.sha256(contents).digest()).decode()
+            for name, contents in sorted(files.items())
+        }
+        metadata = {
+            **{key: self.manifest.general[key] for key in ("name", "version", "license")},
+            "id": self.id,
+            "python-depends": self.manifest.python_depends(self.backend),
+            "backend": backend,
+            "digest": {"algorithm": "sha256", "files": hashes},
+        }
+        return json.dumps(metadata, indent=2).encode() + b"\n"
