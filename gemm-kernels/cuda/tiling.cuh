@@ -1,0 +1,81 @@
+// Gives each block of a flat grid one tile of a stack of matrices.
+#pragma once
+
+#include <string>
+
+#include "core/error.h"
+#include "core/problem.h"
+
+namespace gk::cuda {
+
+// Divides numbers below 2^31 with one multiplication.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(uint32_t value) : value_(value) {
+    while (uint64_t{1} << shift_ < value) ++shift_;
+    multiplier_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
+  }
+
+  GK_DEVICE uint32_t quotient(uint32_t n) const { return (__umulhi(n, multiplier_) + n) >> shift_; }
+  GK_DEVICE uint32_t remainder(uint32_t n) const { return n - quotient(n) * value_; }
+
+ private:
+  uint32_t value_ = 1, multiplier_ = 1, shift_ = 0;
+};
+
+struct Place {
+  int64_t batch, row, col;
+};
+
+// Tiles run along a row first. No size may be 0.
+class Tiling {
+ public:
+  Tiling() = default;
+  Tiling(int64_t batches, int64_t rows, int64_t cols, uint32_t tile_rows, uint32_t tile_cols)
+      : tile_rows_(tile_rows), tile_cols_(tile_cols) {
+    const int64_t row_tiles = ceil_div<int64_t>(rows, tile_rows);
+    const int64_t col_tiles = ceil_div<int64_t>(cols, tile_cols);
+    if (static_cast<double>(batches) * row_tiles * col_tiles > kMaxBlocks) {
+      throw Error(Fault::unsupported, "a tensor of " + std::to_string(batches) + " x " +
+                                          std::to_string(rows) + " x " + std::to_string(cols) +
+                                          " is too large for one launch; split the call");
+    }
+    blocks_ = batches * row_tiles * col_tiles;
+    row_tiles_ = Divisor(row_tiles);
+    col_tiles_ = Divisor(col_tiles);
+  }
+  Tiling(const Matrix& matrix, uint32_t tile_rows, uint32_t tile_cols)
+      : Tiling(matrix.batches, matrix.rows, matrix.cols, tile_rows, tile_cols) {}
+
+  GK_HOST_DEVICE uint32_t blocks() const { return blocks_; }
+
+  // The element `row`, `col` of a block's tile.
+  GK_DEVICE Place place(uint32_t block, uint32_t row, uint32_t col) const {
+    const uint32_t strip = col_tiles_.quotient(block);
+    return {row_tiles_.quotient(strip), int64_t{row_tiles_.remainder(strip)} * tile_rows_ + row,
+            int64_t{col_tiles_.remainder(block)} * tile_cols_ + col};
+  }
+
+ private:
+  static constexpr double kMaxBlocks = 2e9;  // leaves room below 2^31 for a kernel's extra blocks
+
+  uint32_t blocks_ = 0, tile_rows_ = 0, tile_cols_ = 0;
+  Divisor row_tiles_, col_tiles_;
+};
+
+// Whether every row is contiguous and starts at a multiple of `bytes`.
+inline bool has_aligned_rows(const Matrix& matrix, int bytes) {
+  const auto is_aligned = [&](int64_t count, int64_t stride) {
+    return count == 1 || stride * size_of(matrix.type) % bytes == 0;
+  };
+  return matrix.col_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % bytes == 0 &&
+         is_aligned(matrix.rows, matrix.row_stride) &&
+         is_aligned(matrix.batches, matrix.batch_stride);
+}
+
+inline Matrix transposed(const Matrix& m) {
+  return {m.data, m.type, m.batches, m.cols, m.rows, m.batch_stride, m.col_stride, m.row_stride};
+}
+
+}  // namespace gk::cuda
