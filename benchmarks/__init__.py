@@ -1,0 +1,1 @@
+"""Races the package against its peers. Run `python -m benchmarks --help`."""

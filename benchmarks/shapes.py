@@ -1,0 +1,128 @@
+"""The sizes that are raced, and how rows fall on groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+
+class Dense(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    def shrunk(self) -> Dense:
+        return Dense(min(self.m, 5), 256, 256)
+
+
+class Grouped(NamedTuple):
+    groups: int
+    rows: int  # per group, on average
+    n: int
+    k: int
+    routing: str
+
+    def __str__(self) -> str:
+        return f"{self.groups}x~{self.rows}x{self.n}x{self.k} {self.routing}"
+
+    def shrunk(self) -> Grouped:
+        return Grouped(3, 5, 256, 256, self.routing)
+
+    def counts(self) -> list[int]:
+        jitter = 0.7 + 0.6 * torch.rand(self.groups, generator=torch.Generator().manual_seed(0))
+        share = jitter * popularity(self.groups, self.routing)
+        return (share / share.mean() * self.rows).round().int().tolist()
+
+
+class Moe(NamedTuple):
+    model: str
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    tokens: int = 16
+    routing: str = "uniform"
+
+    def __str__(self) -> str:
+        return f"{self.model} tokens={self.tokens} {self.routing}"
+
+    def shrunk(self) -> Moe:
+        return Moe(self.model, 4, 2, 256, 128, min(self.tokens, 5), self.routing)
+
+    def expert_ids(self) -> torch.Tensor:
+        odds = popularity(self.experts, self.routing).expand(self.tokens, -1)
+        return odds.multinomial(self.top_k, generator=torch.Generator().manual_seed(0)).int()
+
+    def counts(self) -> list[int]:
+        return self.expert_ids().flatten().bincount(minlength=self.experts).tolist()
+
+
+def popularity(groups: int, routing: str) -> torch.Tensor:
+    """With skewed routing, the group of rank r is chosen in proportion to 1 / sqrt(r)."""
+    if routing == "uniform":
+        return torch.ones(groups)
+    return (1.0 + torch.randperm(groups, generator=torch.Generator().manual_seed(1))).rsqrt()
+
+
+def dense_shapes(rows: Iterable[int], layers: Iterable[tuple[int, int]]) -> list[Dense]:
+    return [Dense(m, n, k) for n, k in layers for m in rows]
+
+
+def row_range(rows: int) -> str:
+    for first, last in ((1, 16), (17, 128), (129, 1024)):
+        if rows <= last:
+            return f"{first} to {last:,} rows"
+    return "above 1,024 rows"
+
+
+# (N, K)
+DEEPSEEK_LAYERS = [
+    (2112, 7168),
+    (576, 7168),
+    (24576, 1536),
+    (32768, 512),
+    (7168, 16384),
+    (4096, 7168),
+    (7168, 2048),
+]
+MODEL_LAYERS = [
+    (6144, 4096),  # Llama 3 8B and Mistral 7B: q, k and v
+    (28672, 4096),  # the same: gate and up
+    (4096, 14336),  # the same: down
+    (8192, 8192),  # Llama 3 70B: attention output
+    (4608, 3584),  # Qwen2.5 7B: q, k and v
+    (3584, 18944),  # the same: down
+    (2560, 9728),  # Qwen3 4B: down
+    (5120, 4096),  # Mistral Nemo: attention output
+]
+DENSE = dense_shapes((1, 16, 64, 128, 512, 4096), DEEPSEEK_LAYERS)
+MODELS = dense_shapes((3, 48, 300, 2500), MODEL_LAYERS)
+
+ROUTINGS = ("uniform", "skewed")
+GROUPED = [
+    Grouped(*sizes, routing)
+    for routing in ROUTINGS
+    for sizes in (
+        (8, 4096, 4096, 4096),
+        (8, 4096, 7168, 3072),
+        (32, 192, 4096, 4096),
+        (32, 20, 4096, 2048),
+    )
+]
+
+QWEN3 = Moe("qwen3-30b-a3b", 128, 8, 2048, 768)
+DEEPSEEK_TP8 = Moe("deepseek-v3-tp8", 256, 8, 7168, 256)
+MIXTRAL = Moe("mixtral-like", 8, 2, 4096, 14336)
+GLM_AIR = Moe("glm-4.5-air", 128, 8, 4096, 1408)
+TOKENS = (1, 16, 128, 1024, 8192)
+MOE = [
+    layer._replace(tokens=tokens, routing=routing)
+    for routing in ROUTINGS
+    for layer in (QWEN3, DEEPSEEK_TP8, MIXTRAL)
+    for tokens in TOKENS
+]

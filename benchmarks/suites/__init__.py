@@ -1,0 +1,10 @@
+"""Every suite by its name, in the order of the report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import dense, experts, overheads, plain
+from .base import Suite
+
+SUITES: dict[str, Suite[Any]] = dense.SUITES | overheads.SUITES | plain.SUITES | experts.SUITES

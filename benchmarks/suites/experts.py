@@ -1,0 +1,223 @@
+"""Grouped products, whole MoE layers and their routing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tests import reference
+from tests.reference import E4M3, Scaled
+
+from .. import peers, shapes
+from ..checks import RowCheck, grouped_check, require, sample
+from ..peers import GROUP_LAYOUTS, DeepGemmProduct, GroupedWork
+from ..results import OURS, Row
+from ..shapes import Grouped, Moe
+from ..timing import DENSE_CALLS, GROUPED_CALLS, Contender
+from .base import Bench, Suite
+
+_MOE_TOLERANCE = 1e-2
+
+
+def _work(bench: Bench, b: Scaled, counts: list[int]) -> GroupedWork:
+    a = bench.activations(sum(counts), b[0].shape[-1])
+    return GroupedWork(a, b, grouped_check(a, b, counts))
+
+
+def _offsets(bench: Bench, counts: list[int]) -> Tensor:
+    return torch.tensor(counts).cumsum(0).int().to(bench.device)
+
+
+def _size_range(case: Grouped) -> str:
+    return "up to 256 rows" if case.rows <= 256 else "thousands of rows"
+
+
+def _masked(bench: Bench, work: GroupedWork, counts: list[int]) -> Contender:
+    product = DeepGemmProduct.grouped("masked", work.b[0].shape[1], work.b[0].shape[2], counts)
+    padding = peers.Padding(product, counts)
+    a = bench.gk.quantize(padding.pad(bench.gk.dequantize(work.a, torch.float32)))
+    options = {
+        "counts": torch.tensor(counts).int().to(bench.device),
+        "expected_rows": product.expected_rows,
+        "out": torch.empty(
+            *product.row_shape, product.n, dtype=torch.bfloat16, device=bench.device
+        ),
+    }
+    check = work.check.moved(padding.place)
+    return Contender(lambda call: bench.gk.grouped_gemm(a, work.b, **options), check)
+
+
+def grouped(bench: Bench, case: Grouped) -> Iterator[Row]:
+    counts = case.counts()
+    offsets = _offsets(bench, counts)
+    (data,) = bench.pooled([(case.groups, case.n, case.k)], E4M3)
+    work = _work(bench, bench.scaled(data), counts)
+    contenders = {
+        OURS: Contender(lambda call: bench.gk.grouped_gemm(work.a, work.b, offsets), work.check),
+        f"{OURS} masked": peers.guarded(lambda: _masked(bench, work, counts)),
+        **peers.deep_gemm_grouped([work], counts),
+    }
+    outcomes = bench.race(contenders, GROUPED_CALLS, before=bench.l2_flush())
+    yield Row(str(case), f"{_size_range(case)}, {case.routing}", case.rows, outcomes, ["DeepGEMM"])
+
+
+def grouped_bf16(bench: Bench, case: Grouped) -> Iterator[Row]:
+    counts = case.counts()
+    offsets = _offsets(bench, counts)
+    a = bench.values((sum(counts), case.k), torch.bfloat16)
+    (b,) = bench.pooled([(case.groups, case.n, case.k)], torch.bfloat16)
+    check = grouped_check(a, b, counts)
+    contenders = {
+        OURS: Contender(lambda call: bench.gk.grouped_gemm(a, b, offsets), check),
+        "torch": Contender(lambda call: torch._grouped_mm(a, b.mT, offsets), check),
+    }
+    outcomes = bench.race(contenders, GROUPED_CALLS, before=bench.l2_flush())
+    yield Row(str(case), _size_range(case), case.rows, outcomes, ["torch"])
+
+
+def _expert_shapes(case: Moe) -> list[tuple[int, int, int]]:
+    return [(case.experts, 2 * case.inner, case.hidden), (case.experts, case.hidden, case.inner)]
+
+
+def _layer(bench: Bench, case: Moe) -> tuple[Contender, list[Scaled]]:
+    gate_up, down = (bench.scaled(data) for data in bench.pooled(_expert_shapes(case), E4M3))
+    x = bench.values((case.tokens, case.hidden), torch.bfloat16)
+    ids = case.expert_ids().to(bench.device)
+    weights = bench.values(ids.shape, torch.float32).softmax(-1)
+    rows = sample(case.tokens, 3)
+    expected = reference.moe(x[rows], gate_up, down, ids[rows], weights[rows])
+    check = RowCheck(rows, expected, _MOE_TOLERANCE)
+    return Contender(lambda call: bench.gk.moe(x, gate_up, down, ids, weights), check), [
+        gate_up,
+        down,
+    ]
+
+
+def moe(bench: Bench, case: Moe) -> Iterator[Row]:
+    ours, experts = _layer(bench, case)
+    counts = case.counts()
+    products = peers.deep_gemm_grouped([_work(bench, b, counts) for b in experts], counts)
+    outcomes = bench.race({OURS: ours, **products}, GROUPED_CALLS, before=bench.l2_flush())
+    tokens = "1 to 1,024 tokens" if case.tokens <= 1024 else f"{case.tokens:,} tokens"
+    yield Row(str(case), f"{tokens}, {case.routing}", case.tokens, outcomes, ["DeepGEMM"])
+
+
+def _grouped_products(case: Grouped) -> list[DeepGemmProduct]:
+    return [DeepGemmProduct.grouped(kind, case.n, case.k, case.counts()) for kind in GROUP_LAYOUTS]
+
+
+def _moe_products(case: Moe) -> list[DeepGemmProduct]:
+    counts = case.counts()
+    sizes = _expert_shapes(case)
+    return [
+        DeepGemmProduct.grouped(kind, n, k, counts) for kind in GROUP_LAYOUTS for _, n, k in sizes
+    ]
+
+
+def moe_inner(bench: Bench, case: Moe) -> Iterator[Row]:
+    ragged, whole = case.inner - 64, case.inner
+    contenders = {
+        OURS: _layer(bench, case._replace(inner=ragged))[0],
+        "whole blocks": _layer(bench, case)[0],
+    }
+    outcomes = bench.race(contenders, GROUPED_CALLS, before=bench.l2_flush())
+    name = f"{case.model} inner={ragged} against {whole}"
+    yield Row(name, name, case.tokens, outcomes, ["whole blocks"], work=ragged / whole)
+
+
+def _peak_bytes(contender: Contender) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    contender.run(0)
+    return torch.cuda.max_memory_allocated() - held
+
+
+def moe_growth(bench: Bench, case: Moe) -> Iterator[Row]:
+    many, few = _layer(bench, case._replace(tokens=10 * case.tokens))[0], _layer(bench, case)[0]
+    outcomes = bench.race({OURS: many, "a tenth": few}, GROUPED_CALLS, before=bench.l2_flush())
+    name = f"{case.model} tokens={10 * case.tokens}"
+    row = Row(name, name, 10 * case.tokens, outcomes, ["a tenth"], work=10.0)
+    if (speed := row.speed()) is not None:
+        row.facts["Time, times"] = 10 / speed
+        if bench.device == "cuda":
+            peak = _peak_bytes(many)
+            row.facts |= {"Memory, times": peak / _peak_bytes(few), "Memory, GB": peak / 1e9}
+    yield row
+
+
+class Gate(NamedTuple):
+    model: str
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.model} tokens={self.tokens}"
+
+    def shrunk(self) -> Gate:
+        return Gate(self.model, 5)
+
+
+def route(bench: Bench, case: Gate) -> Iterator[Row]:
+    experts = 128
+    options: dict[str, Any] = {}
+    if case.model == "deepseek-v3":
+        experts = 256
+        options = {"scoring": "sigmoid", "num_groups": 8, "top_groups": 4, "scale": 2.5}
+        options["bias"] = 0.1 * bench.values([experts], torch.float32)
+    logits = bench.values((case.tokens, experts), torch.float32)
+    rows = sample(case.tokens, 16)
+    ids, weights = reference.route(logits[rows], 8, **options)
+
+    def check(result: tuple[Tensor, Tensor]) -> float:
+        if not torch.equal(result[0][rows].long(), ids):
+            raise AssertionError("wrong result: other experts were chosen")
+        return require(reference.relative_error(result[1][rows], weights), 1e-5)
+
+    contenders = {
+        OURS: Contender(lambda call: bench.gk.route(logits, 8, **options), check),
+        "torch": Contender(lambda call: peers.torch_route(logits, 8, **options), check),
+    }
+    yield Row(
+        str(case), case.model, case.tokens, bench.race(contenders, 2 * DENSE_CALLS), ["torch"]
+    )
+
+
+SUITES: dict[str, Suite[Any]] = {
+    "grouped": Suite(
+        "`grouped_gemm` in FP8 on unpadded rows, against DeepGEMM's better layout with the padding "
+        "done beforehand. L2 is flushed before each call, and the flush's time is subtracted.",
+        shapes.GROUPED,
+        grouped,
+        _grouped_products,
+    ),
+    "grouped-bf16": Suite(
+        "`grouped_gemm` in bf16, against `torch._grouped_mm`.",
+        [case for case in shapes.GROUPED if case.routing == "uniform"],
+        grouped_bf16,
+    ),
+    "moe": Suite(
+        "The whole `moe` layer from bf16 tokens, against DeepGEMM's two products alone in their "
+        "better layout. L2 is flushed before each call, and the flush's time is subtracted.",
+        shapes.MOE,
+        moe,
+        _moe_products,
+    ),
+    "moe-inner": Suite(
+        "`moe` at 16 tokens with an inner size that 128 does not divide. Its speed is its share of "
+        "the weight bandwidth that the next multiple of 128 reaches.",
+        [shapes.QWEN3._replace(inner=256), shapes.GLM_AIR._replace(inner=768)],
+        moe_inner,
+    ),
+    "moe-growth": Suite(
+        "`moe` against itself on a tenth of the tokens. Memory is the result and the scratch.",
+        [layer._replace(tokens=8192) for layer in (shapes.QWEN3, shapes.DEEPSEEK_TP8)],
+        moe_growth,
+    ),
+    "route": Suite(
+        "`route` against the same routing as torch operations.",
+        [Gate(model, size) for model in ("deepseek-v3", "qwen3-30b-a3b") for size in shapes.TOKENS],
+        route,
+    ),
+}

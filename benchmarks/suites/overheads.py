@@ -1,0 +1,108 @@
+"""What surrounds a product: quantising its input, and the host's time to launch it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tests import reference
+from tests.reference import Block, Scaled
+
+from .. import peers, shapes
+from ..checks import dense_check, require
+from ..operands import rotation_calls
+from ..results import OURS, Row
+from ..shapes import Dense
+from ..timing import Contender
+from .base import Bench, Suite
+
+_HOST_CALLS = 200  # too few to fill the launch queue, which would make the host wait
+
+
+def linear(bench: Bench, shape: Dense) -> Iterator[Row]:
+    x, weights = bench.values((shape.m, shape.k), torch.bfloat16), bench.weights(shape.n, shape.k)
+    check = dense_check(reference.quantize(x), weights[0])
+    contenders = {
+        OURS: Contender(lambda call: bench.gk.linear(x, weights[call % len(weights)]), check),
+        "gemm alone": bench.gemm(bench.gk.quantize(x), weights, check),
+    }
+    outcomes = bench.race(contenders, rotation_calls(len(weights)))
+    row = Row(str(shape), f"M = {shape.m}", shape.m, outcomes, ["gemm alone"])
+    whole, part = row.times().values()
+    if whole is not None and part is not None:
+        row.facts["Extra time"] = whole - part
+    yield row
+
+
+class Cast(NamedTuple):
+    rows: int
+    cols: int
+    block: Block
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.cols} block={self.block}"
+
+    def shrunk(self) -> Cast:
+        return Cast(130, 256, self.block)
+
+
+def quantize(bench: Bench, case: Cast) -> Iterator[Row]:
+    shape = (case.rows, case.cols)
+    inputs = bench.copies(shape, torch.bfloat16)
+    expected = reference.real(reference.quantize(inputs[0], block=case.block))
+
+    def check(result: Scaled) -> float:
+        return require(reference.relative_error(reference.real(result), expected), 0.0)
+
+    def check_copy(result: Tensor) -> float:
+        return require(reference.relative_error(result, inputs[0]), 0.0)
+
+    contenders = {
+        OURS: Contender(
+            lambda i: bench.gk.quantize(inputs[i % len(inputs)], block=case.block), check
+        ),
+        "copy": Contender(lambda i: inputs[i % len(inputs)].clone(), check_copy),
+    }
+    moved = 3 * math.prod(shape) + 4 * math.prod(reference.scale_shape(shape, case.block))
+    outcomes = bench.race(contenders, rotation_calls(len(inputs)))
+    work = moved / (4 * math.prod(shape))
+    yield Row(str(case), f"block={case.block}", case.rows, outcomes, ["copy"], work)
+
+
+def host(bench: Bench, shape: Dense) -> Iterator[Row]:
+    m, n, k = shape
+    x = bench.values((m, k), torch.bfloat16)
+    a, weights = bench.gk.quantize(x), bench.weights(n, k)[:1]
+    check = dense_check(a, weights[0])
+    whole_a, whole_b = bench.activations(m, k, (None, None)), bench.weights(n, k, (None, None))[:1]
+    contenders = {
+        OURS: bench.gemm(a, weights, check),
+        "torch._scaled_mm": peers.scaled_mm(whole_a, whole_b, dense_check(whole_a, whole_b[0])),
+        f"{OURS} linear": Contender(lambda call: bench.gk.linear(x, weights[0]), check),
+    }
+    outcomes = bench.race(contenders, _HOST_CALLS, graphs=False)
+    yield Row(str(shape), "eager", m, outcomes, ["torch._scaled_mm"])
+
+
+SUITES: dict[str, Suite[Dense] | Suite[Cast]] = {
+    "linear": Suite(
+        "`linear` from bf16, against `gemm` on an input that is quantised already.",
+        shapes.dense_shapes((1, 4, 16), shapes.DEEPSEEK_LAYERS),
+        linear,
+    ),
+    "quantize": Suite(
+        "`quantize` from bf16. Its speed is its share of a device copy's bandwidth.",
+        [Cast(8192, 7168, block) for block in ((1, 128), (128, 128), (1, None), (None, None))],
+        quantize,
+    ),
+    "host": Suite(
+        "The host's time for an eager call that allocates its result.",
+        shapes.dense_shapes((16, 512), [(2048, 1024)]),
+        host,
+        needs_idle_host=True,
+    ),
+}
