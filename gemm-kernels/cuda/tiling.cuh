@@ -8,6 +8,9 @@
 
 namespace gk::cuda {
 
+// Leaves room below 2^31 for a kernel's extra blocks.
+inline constexpr int64_t kMaxBlocks = 2'000'000'000;
+
 // Divides numbers below 2^31 with one multiplication.
 class Divisor {
  public:
@@ -58,8 +61,6 @@ class Tiling {
   }
 
  private:
-  static constexpr double kMaxBlocks = 2e9;  // leaves room below 2^31 for a kernel's extra blocks
-
   uint32_t blocks_ = 0, tile_rows_ = 0, tile_cols_ = 0;
   Divisor row_tiles_, col_tiles_;
 };

@@ -1,0 +1,12 @@
+// A product's epilogue as a kernel of its own.
+#pragma once
+
+#include "core/call.h"
+#include "core/problem.h"
+
+namespace gk::cuda {
+
+// `sums` is a @ b.T in fp32, like `problem.out` in shape, or absent if K is 0.
+void apply_epilogue(const GemmProblem& problem, const Matrix& sums, Call& call);
+
+}  // namespace gk::cuda
