@@ -33,6 +33,16 @@ GK_HOST_DEVICE float activate(Activation activation, float x) {
   }
 }
 
+// Runs `body` with a constant, which keeps the choice out of its loops. Skips it for `none`.
+template <class Body>
+GK_HOST_DEVICE void with_activation(Activation activation, Body&& body) {
+  if (activation == Activation::none) return;
+  if (activation == Activation::relu) return body(Activation::relu);
+  if (activation == Activation::gelu) return body(Activation::gelu);
+  if (activation == Activation::gelu_tanh) return body(Activation::gelu_tanh);
+  body(Activation::silu);
+}
+
 GK_HOST_DEVICE float soft_cap(float x, float cap) { return cap > 0.0f ? cap * tanhf(x / cap) : x; }
 
 GK_HOST_DEVICE float gated(const Gate& how, float gate, float up) {

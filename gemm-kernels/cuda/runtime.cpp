@@ -1,0 +1,112 @@
+#include "cuda/runtime.h"
+
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "core/error.h"
+#include "cuda/backend.h"
+#include "hopper/instances.h"
+
+namespace gk::cuda {
+namespace {
+
+constexpr size_t kSharedBytesByDefault = 48 * 1024;
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, device), "reading the device's attributes");
+  return value;
+}
+
+// For the current device, which `device` names.
+void allow_all_shared_memory(const void* kernel, int device) {
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  if (allowed.contains({kernel, device})) return;
+  cudaFuncAttributes facts;
+  check(cudaFuncGetAttributes(&facts, kernel), "loading a kernel");
+  const int bytes =
+      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - int(facts.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+  allowed.insert({kernel, device});
+}
+
+cudaLaunchAttribute cluster_of(unsigned blocks) {
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {blocks, 1, 1};
+  return cluster;
+}
+
+plan::DeviceFacts read_facts(int device) {
+  plan::DeviceFacts facts;
+  facts.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                     attribute(cudaDevAttrComputeCapabilityMinor, device);
+  if (facts.capability != 90) {
+    throw Error(Fault::unsupported,
+                "this build needs a Hopper GPU (compute capability 9.0), but device " +
+                    std::to_string(device) + " has " + std::to_string(facts.capability / 10) + "." +
+                    std::to_string(facts.capability % 10));
+  }
+  facts.sms = attribute(cudaDevAttrMultiProcessorCount, device);
+  facts.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  // The clock is in kHz, the width in bits, and data moves on both edges.
+  facts.memory_bytes_per_us = 2e-3 * attribute(cudaDevAttrMemoryClockRate, device) *
+                              attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
+
+  const DeviceGuard guard(device);
+  const void* kernel = hopper::kernel_of(0);
+  allow_all_shared_memory(kernel, device);
+  facts.cluster_sms[1] = facts.sms;
+  for (unsigned size = 2; size <= plan::kMaxCluster; ++size) {
+    cudaLaunchAttribute cluster = cluster_of(size);
+    const size_t over_half_an_sm = facts.shared_bytes_per_sm * 3 / 4;
+    const cudaLaunchConfig_t config{dim3(size), dim3(128), over_half_an_sm, nullptr, &cluster, 1};
+    int clusters;
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "counting clusters");
+    facts.cluster_sms[size] = clusters * size;
+  }
+  return facts;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the caller's next launch would report it again
+  throw Error(Fault::device,
+              std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(status));
+}
+
+DeviceGuard::DeviceGuard(int device) : device_(device) {
+  check(cudaGetDevice(&previous_), "asking for the current device");
+  // Even if it is current: on a new thread this also binds its context, which the driver API needs.
+  check(cudaSetDevice(device), "selecting the device");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+const plan::DeviceFacts& device_facts(int device) {
+  static std::mutex mutex;
+  static std::map<int, plan::DeviceFacts> known;
+  const std::lock_guard lock(mutex);
+  const auto found = known.find(device);
+  return (found != known.end() ? found : known.emplace(device, read_facts(device)).first)->second;
+}
+
+void launch_kernel(const void* kernel, const LaunchShape& shape, void* params, const Call& call) {
+  device_facts(call.device);  // refuses other GPUs, in the dry run already
+  if (call.dry_run) return;
+  if (shape.shared_bytes > kSharedBytesByDefault) allow_all_shared_memory(kernel, call.device);
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       cluster_of(shape.cluster)};
+  attributes[0].val.programmaticStreamSerializationAllowed = call.options.dependent_launch;
+  const cudaLaunchConfig_t config{shape.grid,         shape.block,
+                                  shape.shared_bytes, static_cast<cudaStream_t>(call.stream),
+                                  attributes,         shape.cluster > 1 ? 2u : 1u};
+  check(cudaLaunchKernelExC(&config, kernel, &params), "launching a kernel");
+}
+
+}  // namespace gk::cuda

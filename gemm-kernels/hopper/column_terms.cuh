@@ -1,0 +1,51 @@
+// What the epilogue applies to a whole column of the output.
+#pragma once
+
+#include "cuda/convert.cuh"
+#include "hopper/params.h"
+#include "ptx/tma.cuh"
+
+namespace gk::hopper {
+
+struct alignas(8) ColumnTerms {
+  float factor = 1.0f;
+  float bias = -0.0f;  // adding it changes no bit, not even the sign of a zero
+
+  GK_DEVICE float apply(float sum) const { return __fmaf_rn(sum, factor, bias); }
+};
+
+// `half` is 1 for the up half of a gated product.
+GK_DEVICE ColumnTerms column_terms(const EpilogueParams& params, int half, int group, int col) {
+  ColumnTerms terms{params.alpha};
+  if (col >= params.out.cols) return terms;
+  const Scales& scales = params.column_scales[half];
+  const Matrix& bias = params.bias[half];
+  if (scales.present()) {
+    terms.factor = __fmul_rn(
+        terms.factor, cuda::load_factor(scales.data, scales.type, scales.offset(group, col, 0)));
+  }
+  if (bias.present())
+    terms.bias = cuda::load_factor(bias.data, bias.type, bias.offset(group, 0, col));
+  return terms;
+}
+
+// Called before a tile's main loop, so that the epilogue does not wait for memory.
+GK_DEVICE void prefetch_column_terms(const EpilogueParams& params, int group, int col) {
+  if (col >= params.out.cols) return;
+  const Scales& scales = params.column_scales[0];
+  const Matrix& bias = params.bias[0];
+  if (scales.present()) {
+    ptx::prefetch_to_l1(static_cast<const char*>(scales.data) +
+                        scales.offset(group, col, 0) * size_of(scales.type));
+  }
+  if (bias.present()) {
+    ptx::prefetch_to_l1(static_cast<const char*>(bias.data) +
+                        bias.offset(group, 0, col) * size_of(bias.type));
+  }
+}
+
+GK_DEVICE char* element_of(const Matrix& matrix, int group, int row, int col) {
+  return static_cast<char*>(matrix.data) + matrix.offset(group, row, col) * size_of(matrix.type);
+}
+
+}  // namespace gk::hopper

@@ -1,0 +1,197 @@
+// Turns a planned product into the kernel's argument.
+#include "hopper/launch.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "cuda/runtime.h"
+#include "hopper/instances.h"
+#include "hopper/params.h"
+#include "plan/catalog.h"
+
+namespace gk::hopper {
+namespace {
+
+constexpr int64_t kStrideLimit = int64_t{1} << 40;  // of a tensor map, in bytes
+int g_knobs;
+
+// Found at run time, so that nothing links against libcuda.
+PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
+  static const auto encoder = [] {
+    void* function = nullptr;
+    cudaDriverEntryPointQueryResult found;
+    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                 cudaEnableDefault, &found),
+                "looking for cuTensorMapEncodeTiled");
+    if (!function) throw Error(Fault::device, "the CUDA driver is older than 12.0");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  return encoder;
+}
+
+template <int kRank>
+CUtensorMap encode(void* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
+                   const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
+                   CUtensorMapSwizzle swizzle) {
+  constexpr cuuint32_t kDense[] = {1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = map_encoder()(
+      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      kRank, data, sizes, strides, box, kDense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      g_knobs & 4 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw Error(Fault::device,
+                "the CUDA driver refused a tensor map, with error " + std::to_string(status));
+  return map;
+}
+
+// An axis of one element may have any stride, but the driver wants a valid one.
+cuuint64_t stride_bytes(int64_t stride, int64_t size, DType type) {
+  return size == 1 ? 16 : stride * size_of(type);
+}
+
+CUtensorMap operand_map(const Matrix& matrix, int box_rows) {
+  return encode<3>(matrix.data, 1,
+                   {cuuint64_t(matrix.cols * size_of(matrix.type)), cuuint64_t(matrix.rows),
+                    cuuint64_t(matrix.batches)},
+                   {stride_bytes(matrix.row_stride, matrix.rows, matrix.type),
+                    stride_bytes(matrix.batch_stride, matrix.batches, matrix.type)},
+                   {plan::kStageBytesOfK, cuuint32_t(box_rows), 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+// Sees each row as whole parts of `width` columns; see `store_slot`.
+CUtensorMap out_map(const Matrix& out, int width) {
+  const int bytes = size_of(out.type);
+  return encode<4>(out.data, bytes,
+                   {cuuint64_t(width), cuuint64_t(out.cols / width), cuuint64_t(out.rows),
+                    cuuint64_t(out.batches)},
+                   {cuuint64_t(width * bytes), stride_bytes(out.row_stride, out.rows, out.type),
+                    stride_bytes(out.batch_stride, out.batches, out.type)},
+                   {cuuint32_t(width + 16 / bytes), 1, 16, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+bool rows_are_aligned(const Matrix& matrix, int bytes) {
+  const auto aligned = [&](int64_t stride, int64_t size) {
+    return size == 1 || stride * size_of(matrix.type) % bytes == 0;
+  };
+  return (matrix.col_stride == 1 || matrix.cols == 1) &&
+         reinterpret_cast<uintptr_t>(matrix.data) % bytes == 0 &&
+         aligned(matrix.row_stride, matrix.rows) && aligned(matrix.batch_stride, matrix.batches);
+}
+
+// Kernels index everything by group, so what the groups share must not move with it.
+template <class View>
+View shared_by_groups(View view, bool shared) {
+  if (shared) view.batch_stride = 0;
+  return view;
+}
+
+EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& instance) {
+  const GemmProblem& problem = product.problem;
+  const bool one_batch = problem.out.batches == 1;
+  EpilogueParams epilogue{};
+  epilogue.out = shared_by_groups(problem.out, one_batch);
+  epilogue.c = shared_by_groups(problem.c, one_batch);
+  epilogue.bias[0] = problem.bias;
+  if (applies_in_epilogue(problem.b.scales)) epilogue.column_scales[0] = problem.b.scales;
+  if (const auto& gated = product.gated) {
+    epilogue.bias[1] = gated->up_bias;
+    if (applies_in_epilogue(gated->up.scales)) epilogue.column_scales[1] = gated->up.scales;
+    epilogue.out_scales = shared_by_groups(gated->out_scales, one_batch);
+    epilogue.gating = gated->gating;
+  }
+  epilogue.alpha = problem.alpha;
+  epilogue.beta = problem.beta;
+  epilogue.activation = problem.activation;
+  epilogue.has_column_terms = problem.alpha != 1.0f || epilogue.column_scales[0].present() ||
+                              epilogue.bias[0].present() || epilogue.bias[1].present();
+
+  const int splits = product.plan.choice.splits;
+  epilogue.owned_rows =
+      ceil_div<int64_t>(std::min<int64_t>(instance.tokens(), problem.out.rows), splits);
+  epilogue.owner_factor = ceil_div(1 << 16, epilogue.owned_rows);
+
+  const auto has_vectors = [](const Matrix& matrix) {
+    return has_whole_pieces(matrix, 4 * size_of(matrix.type));
+  };
+  epilogue.vectors = has_vectors(problem.out) &&
+                     (!problem.c.present() || (!is_fp8(problem.c.type) && has_vectors(problem.c)));
+  // A few short rows are out sooner by plain stores than by a trip through the copy engine.
+  epilogue.bulk_rows =
+      has_whole_pieces(problem.out, 16) && (!instance.swapped && splits == 1) != bool(g_knobs & 64);
+  epilogue.from_fragments =
+      !instance.swapped && splits == 1 && epilogue.bulk_rows &&
+      (instance.gated || (size_of(problem.out.type) == 2 && !problem.c.present() &&
+                          problem.activation == Activation::none));
+  epilogue.bulk_boxes = epilogue.from_fragments && problem.out.cols >= instance.width &&
+                        is_loadable(problem.out) && !(g_knobs & 128);
+  return epilogue;
+}
+
+}  // namespace
+
+bool is_loadable(const Matrix& matrix) {
+  const auto in_range = [&](int64_t stride, int64_t size) {
+    return size == 1 || (stride > 0 && stride < kStrideLimit / size_of(matrix.type));
+  };
+  return rows_are_aligned(matrix, 16) && in_range(matrix.row_stride, matrix.rows) &&
+         in_range(matrix.batch_stride, matrix.batches);
+}
+
+bool has_whole_pieces(const Matrix& matrix, int bytes) {
+  return rows_are_aligned(matrix, bytes) && matrix.cols * size_of(matrix.type) % bytes == 0;
+}
+
+bool applies_in_epilogue(const Scales& weight_scales) {
+  return weight_scales.present() && weight_scales.col_shift == kWholeAxis &&
+         weight_scales.row_shift < 7;
+}
+
+void launch(const cuda::Product& product, const Call& call) {
+  const GemmProblem& problem = product.problem;
+  const plan::Plan& plan = product.plan;
+  const plan::Instance& instance = plan::kCatalog[plan.choice.instance];
+  const Pairing pairing = plan.choice.pairing;
+  const Matrix& tokens = problem.a.values;
+  g_knobs = plan.choice.knobs;
+
+  Params params{};
+  params.knobs = g_knobs;
+  params.schedule = plan.schedule;
+  params.schedule.table = product.table;
+  params.shared = plan.shared;
+  params.epilogue = epilogue_of(product, instance);
+  if (params.epilogue.bulk_boxes) params.out_map = out_map(problem.out, instance.width);
+
+  // Rows that no token fills are never stored, so they may keep whatever they held.
+  const int token_rows = pairing == Pairing::tokens || (g_knobs & 256)
+                             ? instance.tokens()
+                             : std::min<int64_t>(instance.tokens(), tokens.rows);
+  params.token_map = operand_map(tokens, pairing == Pairing::tokens ? token_rows / 2 : token_rows);
+  LoadParams& load = params.load;
+  const bool halved = instance.gated || pairing == Pairing::weights;
+  for (int half = 0; half < (instance.gated ? 2 : 1); ++half) {
+    const Operand& weights = half ? product.gated->up : problem.b;
+    params.weight_maps[half] = operand_map(weights.values, instance.weights() / (halved ? 2 : 1));
+    if (!applies_in_epilogue(weights.scales)) load.weight_scales[half] = weights.scales;
+  }
+  load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
+  load.token_rows = tokens.rows;
+  load.weight_rows = problem.b.values.rows;
+  load.k = tokens.cols;
+  load.stage_bytes = (token_rows + instance.weights()) * plan::kStageBytesOfK;
+  load.prefetch_blocks = plan.choice.prefetch_blocks;
+  load.batched_tokens = tokens.batches > 1;
+  load.weights_read_once = plan.weights_read_once != bool(g_knobs & 512);
+  load.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
+
+  cuda::launch_kernel(kernel_of(plan.choice.instance),
+                      {unsigned(plan.blocks()), unsigned(instance.threads()),
+                       size_t(plan.shared.total), unsigned(plan.cluster())},
+                      &params, call);
+}
+
+}  // namespace gk::hopper

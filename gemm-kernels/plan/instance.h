@@ -1,0 +1,60 @@
+// What is fixed when a Hopper kernel is compiled. A tile is tokens (rows of `a`) by weights (rows
+// of `b`), and a stage holds 128 bytes of K for each of them.
+#pragma once
+
+#include <numeric>
+
+#include "core/common.h"
+
+namespace gk::plan {
+
+inline constexpr int kStageBytesOfK = 128;
+
+// How finely the main loop can apply scales.
+enum class Scaling {
+  none,    // 16-bit operands
+  blocks,  // per 128 of K; runs of `weights_per_scale` weights share one
+  rows,    // per 128 of K and per weight
+  fine,    // per 32 of K and per weight
+};
+
+struct Instance {
+  // Usually tokens lie on wgmma's 64-row side. Swapped, the weights do, which suits few tokens.
+  bool swapped = false;
+  int warpgroups = 2;  // that multiply, each with its own 64 rows
+  int parts = 1;       // products per warpgroup and stage, side by side along the weights
+  int width = 128;     // wgmma's N
+  int blocks_per_sm = 1;
+  int in_flight = 1;  // products that a warpgroup has under way at once
+  int unroll = 1;     // stages per step of the main loop; no product is in flight between steps
+  Scaling scaling = Scaling::blocks;
+  DType token_type = DType::e4m3, weight_type = DType::e4m3;
+  bool gated = false;  // part 0 is the gate and part 1 the up projection
+
+  constexpr int tokens() const { return swapped ? width : 64 * warpgroups; }
+  constexpr int weights() const { return parts * (swapped ? 64 * warpgroups : width); }
+  constexpr int columns() const { return gated ? weights() / 2 : weights(); }
+  constexpr int threads() const { return 128 * (warpgroups + 1); }
+  constexpr int stage_bytes() const { return (tokens() + weights()) * kStageBytesOfK; }
+
+  constexpr int weights_per_scale() const {
+    if (scaling != Scaling::blocks) return 1;
+    return gated ? 32 : std::gcd(weights(), 128);
+  }
+  constexpr int weight_scales() const { return weights() / weights_per_scale(); }
+  constexpr int scale_sets() const {
+    return scaling == Scaling::none ? 0 : scaling == Scaling::fine ? 4 : 1;
+  }
+  constexpr int scale_set_bytes() const { return 4 * (tokens() + round_up(weight_scales(), 4)); }
+
+  // A larger tile's partial sums take longer to exchange than splitting K saves.
+  constexpr bool can_split() const {
+    return swapped || (parts == 1 && tokens() * width <= 128 * 128);
+  }
+
+  // Padded so that neither the writers nor the readers of staged results meet in a bank.
+  constexpr int sum_row_bytes() const { return 4 * weights() + (swapped ? 16 : 32); }
+  constexpr int slot_bytes() const { return 16 * (2 * width + 16); }
+};
+
+}  // namespace gk::plan

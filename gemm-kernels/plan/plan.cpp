@@ -1,0 +1,172 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "plan/catalog.h"
+#include "plan/cost.h"
+
+namespace gk::plan {
+namespace {
+
+constexpr int kMaxStages = 24;
+constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
+constexpr int kBandRows = 2048;
+
+bool serves(const Instance& instance, const Request& request) {
+  if (instance.token_type != request.token_type || instance.weight_type != request.weight_type ||
+      instance.gated != request.gated || (request.needs_swapped && !instance.swapped)) {
+    return false;
+  }
+  if (instance.scaling == Scaling::none) return true;
+  // Finer steps round differently, so they serve coarse scales only where nothing else exists.
+  const bool only_fine = request.token_type != DType::e4m3 || request.weight_type != DType::e4m3;
+  return (instance.scaling == Scaling::fine) == (request.fine_scales || only_fine) &&
+         instance.weights_per_scale() <= request.weights_per_scale;
+}
+
+int64_t row_tile_bound(const Request& request, int tile_rows) {
+  const int64_t tiles = ceil_div<int64_t>(request.m, tile_rows);
+  if (request.groups == 0) return tiles;
+  if (request.masked) return tiles * request.groups;
+  return std::min<int64_t>(request.m, tiles + request.groups - 1);
+}
+
+int staging_bytes(const Instance& instance, const Request& request, int splits, int slots) {
+  const int rows = std::min(instance.tokens(), request.m);
+  if (splits > 1) return splits * ceil_div(rows, splits) * instance.sum_row_bytes();
+  if (instance.swapped) return rows * instance.sum_row_bytes();
+  return 4 * instance.warpgroups * slots * instance.slot_bytes();
+}
+
+// Fits as many stages as are useful beside the staging memory, or beneath it if `overlay`.
+SharedLayout lay_out(const Instance& instance, int budget, int staging, int useful_stages,
+                     bool overlay) {
+  const int scale_bytes = instance.scale_sets() * instance.scale_set_bytes();
+  const int apart = overlay ? 0 : round_up(staging, 128);
+  SharedLayout layout;
+  layout.stages =
+      std::min((budget - apart - 16) / (instance.stage_bytes() + scale_bytes + 16), useful_stages);
+  const int operands = layout.stages * instance.stage_bytes();
+  if (overlay && operands < staging) return {};
+  layout.staging = overlay ? 0 : operands;
+  layout.scales = operands + apart;
+  layout.barriers = layout.scales + layout.stages * scale_bytes + 16;
+  layout.total = layout.barriers + 16 * layout.stages;
+  return layout;
+}
+
+bool is_allowed(const Choice& choice, const Request& request) {
+  const Instance& instance = kCatalog[choice.instance];
+  const bool paired = choice.pairing != Pairing::none;
+  if (choice.splits < 1 || choice.splits > std::min(kMaxCluster, k_blocks_of(request)))
+    return false;
+  if (choice.splits > 1 && (paired || request.batch_invariant || !instance.can_split()))
+    return false;
+  // Half a tile must be whole swizzle atoms of 8 rows.
+  if (choice.pairing == Pairing::tokens && instance.tokens() % 16 != 0) return false;
+  return serves(instance, request) && choice.share >= 1 && choice.resident >= 1 &&
+         choice.resident <= std::min(choice.share, instance.blocks_per_sm);
+}
+
+}  // namespace
+
+int k_blocks_of(const Request& request) {
+  return int(ceil_div<int64_t>(int64_t{request.k} * size_of(request.token_type), kStageBytesOfK));
+}
+
+std::optional<Plan> complete(const Choice& choice, const Request& request,
+                             const DeviceFacts& device) {
+  if (!is_allowed(choice, request)) return std::nullopt;
+  const Instance& instance = kCatalog[choice.instance];
+  Plan plan{choice};
+
+  Schedule& schedule = plan.schedule;
+  schedule.rows = request.m;
+  schedule.block_rows = instance.tokens();
+  schedule.block_cols = instance.columns();
+  schedule.k_blocks = k_blocks_of(request);
+  schedule.splits = choice.splits;
+  schedule.pairing = choice.pairing;
+  schedule.col_items =
+      ceil_div(request.n, instance.columns() * (choice.pairing == Pairing::tokens ? 2 : 1));
+  TileTable& table = schedule.table;
+  table.tile_rows = instance.tokens() * (choice.pairing == Pairing::weights ? 2 : 1);
+  const int64_t row_tiles = row_tile_bound(request, table.tile_rows);
+  const int64_t items = row_tiles * schedule.col_items;
+  if (items * plan.cluster() > std::numeric_limits<int32_t>::max()) return std::nullopt;
+  table.capacity = int32_t(row_tiles);
+  if (choice.band_tiles <= 0) {
+    const int bands = ceil_div(request.groups ? kBandRows : request.m, kBandRows + kBandRows / 4);
+    plan.choice.band_tiles =
+        ceil_div(ceil_div(request.groups ? kBandRows : request.m, table.tile_rows), bands);
+  }
+  table.band_tiles = plan.choice.band_tiles;
+
+  const bool capped = request.max_sms > 0 && request.max_sms < device.sms;
+  int64_t room = device.cluster_sms[plan.cluster()] * choice.resident / plan.cluster();
+  if (capped) room = std::min<int64_t>(room, request.max_sms / plan.cluster());
+  if (room == 0 || (choice.splits > 1 && capped && items > room)) return std::nullopt;
+  // A cluster that splits K takes one tile. Others share the items evenly, if their number is
+  // known.
+  const int64_t turns = choice.splits > 1 ? 1 : ceil_div(items, room);
+  schedule.clusters = int32_t(request.groups && turns > 1 ? room : ceil_div(items, turns));
+
+  if (choice.slots <= 0) plan.choice.slots = instance.columns() / instance.width;
+  if (instance.swapped) plan.choice.slots = 0;
+  const int budget = device.shared_bytes_per_sm / choice.share - kReservedSharedBytes;
+  const int staging = staging_bytes(instance, request, choice.splits, plan.choice.slots);
+  const int64_t loads = turns * ceil_div(schedule.k_blocks, choice.splits);
+  const int least = std::max(2, instance.in_flight);
+  const int useful = int(std::clamp<int64_t>(
+      loads, least,
+      choice.max_stages > least ? std::min(choice.max_stages, kMaxStages) : kMaxStages));
+  plan.shared = lay_out(instance, budget, staging, useful, false);
+  if (turns == 1 && plan.shared.stages < std::min(useful, 6)) {
+    const SharedLayout overlaid = lay_out(instance, budget, staging, useful, true);
+    if (overlaid.stages > plan.shared.stages) plan.shared = overlaid;
+  }
+  if (plan.shared.stages < std::min(useful, std::max(least, 3))) return std::nullopt;
+  plan.shared.slots = plan.choice.slots;
+
+  const int rows_per_group = request.groups ? request.expected_rows : request.m;
+  plan.weights_read_once = rows_per_group <= table.tile_rows;
+  if (choice.prefetch_blocks < 0) plan.choice.prefetch_blocks = 4;
+  return plan;
+}
+
+std::vector<Plan> candidates(const Request& request, const DeviceFacts& device) {
+  std::vector<Plan> plans;
+  const auto offer = [&](const Choice& choice) {
+    if (const auto plan = complete(choice, request, device)) plans.push_back(*plan);
+  };
+  for (int index = 0; index < kInstanceCount; ++index) {
+    const Instance& instance = kCatalog[index];
+    if (!serves(instance, request)) continue;
+    for (int share = 1; share <= instance.blocks_per_sm; ++share) {
+      for (int resident = 1; resident <= share; ++resident) {
+        for (const Pairing pairing : {Pairing::none, Pairing::weights, Pairing::tokens}) {
+          offer({index, 1, pairing, share, resident});
+        }
+      }
+      for (int splits = 2; splits <= kMaxCluster; ++splits)
+        offer({index, splits, Pairing::none, share, share});
+    }
+  }
+  return plans;
+}
+
+Plan best_plan(const Request& request, const DeviceFacts& device) {
+  std::optional<Plan> best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Plan& plan : candidates(request, device)) {
+    const double time = estimate_microseconds(plan, request, device);
+    if (time < least) least = time, best = plan;
+  }
+  if (!best)
+    throw Error(Fault::unsupported, "no kernel can multiply operands of these types and sizes");
+  return *best;
+}
+
+}  // namespace gk::plan

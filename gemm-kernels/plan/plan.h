@@ -1,0 +1,82 @@
+// Chooses a kernel and its launch for a product. Pure host code: it needs neither CUDA nor a GPU.
+#pragma once
+
+#include <compare>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/call.h"
+#include "plan/device_facts.h"
+#include "plan/instance.h"
+#include "schedule/schedule.h"
+
+namespace gk::plan {
+
+// All that a plan depends on, apart from the device.
+struct Request {
+  int32_t m = 0, n = 0, k = 0;  // m counts the rows of all groups, or of one in the masked layout
+  int32_t groups = 0;           // 0 for a dense product
+  int32_t expected_rows = 0;    // per group
+  int32_t max_sms = 0;
+  int32_t weights_per_scale = 128;  // how many neighbouring weights are sure to share their scales
+  DType token_type = DType::e4m3, weight_type = DType::e4m3;
+  bool fine_scales = false;
+  bool masked = false;
+  bool gated = false;
+  bool needs_swapped = false;
+  bool batch_invariant = false;
+
+  auto operator<=>(const Request&) const = default;
+};
+
+// Byte offsets in a block's shared memory, which begins with the stages' operands.
+struct SharedLayout {
+  int32_t stages = 0;
+  int32_t slots = 0;  // of staging memory, per warp
+  int32_t staging = 0, scales = 0, barriers = 0, total = 0;
+
+  // A block with a single tile is done with its stages before it stages any result.
+  GK_HOST_DEVICE bool staging_overlays_stages() const { return staging == 0; }
+};
+
+// What the planner decides. The rest of a plan follows from it.
+struct Choice {
+  int instance = 0;
+  int splits = 1;
+  Pairing pairing = Pairing::none;
+  int share = 1;     // a block takes at most this fraction (1 / share) of an SM's shared memory
+  int resident = 1;  // blocks of this launch per SM
+  // The planner derives these unless they are given.
+  int slots = -1, band_tiles = -1, prefetch_blocks = -1, max_stages = -1;
+  int knobs = 0;
+};
+
+struct Plan {
+  Choice choice;
+  Schedule schedule = {};
+  SharedLayout shared;
+  bool weights_read_once = false;
+
+  int cluster() const { return choice.pairing == Pairing::none ? choice.splits : 2; }
+  int blocks() const { return schedule.clusters * cluster(); }
+};
+
+int k_blocks_of(const Request& request);
+
+// Nothing if the choice cannot serve the request or does not fit the device.
+std::optional<Plan> complete(const Choice& choice, const Request& request,
+                             const DeviceFacts& device);
+
+// Every plan that the planner weighs.
+std::vector<Plan> candidates(const Request& request, const DeviceFacts& device);
+
+// The candidate with the least estimated time. Throws if there is none.
+Plan best_plan(const Request& request, const DeviceFacts& device);
+
+// A line of text, and back. `text` may hold alternatives, parted by ';': the first that can serve
+// the request counts, and "auto" stands for the best plan.
+std::string describe(const Plan& plan);
+Plan parse_plan(const std::string& text, const Request& request, const DeviceFacts& device);
+
+}  // namespace gk::plan

@@ -1,0 +1,78 @@
+// Barriers in shared memory, and named ones. Addresses are 32-bit shared-memory addresses.
+#pragma once
+
+#include "core/common.h"
+
+namespace gk::ptx {
+
+GK_DEVICE void init_barrier(uint32_t barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes fresh barriers visible to the copy engine and to the cluster.
+GK_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+GK_DEVICE void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// `barrier` is an address in the cluster's shared memory.
+GK_DEVICE void arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+GK_DEVICE void arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Whether the phase is over. Never blocks.
+GK_DEVICE bool test(uint32_t barrier, uint32_t phase) {
+  uint32_t over;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
+      "p; }"
+      : "=r"(over)
+      : "r"(barrier), "r"(phase)
+      : "memory");
+  return over;
+}
+
+// Likewise, but sleeps for a while first if it is not.
+GK_DEVICE bool try_wait(uint32_t barrier, uint32_t phase) {
+  uint32_t over;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; "
+      "}"
+      : "=r"(over)
+      : "r"(barrier), "r"(phase)
+      : "memory");
+  return over;
+}
+
+GK_DEVICE void wait(uint32_t barrier, uint32_t phase) {
+#ifdef GK_DEBUG
+  // A hang becomes an error after about two seconds.
+  const long long deadline = clock64() + 4000000000LL;
+  while (!try_wait(barrier, phase)) {
+    if (clock64() > deadline) __trap();
+  }
+#else
+  while (!try_wait(barrier, phase)) {
+  }
+#endif
+}
+
+template <int kThreads>
+GK_DEVICE void sync_named(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+GK_DEVICE void arrive_named(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+}
+
+}  // namespace gk::ptx

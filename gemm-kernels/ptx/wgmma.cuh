@@ -1,0 +1,116 @@
+// Warpgroup matrix multiplication, and the registers of warpgroups.
+#pragma once
+
+#include "core/common.h"
+
+namespace gk::ptx {
+
+// A shared-memory address as descriptors count it, in units of 16 bytes.
+GK_DEVICE uint32_t location_of(uint32_t address) { return (address & 0x3ffff) >> 4; }
+
+// Describes rows of 128 bytes with the 128-byte swizzle.
+GK_DEVICE uint64_t describe_operand(uint32_t location) {
+  constexpr uint64_t kSwizzle = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
+  return kSwizzle | kEightRows | location;
+}
+
+GK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GK_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kLeftInFlight>
+GK_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeftInFlight) : "memory");
+}
+
+// Stops the compiler from moving uses of these registers across a fence or a wait.
+template <int kCount>
+GK_DEVICE void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kRegisters>
+GK_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+GK_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// True in one lane of a converged warp.
+GK_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// clang-format off
+#define GK_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define GK_EIGHT(i) GK_FOUR(i), GK_FOUR(i + 4)
+#define GK_REGS_8 GK_FOUR(0)
+#define GK_REGS_16 GK_EIGHT(0)
+#define GK_REGS_32 GK_REGS_16, GK_EIGHT(8)
+#define GK_REGS_48 GK_REGS_32, GK_EIGHT(16)
+#define GK_REGS_64 GK_REGS_48, GK_EIGHT(24)
+#define GK_REGS_80 GK_REGS_64, GK_EIGHT(32)
+#define GK_REGS_96 GK_REGS_80, GK_EIGHT(40)
+#define GK_REGS_112 GK_REGS_96, GK_EIGHT(48)
+#define GK_REGS_128 GK_REGS_112, GK_EIGHT(56)
+#define GK_REGS_144 GK_REGS_128, GK_EIGHT(64)
+#define GK_REGS_160 GK_REGS_144, GK_EIGHT(72)
+#define GK_REGS_176 GK_REGS_160, GK_EIGHT(80)
+#define GK_REGS_192 GK_REGS_176, GK_EIGHT(88)
+#define GK_REGS_208 GK_REGS_192, GK_EIGHT(96)
+#define GK_NAMES_8 "%3, %4, %5, %6"
+#define GK_NAMES_16 GK_NAMES_8 ", %7, %8, %9, %10"
+#define GK_NAMES_32 GK_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define GK_NAMES_48 GK_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
+#define GK_NAMES_64 GK_NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
+#define GK_NAMES_80 GK_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
+#define GK_NAMES_96 GK_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
+#define GK_NAMES_112 GK_NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define GK_NAMES_128 GK_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define GK_NAMES_144 GK_NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
+#define GK_NAMES_160 GK_NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
+#define GK_NAMES_176 GK_NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
+#define GK_NAMES_192 GK_NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
+#define GK_NAMES_208 GK_NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106"
+
+// The inputs pose as outputs, so that their operand numbers are the same for every width.
+#define GK_WGMMA(N, TYPES, TAIL)                                                        \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" \
+               #N TYPES " {" GK_NAMES_##N "}, %0, %1, p, 1, 1" TAIL "; }"               \
+               : "+l"(a), "+l"(b), "+r"(accumulate), GK_REGS_##N)
+
+// d = a @ b.T, plus d if `accumulate`, for 64 rows of a, N rows of b and 32 bytes of K.
+#define GK_DEFINE_MULTIPLY(N)                                                           \
+  template <DType kA, DType kB>                                                         \
+  GK_DEVICE void multiply(float (&d)[N / 2], uint64_t a, uint64_t b, int accumulate) {  \
+    if constexpr (kA == DType::bf16) GK_WGMMA(N, "k16.f32.bf16.bf16", ", 0, 0");        \
+    else if constexpr (kA == DType::f16) GK_WGMMA(N, "k16.f32.f16.f16", ", 0, 0");      \
+    else if constexpr (kA == DType::e4m3 && kB == kA) GK_WGMMA(N, "k32.f32.e4m3.e4m3", ""); \
+    else if constexpr (kA == DType::e4m3) GK_WGMMA(N, "k32.f32.e4m3.e5m2", "");         \
+    else if constexpr (kB == DType::e4m3) GK_WGMMA(N, "k32.f32.e5m2.e4m3", "");         \
+    else GK_WGMMA(N, "k32.f32.e5m2.e5m2", "");                                          \
+  }
+
+GK_DEFINE_MULTIPLY(8)
+GK_DEFINE_MULTIPLY(16)
+GK_DEFINE_MULTIPLY(32)
+GK_DEFINE_MULTIPLY(48)
+GK_DEFINE_MULTIPLY(64)
+GK_DEFINE_MULTIPLY(80)
+GK_DEFINE_MULTIPLY(96)
+GK_DEFINE_MULTIPLY(112)
+GK_DEFINE_MULTIPLY(128)
+GK_DEFINE_MULTIPLY(144)
+GK_DEFINE_MULTIPLY(160)
+GK_DEFINE_MULTIPLY(176)
+GK_DEFINE_MULTIPLY(192)
+GK_DEFINE_MULTIPLY(208)
+// clang-format on
+
+}  // namespace gk::ptx

@@ -1,0 +1,56 @@
+// Which block takes which tile and which part of K. Compiles for the host too, for the tests.
+#pragma once
+
+#include "schedule/tile_table.h"
+
+namespace gk {
+
+// What the two blocks of a cluster load once for both.
+enum class Pairing : int32_t { none, weights, tokens };
+
+struct Tile {
+  int32_t group;
+  int32_t row;
+  int32_t rows;  // in use; not positive where a block only loads for its partner
+  int32_t col;
+};
+
+struct KRange {
+  int32_t begin, end;
+};
+
+// Cluster c takes the work items c, c + clusters, and so on. An item is one tile, or two if paired.
+struct Schedule {
+  TileTable table;  // without `bands`, there is one group of `rows` rows
+  int32_t rows;
+  int32_t block_rows, block_cols;
+  int32_t col_items;
+  int32_t clusters;
+  int32_t k_blocks, splits;
+  Pairing pairing;
+
+  // False once `item` is past the last one.
+  GK_HOST_DEVICE bool find(uint32_t item, int32_t rank, Tile& tile) const {
+    const uint32_t entry = item / uint32_t(col_items);
+    if (entry >= uint32_t(table.capacity)) return false;
+    const Band band = table.bands ? table.bands[entry] : table.entry(0, 0, rows, 0, entry);
+    if (band.rows <= 0) return false;
+
+    const uint32_t within = item - band.first_tile * col_items;
+    const uint32_t band_tiles = table.tiles_of(band.rows);
+    const uint32_t col_item = within / band_tiles;
+    int32_t rows_before = (within - col_item * band_tiles) * table.tile_rows;
+    if (pairing == Pairing::weights) rows_before += rank * block_rows;
+    const int32_t col_tile = pairing == Pairing::tokens ? 2 * col_item + rank : col_item;
+    tile = {band.group, band.first_row + rows_before, smaller(band.rows - rows_before, block_rows),
+            col_tile * block_cols};
+    return true;
+  }
+
+  GK_HOST_DEVICE KRange k_range(int32_t rank) const {
+    if (splits == 1) return {0, k_blocks};
+    return {k_blocks * rank / splits, k_blocks * (rank + 1) / splits};
+  }
+};
+
+}  // namespace gk
