@@ -24,7 +24,7 @@ struct Product {
   GemmProblem problem;
   std::optional<GatedHalf> gated;
   plan::Plan plan;
-  TileTable table;  // for a grouped problem: the caller fills it on the stream before `launch`
+  TileTable table = {};  // for a grouped problem: the caller fills it on the stream before `launch`
   // Set this if a kernel that waits for the table's writer runs between that writer and `launch`.
   bool table_is_early = false;
 };

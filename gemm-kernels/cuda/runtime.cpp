@@ -33,7 +33,8 @@ void allow_all_shared_memory(const void* kernel, int device) {
 }
 
 cudaLaunchAttribute cluster_of(unsigned blocks) {
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {blocks, 1, 1};
   return cluster;
 }
@@ -100,8 +101,8 @@ void launch_kernel(const void* kernel, const LaunchShape& shape, void* params, c
   device_facts(call.device);  // refuses other GPUs, in the dry run already
   if (call.dry_run) return;
   if (shape.shared_bytes > kSharedBytesByDefault) allow_all_shared_memory(kernel, call.device);
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       cluster_of(shape.cluster)};
+  cudaLaunchAttribute attributes[2] = {{}, cluster_of(shape.cluster)};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = call.options.dependent_launch;
   const cudaLaunchConfig_t config{shape.grid,         shape.block,
                                   shape.shared_bytes, static_cast<cudaStream_t>(call.stream),

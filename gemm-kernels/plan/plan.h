@@ -55,7 +55,7 @@ struct Choice {
 struct Plan {
   Choice choice;
   Schedule schedule = {};
-  SharedLayout shared;
+  SharedLayout shared = {};
   bool weights_read_once = false;
 
   int cluster() const { return choice.pairing == Pairing::none ? choice.splits : 2; }

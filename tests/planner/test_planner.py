@@ -1,0 +1,155 @@
+"""The planner and the schedule are host code, so these proofs need no GPU."""
+
+import ctypes
+import os
+import random
+import subprocess
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+CORE = Path(__file__).parents[2] / "gemm-kernels"
+SHARED_BYTES_PER_SM, RESERVED_PER_BLOCK = 228 * 1024, 1024
+Facts = namedtuple(
+    "Facts",
+    "instance blocks cluster splits share swapped warpgroups width in_flight tokens weights "
+    "columns scale_bytes k_blocks stages slots staging scales barriers total",
+)
+
+
+class Planner:
+    def __init__(self, library):
+        self.library = library
+        library.describe.restype = library.describe_again.restype = ctypes.c_char_p
+        library.walk.restype = ctypes.c_int64
+        self.instances = range(library.instance_count())
+        self.buffer = np.empty((1 << 18, 7), np.int32)
+
+    def ask(self, like, m, n, k, groups=0, masked=False, max_sms=0, invariant=False, sms=132):
+        """The facts of the pick, then of every candidate."""
+        self.library.set_sms(sms)
+        count = self.library.ask(like, m, n, k, groups, masked, max_sms, invariant)
+        values = (ctypes.c_int64 * len(Facts._fields))()
+        plans = []
+        for index in range(count):
+            self.library.facts(index, values)
+            plans.append(Facts(*values))
+        return plans
+
+    def walk(self, index, counts):
+        counts = (ctypes.c_int32 * len(counts))(*counts)
+        room = ctypes.c_int64(len(self.buffer))
+        visits = self.library.walk(index, counts, ctypes.c_void_p(self.buffer.ctypes.data), room)
+        assert visits >= 0
+        return self.buffer[:visits]
+
+
+@pytest.fixture(scope="module")
+def planner(tmp_path_factory):
+    library = tmp_path_factory.mktemp("planner") / "probe.so"
+    sources = [Path(__file__).with_name("probe.cpp"), *(CORE / "plan").glob("*.cpp")]
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{CORE}", "-o", library]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources], check=True)
+    return Planner(ctypes.CDLL(str(library)))
+
+
+def assert_covers_once(plan, visits, starts, counts, n):
+    _, group, row, rows, col, begin, end = visits.T
+    assert (begin < end).all()
+    if plan.splits > 1 or plan.staging == 0:
+        assert len(set(visits[:, 0])) == len(visits), "these blocks can take one tile only"
+    elif plan.cluster == 2:
+        per_block = np.bincount(visits[:, 0], minlength=plan.blocks)
+        assert (per_block[::2] == per_block[1::2]).all(), "a pair must move in step"
+
+    used = (rows > 0) & (col < n)
+    group, row, rows, col, begin, end = (x[used] for x in (group, row, rows, col, begin, end))
+    within = row - starts[group]
+    assert (within >= 0).all() and not (within % plan.tokens).any()
+    assert not (col % plan.columns).any()
+    assert (rows == np.minimum(counts[group] - within, plan.tokens)).all()
+
+    first_tile = np.concatenate([[0], np.cumsum(-(-counts // plan.tokens))])
+    steps = np.zeros((first_tile[-1], -(-n // plan.columns), plan.k_blocks + 1), int)
+    tile = (first_tile[group] + within // plan.tokens, col // plan.columns)
+    np.add.at(steps, (*tile, begin), 1)
+    np.add.at(steps, (*tile, end), -1)
+    assert (steps.cumsum(-1)[..., :-1] == 1).all()
+
+
+def assert_fits(plan, m):
+    assert plan.share * (plan.total + RESERVED_PER_BLOCK) <= SHARED_BYTES_PER_SM
+    assert max(2, plan.in_flight) <= plan.stages <= 32
+    rows = min(m, plan.tokens)
+    if plan.splits > 1 or plan.swapped:
+        row_bytes = 4 * plan.weights + (16 if plan.swapped else 32)
+        staged = plan.splits * -(-rows // plan.splits) * row_bytes
+    else:
+        assert plan.slots >= 1
+        staged = plan.warpgroups * plan.slots * 64 * (2 * plan.width + 16)
+    operands = plan.stages * (plan.tokens + plan.weights) * 128
+    assert plan.staging in (0, operands)
+    assert max(operands, plan.staging + staged) <= plan.scales
+    assert plan.scales + plan.stages * plan.scale_bytes <= plan.barriers - 8
+    assert plan.barriers + 16 * plan.stages <= plan.total
+    assert plan.scales % 16 == plan.barriers % 8 == 0
+
+
+def size(rng, most):
+    return max(1, int(most ** rng.random()))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_dense_plans_cover_each_tile_and_k_block_once_and_fit(planner, seed):
+    rng = random.Random(seed)
+    m, n, k = size(rng, 6000), size(rng, 6000), size(rng, 4000)
+    like = rng.choice(planner.instances) if seed % 2 else 0
+    for index, plan in enumerate(planner.ask(like, m, n, k, sms=rng.choice([132, 114, 16]))):
+        assert_fits(plan, m)
+        assert_covers_once(plan, planner.walk(index, []), np.array([0]), np.array([m]), n)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("seed", range(20))
+def test_grouped_plans_cover_each_tile_and_k_block_once_and_fit(planner, seed, masked):
+    rng = random.Random(seed)
+    most = size(rng, 5000)
+    counts = np.array([rng.choice([0, 1, size(rng, most), most]) for _ in range(size(rng, 12))])
+    m = max(1, int(counts.max() if masked else counts.sum() + rng.choice([0, 70])))
+    starts = np.zeros_like(counts) if masked else counts.cumsum() - counts
+    n, k = size(rng, 1000), size(rng, 1200)
+    like = rng.choice(planner.instances)
+    for index, plan in enumerate(planner.ask(like, m, n, k, len(counts), masked)):
+        assert_fits(plan, m)
+        assert_covers_once(plan, planner.walk(index, counts.tolist()), starts, counts, n)
+
+
+@pytest.mark.parametrize("shape", [(1, 576, 7168), (300, 4096, 4096), (100_000, 50_257, 16_384)])
+def test_every_instance_has_a_plan_that_fits(planner, shape):
+    for like in planner.instances:
+        plans = planner.ask(like, *shape)
+        assert like in {plan.instance for plan in plans}
+        for plan in plans:
+            assert_fits(plan, shape[0])
+
+
+@pytest.mark.parametrize("max_sms", [1, 2, 7, 100])
+@pytest.mark.parametrize("m", [1, 100, 5000])
+def test_a_cap_on_sms_bounds_the_blocks(planner, m, max_sms):
+    for like in planner.instances:
+        assert max(plan.blocks for plan in planner.ask(like, m, 576, 7168, max_sms=max_sms)) <= max_sms
+
+
+def test_batch_invariant_plans_never_split_k(planner):
+    assert planner.ask(0, 1, 576, 7168)[0].splits > 1
+    assert {plan.splits for plan in planner.ask(0, 1, 576, 7168, invariant=True)} == {1}
+
+
+def test_a_plans_text_names_that_plan(planner):
+    for like in planner.instances:
+        plans = planner.ask(like, 200, 2112, 7168)
+        texts = [planner.library.describe(index) for index in range(1, len(plans))]
+        assert len(set(texts)) == len(texts)
+        assert [planner.library.describe_again(text) for text in texts] == texts

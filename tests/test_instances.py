@@ -1,0 +1,104 @@
+"""Every compiled kernel, under every plan that the planner could pick for it."""
+
+import pytest
+import torch
+
+from . import reference
+from .checks import MOE_TOLERANCE, assert_close, expect
+from .data import BF16, F16, F32, bits
+from .reference import E4M3, E5M2
+
+pytestmark = pytest.mark.gpu
+
+# Both operands' types and blocks. Together these reach the whole catalog but its gated kernels.
+KINDS = {
+    "blocks": (E4M3, (1, 128), E4M3, (128, 128)),
+    "rows": (E4M3, (1, 128), E4M3, (1, 128)),
+    "channels": (E4M3, (1, None), E4M3, (1, None)),
+    "fine": (E4M3, (1, 32), E4M3, (64, 64)),
+    "e4m3 e5m2": (E4M3, (1, 128), E5M2, (128, 128)),
+    "e5m2 e4m3": (E5M2, (1, 128), E4M3, (128, 128)),
+    "e5m2": (E5M2, (1, 64), E5M2, (1, 128)),
+    "bf16": (BF16, None, BF16, None),
+    "f16": (F16, None, F16, None),
+}
+# K has a partial block, and is longer than one step of every unrolled main loop.
+N, K = 424, 1168
+
+
+def operands(make, kind, a_shape, b_shape):
+    a_type, a_block, b_type, b_block = KINDS[kind]
+    return make(a_shape, a_block, a_type), make(b_shape, b_block, b_type)
+
+
+def assert_all_plans_give(gk, plans, run, expected):
+    """`run` writes into a result that is NaN before, and must hold `expected`'s bits after."""
+    assert plans
+    matches = []
+    for plan in plans:
+        out = torch.full_like(bits(expected), -1).view(expected.dtype)
+        with gk._tuning.forced(plan):
+            run(out)
+        matches.append((bits(out) == bits(expected)).all())
+    wrong = [plan for plan, ok in zip(plans, torch.stack(matches).tolist(), strict=True) if not ok]
+    assert not wrong, f"{len(wrong)} of {len(plans)} plans are wrong: {wrong[:12]}"
+
+
+@pytest.mark.parametrize("max_sms", [None, 2], ids=["one tile a block", "many tiles a block"])
+@pytest.mark.parametrize("epilogue", ["none", "bias", "c", "odd"])
+@pytest.mark.parametrize("m", [5, 333])
+@pytest.mark.parametrize("kind", KINDS)
+def test_dense(gk, data, kind, m, epilogue, max_sms):
+    n = N + 1 if epilogue == "odd" else N
+    a, b = operands(data.exact, kind, (m, K), (n, K))
+    options = {} if epilogue == "none" else {"bias": data.integers([n]), "alpha": 0.5}
+    if epilogue in ("c", "odd"):
+        options |= {"c": data.integers((m, n), F32), "beta": 2.0, "activation": "relu"}
+    out_dtype = {"bias": F16, "c": F32}.get(epilogue, BF16)
+    expected = data.put((expect(reference.gemm, a, b, **options) + 0.0).to(out_dtype))
+    # Only then do dense 16-bit products run on these kernels.
+    options["batch_invariant"] = kind in ("bf16", "f16")
+    with gk.configure(max_sms=max_sms):
+        plans = gk._tuning.candidates(a, b, batch_invariant=options["batch_invariant"])
+        assert_all_plans_give(gk, plans, lambda out: gk.gemm(a, b, out=out, **options), expected)
+
+
+@pytest.mark.parametrize("max_sms", [None, 2])
+@pytest.mark.parametrize("kind", ["blocks", "rows", "channels", "fine", "bf16", "f16"])
+def test_grouped(gk, data, kind, max_sms):
+    ends = [0, 1, 20, 20, 290, 421]
+    a, b = operands(data.exact, kind, (ends[-1], K), (len(ends), N, K))
+    offsets = data.indices(ends)
+    expected = data.put((expect(reference.grouped_gemm, a, b, ends) + 0.0).to(BF16))
+    with gk.configure(max_sms=max_sms):
+        plans = gk._tuning.candidates(a, b, offsets=offsets)
+        assert_all_plans_give(gk, plans, lambda out: gk.grouped_gemm(a, b, offsets, out=out), expected)
+
+
+@pytest.mark.parametrize("m", [1, 150])
+@pytest.mark.parametrize("kind", KINDS)
+def test_batch_invariant_plans_agree_to_the_bit(gk, data, kind, m):
+    a, b = operands(data.operand, kind, (m, K), (N, K))
+    for options in ({"out_dtype": F32}, {"out_dtype": BF16, "bias": data.normal([N]), "alpha": 0.3}):
+        options["batch_invariant"] = True
+        expected = gk.gemm(a, b, **options)
+        plans = gk._tuning.candidates(a, b, batch_invariant=True)
+        assert_all_plans_give(gk, plans, lambda out, o=options: gk.gemm(a, b, out=out, **o), expected)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("tokens", [3, 200])
+@pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
+def test_gated(gk, data, dtype, tokens, batch_invariant):
+    layer = data.layer(tokens, hidden=K, inner=320, experts=3, top_k=2, dtype=dtype)
+    options = {"gate_up_bias": data.integers((3, 640)) / 4}
+    expected = expect(reference.moe, *layer, **options)
+    options["batch_invariant"] = batch_invariant
+    usual = gk.moe(*layer, **options)
+    plans = [plan for plan in gk._tuning.moe_plans(*layer, **options)[1] if "gated" in plan]
+    assert plans
+    for plan in plans:
+        with gk._tuning.forced(f"{plan};auto"):
+            result = gk.moe(*layer, **options)
+        assert_close(result, expected, MOE_TOLERANCE)
+        assert not batch_invariant or torch.equal(result, usual), plan
