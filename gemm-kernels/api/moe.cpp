@@ -1,0 +1,164 @@
+// gk_moe.
+#include <cmath>
+
+#include "api/entry.h"
+#include "api/overlap.h"
+#include "api/slices.h"
+
+namespace gk::api {
+namespace {
+
+float read_limit(const char* name, const float* limit) {
+  if (limit == nullptr) return Gate::kNoLimit;
+  if (std::isnan(*limit)) bad_value("activation.", name, " is NaN, but must be a number");
+  return *limit;
+}
+
+float read_finite(const char* name, float value) {
+  if (!std::isfinite(value)) bad_value("activation.", name, " is ", value, ", but must be finite");
+  return value;
+}
+
+float not_negative(const char* name, float value) {
+  if (value < 0.0f) bad_value("activation.", name, " is ", value, ", but must not be negative");
+  return value;
+}
+
+Gate read_gate(const gk_gated_activation* given) {
+  Gate gate;
+  if (given == nullptr) return gate;
+  const gk_gated_activation fields = read_struct("activation", given);
+  if (fields.function != 0) gate.activation = read_activation(fields.function);
+  if (fields.alpha) gate.alpha = read_finite("alpha", *fields.alpha);
+  gate.gate_limit = read_limit("gate_limit", fields.gate_limit);
+  gate.activated_limit = read_limit("activated_limit", fields.activated_limit);
+  gate.up_limit = not_negative("up_limit", read_limit("up_limit", fields.up_limit));
+  gate.up_offset = read_finite("up_offset", fields.up_offset);
+  gate.gate_cap = not_negative("gate_cap", read_finite("gate_cap", fields.gate_cap));
+  gate.up_cap = not_negative("up_cap", read_finite("up_cap", fields.up_cap));
+  if (gate.activation != Activation::silu && (gate.alpha != 1.0f || gate.gate_cap != 0.0f)) {
+    bad_value("activation sets alpha or gate_cap, but only silu takes them");
+  }
+  return gate;
+}
+
+// Which of gate_up's 2I rows make up the gate half (0) or the up half (1).
+struct Half {
+  int64_t first, step, count;
+
+  Half(int which, int64_t inner, bool interleaved)
+      : first(interleaved ? which : which * inner), step(interleaved ? 2 : 1), count(inner) {}
+
+  Matrix of_rows(const View& view) const {
+    Matrix matrix = view.matrix();
+    matrix.data = view.at(first * view.stride(1));
+    matrix.rows = count;
+    matrix.row_stride *= step;
+    return with_dense_unit_axes(matrix);
+  }
+
+  Matrix of_bias(const View& view) const {
+    if (!view.present()) return {};
+    Matrix matrix = view.row_per_batch();
+    matrix.data = view.at(first * view.stride(0));
+    matrix.cols = count;
+    matrix.col_stride *= step;
+    return with_dense_unit_axes(matrix);
+  }
+};
+
+class Moe final : public Operation {
+ public:
+  explicit Moe(const gk_moe_args& args)
+      : x_(reader_.required("x", args.x, kPlainFloats)),
+        ids_(reader_.required("expert_ids", args.expert_ids, kIndexTypes)),
+        weights_(reader_.required("expert_weights", args.expert_weights, kPlainFloats)),
+        out_(reader_.required("out", args.out, kPlainFloats)) {
+    OperandView gate_up = read_operand(reader_, {"gate_up", "gate_up.scale"}, args.gate_up);
+    OperandView down = read_operand(reader_, {"down", "down.scale"}, args.down);
+    const View gate_up_bias = reader_.optional("gate_up_bias", args.gate_up_bias, kPlainFloats);
+    const View down_bias = reader_.optional("down_bias", args.down_bias, kPlainFloats);
+    if (!is_fp8(gate_up.data.type)) require_same_type(gate_up.data, x_);
+    require_matching_types(down.data, gate_up.data);
+    require_same_type(out_, x_);
+
+    require_rows(x_, "[..., H]");
+    require_rank(gate_up.data, 3, "[E, 2I, H]");
+    const Shape& stacked = gate_up.data.shape;
+    const int64_t experts = stacked.sizes[0], inner = stacked.sizes[1] / 2,
+                  hidden = x_.shape.last();
+    if (stacked.sizes[1] % 2 != 0) {
+      bad_value("gate_up has shape ", stacked.text(), ", but must be [E, 2I, H], with 2I even");
+    }
+    require_shape(gate_up.data, {experts, 2 * inner, hidden}, "[E, 2I, H]");
+    require_shape(down.data, {experts, hidden, inner}, "[E, H, I]");
+    require_shape(gate_up_bias, {experts, 2 * inner}, "[E, 2I]");
+    require_shape(down_bias, {experts, hidden}, "[E, H]");
+    require_slots(larger(hidden, 2 * inner));
+    require_shape(out_, x_.shape, "x's shape");
+    down.find_block();
+    lower_halves(gate_up, gate_up_bias, args.interleaved != 0);
+    require_writable(out_, {&x_, &gate_up.data, &gate_up.scale, &down.data, &down.scale, &ids_,
+                            &weights_, &gate_up_bias, &down_bias});
+
+    shared_.down = down.operand();
+    shared_.down_bias = down_bias.row_per_batch();
+    shared_.gating = read_gate(args.activation);
+  }
+
+  void solve(const Backend& backend, Call& call) const override {
+    if (out_.elements == 0) return;
+    const Slices slices({&x_, &ids_, &weights_, &out_}, nullptr);
+    slices.for_each(call, [&](int64_t slice) {
+      MoeProblem problem = shared_;
+      problem.x = slices.matrix(x_, slice);
+      problem.ids = slices.matrix(ids_, slice);
+      problem.weights = slices.matrix(weights_, slice);
+      problem.out = slices.matrix(out_, slice);
+      backend.moe(problem, call);
+    });
+  }
+
+ private:
+  // Each slot takes a row of up to `width` elements in the workspace.
+  void require_slots(int64_t width) const {
+    require_rows(ids_, "[..., top_k]");
+    require_shape(ids_, x_.shape.with_last(ids_.shape.last()), "[..., top_k]");
+    require_shape(weights_, ids_.shape, "expert_ids' shape");
+    if (width > 0 && ids_.elements > kMostElements / width) {
+      bad_value("expert_ids has shape ", ids_.shape.text(), " and each slot needs ", width,
+                " elements of scratch; the limit is 2^48 in all");
+    }
+  }
+
+  void lower_halves(OperandView& gate_up, const View& bias, bool interleaved) {
+    const Shape& shape = gate_up.data.shape;
+    const int64_t inner = shape.sizes[1] / 2;
+    const bool quantized_apart = gate_up.scale.shape.rank == 4 && gate_up.scale.elements != 1;
+    gate_up.find_block(quantized_apart ? Shape{shape.sizes[0], 2, inner, shape.sizes[2]} : shape);
+
+    const auto lower = [&](int which, Operand& weights, Matrix& half_bias) {
+      const Half half(which, inner, interleaved);
+      Scales scales = gate_up.operand().scales;
+      if (quantized_apart) {
+        scales.data = gate_up.scale.at(which * gate_up.scale.stride(2));
+        scales.batch_stride = gate_up.scale.stride(3);
+      } else {
+        scales.first_row = half.first;
+        scales.row_step = half.step;
+      }
+      weights = {half.of_rows(gate_up.data), scales};
+      half_bias = half.of_bias(bias);
+    };
+    lower(0, shared_.gate, shared_.gate_bias);
+    lower(1, shared_.up, shared_.up_bias);
+  }
+
+  View x_, ids_, weights_, out_;
+  MoeProblem shared_;  // what all slices have in common
+};
+
+}  // namespace
+}  // namespace gk::api
+
+GK_DEFINE_ENTRY_POINTS(moe, gk::api::Moe)

@@ -1,0 +1,69 @@
+// gk_quantize and gk_dequantize.
+#include "api/entry.h"
+#include "api/overlap.h"
+#include "api/slices.h"
+
+namespace gk::api {
+namespace {
+
+class Quantize final : public Operation {
+ public:
+  explicit Quantize(const gk_quantize_args& args)
+      : x_(reader_.required("x", args.x, kPlainFloats)),
+        out_(read_operand(reader_, {"out", "out.scale"}, args.out, kFp8, DType::f32)),
+        power_of_two_(args.power_of_two != 0) {
+    require_rows(x_, "[..., K]");
+    require_shape(out_.data, x_.shape, "x's shape");
+    if (!out_.scale.present()) bad_value("out.scale is NULL, but quantize writes the scales there");
+    out_.find_block();
+    if (out_.scale.elements == 1 && x_.elements > x_.shape.last(1) * x_.shape.last(0)) {
+      bad_value("out.scale is a single element, but x has shape ", x_.shape.text(),
+                "; give each matrix a scale, or merge x's leading axes into its rows");
+    }
+    require_writable(out_.data, {&x_});
+    require_writable(out_.scale, {&x_, &out_.data});
+  }
+
+  void solve(const Backend& backend, Call& call) const override {
+    if (x_.elements == 0) return;
+    const Slices slices({&x_}, &out_, /*use_batches=*/true);
+    slices.for_each(call, [&](int64_t slice) {
+      backend.quantize({slices.matrix(x_, slice), slices.operand(slice), power_of_two_}, call);
+    });
+  }
+
+ private:
+  View x_;
+  OperandView out_;
+  bool power_of_two_;
+};
+
+class Dequantize final : public Operation {
+ public:
+  explicit Dequantize(const gk_dequantize_args& args)
+      : q_(read_operand(reader_, {"q", "q.scale"}, args.q, kFp8)),
+        out_(reader_.required("out", args.out, kPlainFloats)) {
+    require_rows(q_.data, "[..., K]");
+    q_.find_block();
+    require_shape(out_, q_.data.shape, "q's shape");
+    require_writable(out_, {&q_.data, &q_.scale});
+  }
+
+  void solve(const Backend& backend, Call& call) const override {
+    if (out_.elements == 0) return;
+    const Slices slices({&out_}, &q_, /*use_batches=*/true);
+    slices.for_each(call, [&](int64_t slice) {
+      backend.dequantize({slices.operand(slice), slices.matrix(out_, slice)}, call);
+    });
+  }
+
+ private:
+  OperandView q_;
+  View out_;
+};
+
+}  // namespace
+}  // namespace gk::api
+
+GK_DEFINE_ENTRY_POINTS(quantize, gk::api::Quantize)
+GK_DEFINE_ENTRY_POINTS(dequantize, gk::api::Dequantize)

@@ -1,0 +1,15 @@
+// The portable back end: a reference on one thread. Its results are always batch-invariant.
+#pragma once
+
+#include "core/call.h"
+#include "core/problem.h"
+
+namespace gk::cpu {
+
+void quantize(const QuantizeProblem& problem, Call& call);
+void dequantize(const DequantizeProblem& problem, Call& call);
+void gemm(const GemmProblem& problem, Call& call);  // dense and grouped; any mix of float types
+void route(const RouteProblem& problem, Call& call);
+void moe(const MoeProblem& problem, Call& call);
+
+}  // namespace gk::cpu

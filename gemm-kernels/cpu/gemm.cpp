@@ -1,0 +1,145 @@
+// Tiles of both operands are widened to fp32, scales included, and multiplied in small patches.
+// Every element is summed in the same order wherever it lies, which makes rows batch-invariant.
+#include <algorithm>
+#include <vector>
+
+#include "core/activation.h"
+#include "cpu/backend.h"
+#include "cpu/convert.h"
+
+namespace gk::cpu {
+namespace {
+
+constexpr int64_t kTileRows = 256, kTileCols = kLongestRun, kTileDepth = 128;
+constexpr int64_t kPatchRows = 4, kPatchCols = 8;
+
+// Four lanes exist on every processor that we build for.
+constexpr int kLanes = 4;
+using Lanes = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4), may_alias));
+
+// `a` holds rows of `depth` values, and `b` holds `depth` rows of kPatchCols. The patch is summed
+// from zero before it joins `sums`, so that the rounding error grows slowly with K.
+void add_patch(const float* a, const float* b, int64_t depth, float* sums, int64_t sums_pitch) {
+  constexpr int kVectors = kPatchCols / kLanes;
+  Lanes patch[kPatchRows][kVectors] = {};
+  for (int64_t k = 0; k < depth; ++k) {
+    const auto* b_row = reinterpret_cast<const Lanes*>(b + k * kPatchCols);
+#pragma GCC unroll 4
+    for (int row = 0; row < kPatchRows; ++row) {
+      for (int v = 0; v < kVectors; ++v) patch[row][v] += a[row * depth + k] * b_row[v];
+    }
+  }
+  for (int row = 0; row < kPatchRows; ++row) {
+    auto* sums_row = reinterpret_cast<Lanes*>(sums + row * sums_pitch);
+    for (int v = 0; v < kVectors; ++v) sums_row[v] += patch[row][v];
+  }
+}
+
+// Rows of one batch of `a` and `out`, with the batch of `b` that they meet.
+struct RowRange {
+  int64_t batch, group, first, end;
+};
+
+class Multiplier {
+ public:
+  explicit Multiplier(const GemmProblem& problem)
+      : problem_(problem),
+        pitch_(round_up(smaller(problem.out.cols, kTileCols), kPatchCols)),
+        height_(round_up(smaller(problem.out.rows, kTileRows), kPatchRows)),
+        a_(height_ * smaller(problem.a.values.cols, kTileDepth)),
+        b_(pitch_ * smaller(problem.a.values.cols, kTileDepth)),
+        sums_(height_ * pitch_) {}
+
+  void multiply(const RowRange& range) {
+    for (int64_t row = range.first; row < range.end; row += kTileRows) {
+      const RowRange rows{range.batch, range.group, row, smaller(range.end, row + kTileRows)};
+      for (int64_t col = 0; col < problem_.out.cols; col += kTileCols) {
+        const int64_t cols = smaller(kTileCols, problem_.out.cols - col);
+        sum_tile(rows, col, cols);
+        finish_tile(rows, col, cols);
+      }
+    }
+  }
+
+ private:
+  // Patches reach past the tile's edge into stale values, and those sums are never read.
+  void sum_tile(const RowRange& range, int64_t first_col, int64_t cols) {
+    const int64_t rows = range.end - range.first, total_depth = problem_.a.values.cols;
+    std::fill_n(sums_.begin(), round_up(rows, kPatchRows) * pitch_, 0.0f);
+    for (int64_t k = 0; k < total_depth; k += kTileDepth) {
+      const int64_t depth = smaller(kTileDepth, total_depth - k);
+      for (int64_t row = 0; row < rows; ++row) {
+        load(problem_.a, {range.batch, range.first + row, k, depth}, &a_[row * depth]);
+      }
+      for (int64_t col = 0; col < cols; ++col) {
+        float values[kTileDepth];
+        load(problem_.b, {range.group, first_col + col, k, depth}, values);
+        float* column = &b_[col / kPatchCols * kPatchCols * depth + col % kPatchCols];
+        for (int64_t i = 0; i < depth; ++i) column[i * kPatchCols] = values[i];
+      }
+      for (int64_t row = 0; row < rows; row += kPatchRows) {
+        for (int64_t col = 0; col < cols; col += kPatchCols) {
+          add_patch(&a_[row * depth], &b_[col * depth], depth, &sums_[row * pitch_ + col], pitch_);
+        }
+      }
+    }
+  }
+
+  void finish_tile(const RowRange& range, int64_t first_col, int64_t cols) {
+    const GemmProblem& p = problem_;
+    float bias[kTileCols], c[kTileCols];
+    if (p.bias.present()) load(p.bias, {range.group, 0, first_col, cols}, bias);
+    for (int64_t row = range.first; row < range.end; ++row) {
+      const Run run{range.batch, row, first_col, cols};
+      float* values = &sums_[(row - range.first) * pitch_];
+      if (p.c.present()) load(p.c, run, c);
+      for (int64_t i = 0; i < cols; ++i) {
+        float value = p.alpha * values[i];
+        if (p.bias.present()) value += bias[i];
+        if (p.c.present()) value += p.beta * c[i];
+        values[i] = activate(p.activation, value);
+      }
+      store(p.out, run, values);
+    }
+  }
+
+  const GemmProblem& problem_;
+  int64_t pitch_, height_;
+  std::vector<float> a_, b_, sums_;
+};
+
+void zero_rows_from(const Matrix& out, int64_t batch, int64_t first_row) {
+  const float zeros[kLongestRun] = {};
+  for_each_run(batch, first_row, out.rows, 0, out.cols,
+               [&](const Run& run) { store(out, run, zeros); });
+}
+
+}  // namespace
+
+void gemm(const GemmProblem& problem, Call& call) {
+  if (call.report) *call.report += "cpu\n";
+  if (call.candidates) *call.candidates += "cpu\n";
+  if (call.dry_run) return;
+
+  const Groups& groups = problem.groups;
+  const int64_t rows = problem.out.rows;
+  Multiplier multiplier(problem);
+  if (groups.kind == Groups::Kind::none) return multiplier.multiply({0, 0, 0, rows});
+
+  int64_t start = 0;
+  for (int64_t group = 0; group < groups.indices.cols; ++group) {
+    const int64_t end = std::clamp(load_index(groups.indices, 0, group), start, rows);
+    if (groups.kind == Groups::Kind::masked) {
+      multiplier.multiply({group, group, 0, end});
+      if (groups.zero_unused) zero_rows_from(problem.out, group, end);
+    } else {
+      multiplier.multiply({0, group, start, end});
+      start = end;
+    }
+  }
+  if (groups.kind == Groups::Kind::offsets && groups.zero_unused) {
+    zero_rows_from(problem.out, 0, start);
+  }
+}
+
+}  // namespace gk::cpu

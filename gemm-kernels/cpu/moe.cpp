@@ -1,0 +1,165 @@
+// Slots are sorted by expert, and each expert takes its slots a chunk at a time.
+#include <algorithm>
+
+#include "core/activation.h"
+#include "cpu/backend.h"
+#include "cpu/convert.h"
+
+namespace gk::cpu {
+namespace {
+
+constexpr int64_t kChunkRows = 256;
+
+Matrix take_matrix(Call& call, DType type, int64_t rows, int64_t cols) {
+  return {call.take(rows * cols * size_of(type)), type, 1, rows, cols, 0, cols, 1};
+}
+
+// Room for the input of a product with `weights`: their type, and their blocks along K.
+Operand take_input_for(Call& call, const Operand& weights, int64_t rows) {
+  Operand input{take_matrix(call, weights.values.type, rows, weights.values.cols), {}};
+  if (is_fp8(weights.values.type)) {
+    const int shift = weights.scales.col_shift;
+    const int64_t blocks = ceil_div(weights.values.cols, int64_t{1} << shift);
+    input.scales = {call.take(rows * blocks * sizeof(float)), DType::f32, 0, shift, 0, blocks, 1};
+  }
+  return input;
+}
+
+void* advanced(void* data, DType type, int64_t elements) {
+  return elements == 0 ? data : static_cast<char*>(data) + elements * size_of(type);
+}
+
+Matrix batch_of(Matrix matrix, int64_t batch) {
+  matrix.data = advanced(matrix.data, matrix.type, batch * matrix.batch_stride);
+  matrix.batches = 1;
+  return matrix;
+}
+
+Operand batch_of(const Operand& operand, int64_t batch) {
+  Scales scales = operand.scales;
+  scales.data = advanced(scales.data, scales.type, batch * scales.batch_stride);
+  return {batch_of(operand.values, batch), scales};
+}
+
+Matrix rows_of(Matrix matrix, int64_t first, int64_t count) {
+  matrix.data = advanced(matrix.data, matrix.type, first * matrix.row_stride);
+  matrix.rows = count;
+  return matrix;
+}
+
+class Layer {
+ public:
+  Layer(const MoeProblem& problem, Call& call)
+      : problem_(problem),
+        call_(call),
+        top_k_(problem.ids.cols),
+        slots_(problem.x.rows * top_k_),
+        sorted_(static_cast<int64_t*>(call.take(slots_ * sizeof(int64_t)))),
+        places_(static_cast<int64_t*>(call.take(slots_ * sizeof(int64_t)))),
+        results_(take_matrix(call, problem.x.type, slots_, problem.x.cols)) {
+    const int64_t rows = smaller(slots_, kChunkRows), inner = problem.gate.values.rows;
+    tokens_ = take_matrix(call, DType::f32, rows, problem.x.cols);
+    gate_ = take_matrix(call, DType::f32, rows, inner);
+    up_ = take_matrix(call, DType::f32, rows, inner);
+    first_input_ = take_input_for(call, problem.gate, rows);
+    second_input_ = take_input_for(call, problem.down, rows);
+  }
+
+  void run() {
+    int64_t used = 0;
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      if (has_expert(slot)) sorted_[used++] = slot;
+    }
+    std::sort(sorted_, sorted_ + used,
+              [this](int64_t a, int64_t b) { return expert_of(a) < expert_of(b); });
+    for (int64_t place = 0; place < used; ++place) places_[sorted_[place]] = place;
+
+    for (int64_t first = 0, end = 0; first < used; first = end) {
+      const int64_t expert = expert_of(sorted_[first]), limit = smaller(used, first + kChunkRows);
+      while (end < limit && expert_of(sorted_[end]) == expert) ++end;
+      run_expert(expert, first, end - first);
+    }
+    for_each_run(0, 0, problem_.out.rows, 0, problem_.out.cols,
+                 [this](const Run& run) { combine(run); });
+  }
+
+ private:
+  int64_t expert_of(int64_t slot) const {
+    return load_index(problem_.ids, slot / top_k_, slot % top_k_);
+  }
+
+  bool has_expert(int64_t slot) const {
+    return expert_of(slot) >= 0 && expert_of(slot) < problem_.down.values.batches;
+  }
+
+  // Quantises fp32 rows into `room`, or rounds them if it holds plain floats.
+  Operand narrow(const Matrix& rows, Operand room) {
+    room.values.rows = rows.rows;
+    if (room.scales.present()) {
+      quantize({rows, room}, call_);
+    } else {
+      dequantize({{rows, {}}, room.values}, call_);
+    }
+    return room;
+  }
+
+  void project(const Operand& input, const Operand& weights, const Matrix& bias, int64_t expert,
+               const Matrix& out) {
+    GemmProblem product;
+    product.a = input;
+    product.b = batch_of(weights, expert);
+    product.bias = batch_of(bias, expert);
+    product.out = out;
+    gemm(product, call_);
+  }
+
+  void run_expert(int64_t expert, int64_t first, int64_t count) {
+    const MoeProblem& p = problem_;
+    for (int64_t row = 0; row < count; ++row) {
+      load(p.x, {0, sorted_[first + row] / top_k_, 0, p.x.cols},
+           static_cast<float*>(tokens_.data) + row * p.x.cols);
+    }
+    const Operand input = narrow(rows_of(tokens_, 0, count), first_input_);
+    const Matrix inner = rows_of(gate_, 0, count);
+    project(input, p.gate, p.gate_bias, expert, inner);
+    project(input, p.up, p.up_bias, expert, rows_of(up_, 0, count));
+
+    auto* gate = static_cast<float*>(gate_.data);
+    const auto* up = static_cast<const float*>(up_.data);
+    for (int64_t i = 0; i < count * inner.cols; ++i) gate[i] = gated(p.gating, gate[i], up[i]);
+    project(narrow(inner, second_input_), p.down, p.down_bias, expert,
+            rows_of(results_, first, count));
+  }
+
+  void combine(const Run& run) const {
+    float sums[kLongestRun] = {}, values[kLongestRun];
+    for (int64_t choice = 0; choice < top_k_; ++choice) {
+      const int64_t slot = run.row * top_k_ + choice;
+      if (!has_expert(slot)) continue;
+      float weight;
+      load(problem_.weights, {0, run.row, choice, 1}, &weight);
+      load(results_, {0, places_[slot], run.col, run.count}, values);
+      for (int64_t i = 0; i < run.count; ++i) sums[i] += weight * values[i];
+    }
+    store(problem_.out, run, sums);
+  }
+
+  const MoeProblem& problem_;
+  Call& call_;
+  int64_t top_k_, slots_;
+  int64_t* sorted_;  // the slots that name an expert
+  int64_t* places_;  // where each of those is in `sorted_`, and so in `results_`
+  Matrix results_, tokens_, gate_, up_;
+  Operand first_input_, second_input_;
+};
+
+}  // namespace
+
+void moe(const MoeProblem& problem, Call& call) {
+  if (call.report) *call.report += "cpu\n";
+  if (call.candidates) *call.candidates += "cpu\n";
+  Layer layer(problem, call);
+  if (!call.dry_run) layer.run();
+}
+
+}  // namespace gk::cpu

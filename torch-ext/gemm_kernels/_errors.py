@@ -1,0 +1,32 @@
+"""Gives the binding's errors their Python classes. Torch delivers each as a RuntimeError."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+_CLASSES: dict[str, type[Exception]] = {
+    "ValueError": ValueError,
+    "TypeError": TypeError,
+    "NotImplementedError": NotImplementedError,
+    "OutOfMemoryError": torch.OutOfMemoryError,
+    "RuntimeError": RuntimeError,
+}
+_SCHEMA_MISMATCH = (
+    r"Expected a value of type '(.+?)' for argument '(\w+)' but instead found type '(.+?)'"
+)
+_WANTED = {"Tensor": "a tensor", "Optional[Tensor]": "a tensor or None", "float": "a number"}
+
+
+def translated(error: RuntimeError) -> Exception:
+    """The exception that `error` stands for, which may be `error` itself."""
+    label, _, message = str(error).partition(": ")
+    if label in _CLASSES:
+        return _CLASSES[label](message)
+    mismatch = re.search(_SCHEMA_MISMATCH, str(error))
+    if mismatch is None:
+        return error
+    wanted, name, found = mismatch.groups()
+    name = re.sub(r"(?<!^input)_scale$", ".scale", name)
+    return TypeError(f"{name} has type {found}, but must be {_WANTED.get(wanted, wanted)}")

@@ -1,0 +1,116 @@
+"""What torch.compile needs to know of each op: the results that torch_binding.cpp makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _modes
+from ._ops import add_op_namespace_prefix, ops
+
+_DTYPES = {code: dtype for dtype, code in _modes.OUT_TYPES.items()}
+
+
+def _result(model: Tensor, mode: int, last: list[int] | torch.Size) -> Tensor:
+    default = model.dtype if model.dtype in _modes.PLAIN_TYPES else torch.bfloat16
+    dtype = _DTYPES[mode & _modes.TYPE_MASK] or default
+    return model.new_empty((*model.shape[:-1], *last), dtype=dtype)
+
+
+def _blocks_along(size: int, block: int) -> int:
+    return (size + block - 1) // block if block > 0 else int(bool(size > 0))
+
+
+def _quantize(x: Tensor, mode: int, block_rows: int, block_cols: int) -> tuple[Tensor, Tensor]:
+    rows = [*x.shape[:-2], *[_blocks_along(size, block_rows) for size in x.shape[-2:-1]]]
+    cols = [_blocks_along(size, block_cols) for size in x.shape[-1:]]
+    if block_rows == 1 and rows and cols[0] > 1:
+        scale = torch.empty_permuted(
+            rows + cols, (len(rows), *range(len(rows))), dtype=torch.float32, device=x.device
+        )
+    else:
+        scale = x.new_empty(rows + cols, dtype=torch.float32)
+    return _result(x, mode, x.shape[-1:]), scale
+
+
+def _dequantize(q: Tensor, q_scale: Tensor | None, mode: int) -> Tensor:
+    return _result(q, mode, q.shape[-1:])
+
+
+def _gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
+    return _result(a, mode, b.shape[:1])
+
+
+def _linear(x: Tensor, weight: Tensor, weight_scale: Any, mode: int, *_: Any) -> Tensor:
+    return _result(x, mode, weight.shape[:1])
+
+
+def _grouped_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
+    return _result(a, mode, b.shape[1:2])
+
+
+def _route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
+def _moe(x: Tensor, *_: Any) -> Tensor:
+    return _result(x, 0, x.shape[-1:])
+
+
+def _refuse_backward(gradient: Tensor) -> Tensor:
+    return gradient.new_empty((), dtype=torch.float32)
+
+
+def _no_result(*_: Any) -> None:
+    return None
+
+
+_FAKES: dict[str, Callable[..., Any]] = {
+    "quantize": _quantize,
+    "dequantize": _dequantize,
+    "gemm": _gemm,
+    "gemm_fused": _gemm,
+    "gemm_out": _no_result,
+    "linear": _linear,
+    "grouped_gemm": _grouped_gemm,
+    "grouped_gemm_out": _no_result,
+    "route": _route,
+    "moe": _moe,
+    "refuse_backward": _refuse_backward,
+}
+
+
+def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor sends a whole call here, where it must not make a real, unwritten result."""
+    names = [argument.name for argument in getattr(ops, name).default._schema.arguments]
+
+    def checked(*arguments: Any) -> Any:
+        given = [(key, value) for key, value in zip(names, arguments) if isinstance(value, Tensor)]
+        first_key, first = given[0]
+        for key, tensor in given:
+            if tensor.device != first.device:
+                raise ValueError(
+                    f"{key} is on {tensor.device}, but {first_key} is on {first.device}; "
+                    "put all tensors on one device"
+                )
+        return fake(*arguments)
+
+    return checked
+
+
+def _register(name: str, fake: Callable[..., Any]) -> None:
+    qualified = add_op_namespace_prefix(name)
+    # One binary may be imported under two module names.
+    if torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "Meta"):
+        return
+    torch.library.register_fake(qualified, _on_one_device(name, fake))
+    # Skips torch's slow default, which only warns in a backward pass; _calls.py raises.
+    torch.library.impl(qualified, "Autograd", torch.library.fallthrough_kernel)
+
+
+for _name, _fake in _FAKES.items():
+    _register(_name, _fake)

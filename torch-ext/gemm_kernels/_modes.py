@@ -1,0 +1,56 @@
+"""An op's small choices travel in one integer, which `Mode` in binding/invoke.h unpacks."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import torch
+
+Codes = dict[Any, int]
+
+TYPE_MASK = 0xFF
+BATCH_INVARIANT = 1 << 16
+PLAN_ONLY = 1 << 17
+VARIANT = 1 << 18  # the op's own switch
+
+# The codes are those of gemm_kernels.h.
+PLAIN_TYPES: Codes = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
+FP8_TYPES: Codes = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
+OUT_TYPES = {None: 0, **PLAIN_TYPES, **FP8_TYPES}
+GATES: Codes = {"relu": 1 << 8, "gelu": 2 << 8, "gelu_tanh": 3 << 8, "silu": 4 << 8}
+ACTIVATIONS = {None: 0, **GATES}
+SCORINGS = {"softmax": 0, "sigmoid": 1 << 8, "sqrt_softplus": 2 << 8, None: 3 << 8}
+
+
+def choose(name: str, value: object, table: Codes, error: type[Exception] = ValueError) -> int:
+    """The code for `value`, or an error that lists the choices."""
+    try:
+        return table[value]
+    except (KeyError, TypeError):
+        pass
+    raise error(f"{name} is {value!r}, but must be one of {', '.join(map(repr, table))}")
+
+
+def product_mode(activation: object, out_dtype: object, batch_invariant: bool) -> int:
+    mode = BATCH_INVARIANT if batch_invariant else 0
+    if activation is not None:
+        mode += choose("activation", activation, ACTIVATIONS)
+    if out_dtype is not None:
+        mode += choose("out_dtype", out_dtype, OUT_TYPES, TypeError)
+    return mode
+
+
+def require_count(name: str, value: object, least: int = 1, most: int = 2**31 - 1) -> None:
+    """For integers that the C ABI would narrow, or read as a request for the default."""
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}, but must be an int")
+    if not least <= value <= most:
+        raise ValueError(f"{name} is {value}, but must be {least} to {most}")
+
+
+def as_float(name: str, value: Any) -> float:
+    """Torch would take a tensor for a float too, and wait for the GPU to read it."""
+    if isinstance(value, (float, int, Real)):
+        return float(value)
+    raise TypeError(f"{name} has type {type(value).__name__}, but must be a Python number")

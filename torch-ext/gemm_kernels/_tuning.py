@@ -1,0 +1,29 @@
+"""For tests and tuning: list the plans that a call could have, and force one. Not public."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ._modes import PLAN_ONLY
+from ._moe import run_moe
+from ._ops import ops
+from ._planning import changed, last_plans, plan
+from ._quantized import Operand
+
+
+def forced(text: str | None) -> AbstractContextManager[Any]:
+    """Makes products in the whole process use this plan, worded as `candidates` words it."""
+    return changed((ops.exchange_forced_plan, text or ""))
+
+
+def candidates(a: Operand, b: Operand, **keywords: Any) -> list[str]:
+    """Every plan that the product could have. The keywords are those of `plan`."""
+    plan(a, b, **keywords)
+    return last_plans()[1]
+
+
+def moe_plans(*arguments: Any, **keywords: Any) -> tuple[list[str], list[str]]:
+    """The plans of `moe` with these arguments, and every plan that its products could have."""
+    run_moe(PLAN_ONLY, *arguments, **keywords)
+    return last_plans()

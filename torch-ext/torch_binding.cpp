@@ -1,0 +1,295 @@
+// The torch ops. They make results and views; the core checks every argument. The shapes, types
+// and strides of the results are repeated in gemm_kernels/_fakes.py.
+#include <torch/csrc/stable/library.h>
+
+#include <mutex>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "binding/invoke.h"
+#include "registration.h"
+
+// In the C ABI, a field left out means its default.
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+namespace gk::binding {
+namespace {
+
+// FP8 operands give bf16. So does any type that the core is about to refuse.
+int32_t result_type(Mode mode, const View& input) {
+  if (mode.out_type() != 0) return kTorchTypes.at(mode.out_type());
+  const bool plain = input->dtype == GK_FLOAT32 || input->dtype == GK_FLOAT16;
+  return kTorchTypes[plain ? input->dtype : GK_BFLOAT16];
+}
+
+int64_t blocks_along(int64_t size, int64_t block) {
+  return block > 0 ? (size + block - 1) / block : size > 0;
+}
+
+Layout scale_layout(const View& x, int64_t block_rows, int64_t block_cols) {
+  const int rank = x->rank;
+  Layout layout(x, blocks_along(x.size(rank - 1), block_cols));
+  if (rank < 2) return layout;
+  layout.sizes[rank - 2] = blocks_along(x.size(rank - 2), block_rows);
+  // A product reads the scales of many rows for one block of K, so those lie side by side.
+  layout.pack(block_rows == 1 && layout.sizes[rank - 1] > 1 ? rank - 1 : rank);
+  return layout;
+}
+
+std::tuple<Tensor, Tensor> quantize(const Tensor& x, int64_t bits, int64_t block_rows,
+                                    int64_t block_cols) {
+  const Mode mode{bits};
+  const View input("x", x);
+  const Tensor data = allocate(Layout(input), result_type(mode, input), input);
+  const Tensor scale =
+      allocate(scale_layout(input, block_rows, block_cols), kTorchTypes[GK_FLOAT32], input);
+  const View data_view("data", data), scale_view("scale", scale);
+  gk_operand out = operand(data_view, scale_view);
+  out.block_rows = block_rows;
+  out.block_cols = block_cols;
+  invoke(gk_quantize, gk_quantize_workspace_size,
+         {.x = input, .out = &out, .power_of_two = mode.variant()}, mode, input);
+  return {data, scale};
+}
+
+Tensor dequantize(const Tensor& q, const MaybeTensor& q_scale, int64_t bits) {
+  const View data("q", q), scale("q.scale", q_scale);
+  const gk_operand input = operand(data, scale);
+  const Tensor out = allocate(Layout(data), result_type({bits}, data), data);
+  invoke(gk_dequantize, gk_dequantize_workspace_size, {.q = &input, .out = View("out", out)},
+         {bits}, data);
+  return out;
+}
+
+struct Epilogue {
+  MaybeTensor bias, c;
+  float alpha = 1.0f, beta = 1.0f;
+};
+
+void multiply(const View& a, const View& a_scale, const View& b, const MaybeTensor& b_scale,
+              Mode mode, const Epilogue& epilogue, const Tensor& out) {
+  const View b_scale_view("b.scale", b_scale);
+  const gk_operand left = operand(a, a_scale), right = operand(b, b_scale_view);
+  invoke(gk_gemm, gk_gemm_workspace_size,
+         {.a = &left,
+          .b = &right,
+          .out = View("out", out),
+          .bias = View("bias", epilogue.bias),
+          .c = View("c", epilogue.c),
+          .alpha = &epilogue.alpha,
+          .beta = &epilogue.beta,
+          .activation = mode.function()},
+         mode, a);
+}
+
+Tensor gemm_fused(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
+                  const MaybeTensor& b_scale, int64_t bits, const MaybeTensor& bias,
+                  const MaybeTensor& c, double alpha, double beta) {
+  const Rows data("a", a), scale("a.scale", a_scale);
+  const View& left = data.view();
+  const View right("b", b);
+  const Tensor out = allocate(Layout(left, right.size(0)), result_type({bits}, left), left);
+  multiply(left, scale.view(), right, b_scale, {bits}, {bias, c, float(alpha), float(beta)}, out);
+  return out;
+}
+
+// The usual call, with as few arguments as it can have.
+Tensor gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
+            const MaybeTensor& b_scale, int64_t bits) {
+  return gemm_fused(a, a_scale, b, b_scale, bits, {}, {}, 1.0, 1.0);
+}
+
+// Copies nothing, so that the core sees any overlap with `out`.
+void gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
+              const MaybeTensor& b_scale, int64_t bits, const MaybeTensor& bias,
+              const MaybeTensor& c, double alpha, double beta) {
+  multiply(View("a", a), View("a.scale", a_scale), View("b", b), b_scale, {bits},
+           {bias, c, float(alpha), float(beta)}, out);
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& weight_scale, int64_t bits,
+              const MaybeTensor& bias, const MaybeTensor& input_scale) {
+  const Mode mode{bits};
+  const Rows rows("x", x);
+  const View& input = rows.view();
+  const View data("weight", weight), scale("weight.scale", weight_scale);
+  const gk_operand weights = operand(data, scale);
+  const Tensor out = allocate(Layout(input, data.size(0)), result_type(mode, input), input);
+  invoke(gk_linear, gk_linear_workspace_size,
+         {.x = input,
+          .weight = &weights,
+          .out = View("out", out),
+          .bias = View("bias", bias),
+          .input_scale = View("input_scale", input_scale),
+          .activation = mode.function()},
+         mode, input);
+  return out;
+}
+
+// The mode's switch zeroes unused rows.
+void grouped_gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale,
+                      const Tensor& b, const MaybeTensor& b_scale, int64_t bits,
+                      const MaybeTensor& offsets, const MaybeTensor& counts,
+                      int64_t expected_rows) {
+  const Mode mode{bits};
+  const View a_view("a", a), a_scale_view("a.scale", a_scale);
+  const View b_view("b", b), b_scale_view("b.scale", b_scale);
+  const gk_operand left = operand(a_view, a_scale_view), right = operand(b_view, b_scale_view);
+  invoke(gk_grouped_gemm, gk_grouped_gemm_workspace_size,
+         {.a = &left,
+          .b = &right,
+          .out = View("out", out),
+          .offsets = View("offsets", offsets),
+          .counts = View("counts", counts),
+          .expected_rows = expected_rows,
+          .zero_unused = mode.variant()},
+         mode, a_view);
+}
+
+Tensor grouped_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
+                    const MaybeTensor& b_scale, int64_t bits, const MaybeTensor& offsets,
+                    const MaybeTensor& counts, int64_t expected_rows) {
+  const View left("a", a), right("b", b);
+  const Tensor out = allocate(Layout(left, right.size(1)), result_type({bits}, left), left);
+  grouped_gemm_out(out, a, a_scale, b, b_scale, bits, offsets, counts, expected_rows);
+  return out;
+}
+
+std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t bits,
+                                 const MaybeTensor& bias, int64_t num_groups, int64_t top_groups,
+                                 double scale) {
+  const Mode mode{bits};
+  const Rows rows("logits", logits);
+  const View& input = rows.view();
+  const Layout layout(input, top_k);
+  const Tensor ids = allocate(layout, kTorchTypes[GK_INT32], input);
+  const Tensor weights = allocate(layout, kTorchTypes[GK_FLOAT32], input);
+  const float factor = scale;
+  invoke(gk_route, gk_route_workspace_size,
+         {.logits = input,
+          .expert_ids = View("expert_ids", ids),
+          .expert_weights = View("expert_weights", weights),
+          .bias = View("bias", bias),
+          .scale = &factor,
+          .scoring = mode.function(),
+          .no_normalize = !mode.variant(),
+          .num_groups = static_cast<int32_t>(num_groups),
+          .top_groups = static_cast<int32_t>(top_groups)},
+         mode, input);
+  return {ids, weights};
+}
+
+// `activation` holds the numbers of a GatedActivation, in its order.
+Tensor moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_scale,
+           const Tensor& down, const MaybeTensor& down_scale, const Tensor& expert_ids,
+           const Tensor& expert_weights, int64_t bits, const MaybeTensor& gate_up_bias,
+           const MaybeTensor& down_bias, const std::optional<std::vector<double>>& activation) {
+  const Mode mode{bits};
+  const Rows tokens("x", x), ids("expert_ids", expert_ids),
+      weights("expert_weights", expert_weights);
+  const View& input = tokens.view();
+  const View first("gate_up", gate_up), first_scale("gate_up.scale", gate_up_scale);
+  const View second("down", down), second_scale("down.scale", down_scale);
+  const gk_operand first_operand = operand(first, first_scale);
+  const gk_operand second_operand = operand(second, second_scale);
+
+  gk_gated_activation gate{.struct_size = sizeof gate, .function = mode.function()};
+  float numbers[7];
+  if (activation) {
+    for (size_t i = 0; i < std::size(numbers); ++i) numbers[i] = activation->at(i);
+    gate = {sizeof gate,     &numbers[0], &numbers[1], &numbers[2], &numbers[3],
+            mode.function(), numbers[4],  numbers[5],  numbers[6]};
+  }
+  const Tensor out = allocate(Layout(input), result_type(mode, input), input);
+  invoke(gk_moe, gk_moe_workspace_size,
+         {.x = input,
+          .gate_up = &first_operand,
+          .down = &second_operand,
+          .expert_ids = ids.view(),
+          .expert_weights = weights.view(),
+          .out = View("out", out),
+          .gate_up_bias = View("gate_up_bias", gate_up_bias),
+          .down_bias = View("down_bias", down_bias),
+          .activation = &gate,
+          .interleaved = mode.variant()},
+         mode, input);
+  return out;
+}
+
+// An op, so that a compiled backward pass fails when it runs rather than when it is traced.
+Tensor refuse_backward(const Tensor&) {
+  raise("NotImplementedError",
+        "gemm-kernels has no backward pass; detach its inputs, or call it under torch.no_grad()");
+}
+
+// Each of these returns the earlier value.
+int64_t exchange_max_sms(int64_t value) { return settings.max_sms.exchange(value); }
+
+bool exchange_dependent_launch(bool value) { return settings.dependent_launch.exchange(value); }
+
+std::string exchange_forced_plan(const std::string& text) {
+  // Texts are kept for good, since another thread may still be reading an earlier one.
+  static std::set<std::string> texts;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const char* earlier =
+      settings.forced_plan.exchange(text.empty() ? nullptr : texts.insert(text).first->c_str());
+  return earlier ? earlier : "";
+}
+
+std::tuple<std::string, std::string> plans() { return {last_plans.chosen, last_plans.candidates}; }
+
+}  // namespace
+
+#define OPERANDS "Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, int mode"
+#define EPILOGUE "Tensor? bias, Tensor? c, float alpha, float beta"
+#define GROUPS "Tensor? offsets, Tensor? counts, int expected_rows"
+
+STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
+  ops.def("quantize(Tensor x, int mode, int block_rows, int block_cols) -> (Tensor, Tensor)");
+  ops.def("dequantize(Tensor q, Tensor? q_scale, int mode) -> Tensor");
+  ops.def("gemm(" OPERANDS ") -> Tensor");
+  ops.def("gemm_fused(" OPERANDS ", " EPILOGUE ") -> Tensor");
+  ops.def("gemm_out(Tensor(a!) out, " OPERANDS ", " EPILOGUE ") -> ()");
+  ops.def(
+      "linear(Tensor x, Tensor weight, Tensor? weight_scale, int mode, Tensor? bias, "
+      "Tensor? input_scale) -> Tensor");
+  ops.def("grouped_gemm(" OPERANDS ", " GROUPS ") -> Tensor");
+  ops.def("grouped_gemm_out(Tensor(a!) out, " OPERANDS ", " GROUPS ") -> ()");
+  ops.def(
+      "route(Tensor logits, int top_k, int mode, Tensor? bias, int num_groups, int top_groups, "
+      "float scale) -> (Tensor, Tensor)");
+  ops.def(
+      "moe(Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, "
+      "Tensor expert_ids, Tensor expert_weights, int mode, Tensor? gate_up_bias, "
+      "Tensor? down_bias, float[]? activation) -> Tensor");
+  ops.def("refuse_backward(Tensor gradient) -> Tensor");
+  ops.def("exchange_max_sms(int value) -> int");
+  ops.def("exchange_dependent_launch(bool value) -> bool");
+  ops.def("exchange_forced_plan(str text) -> str");
+  ops.def("plans() -> (str, str)");
+}
+
+// One key for every device, so that the core can say why it does not serve one.
+STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
+  ops.impl("quantize", TORCH_BOX(&quantize));
+  ops.impl("dequantize", TORCH_BOX(&dequantize));
+  ops.impl("gemm", TORCH_BOX(&gemm));
+  ops.impl("gemm_fused", TORCH_BOX(&gemm_fused));
+  ops.impl("gemm_out", TORCH_BOX(&gemm_out));
+  ops.impl("linear", TORCH_BOX(&linear));
+  ops.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
+  ops.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
+  ops.impl("route", TORCH_BOX(&route));
+  ops.impl("moe", TORCH_BOX(&moe));
+  ops.impl("refuse_backward", TORCH_BOX(&refuse_backward));
+  ops.impl("exchange_max_sms", TORCH_BOX(&exchange_max_sms));
+  ops.impl("exchange_dependent_launch", TORCH_BOX(&exchange_dependent_launch));
+  ops.impl("exchange_forced_plan", TORCH_BOX(&exchange_forced_plan));
+  ops.impl("plans", TORCH_BOX(&plans));
+}
+
+}  // namespace gk::binding
+
+REGISTER_EXTENSION(TORCH_EXTENSION_NAME)
