@@ -11,8 +11,6 @@
 namespace gk::cuda {
 namespace {
 
-constexpr size_t kSharedBytesByDefault = 48 * 1024;
-
 int attribute(cudaDeviceAttr which, int device) {
   int value;
   check(cudaDeviceGetAttribute(&value, which, device), "reading the device's attributes");
@@ -28,6 +26,10 @@ void allow_all_shared_memory(const void* kernel, int device) {
   const int bytes =
       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - int(facts.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+  // A successor can only start beside this kernel if the SM is already set up for both.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
         "reserving shared memory");
   allowed.insert({kernel, device});
 }
@@ -100,7 +102,7 @@ const plan::DeviceFacts& device_facts(int device) {
 void launch_kernel(const void* kernel, const LaunchShape& shape, void* params, const Call& call) {
   device_facts(call.device);  // refuses other GPUs, in the dry run already
   if (call.dry_run) return;
-  if (shape.shared_bytes > kSharedBytesByDefault) allow_all_shared_memory(kernel, call.device);
+  if (shape.shared_bytes > 0) allow_all_shared_memory(kernel, call.device);
   cudaLaunchAttribute attributes[2] = {{}, cluster_of(shape.cluster)};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = call.options.dependent_launch;

@@ -19,6 +19,7 @@ GK_DEVICE int cluster_index() {
 
 // Waits for all threads of the cluster that have not exited. It orders no memory accesses.
 GK_DEVICE void sync_cluster() {
+  __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
 }
