@@ -74,8 +74,19 @@ void quantize_with_known_scales(const Matrix& x, const Operand& out, const Call&
   });
 }
 
+// A short axis with one scale is also one block, for which there are faster kernels.
+Scales with_short_axes_as_blocks(const Operand& out) {
+  Scales scales = out.scales;
+  if (out.values.batches > 1 && scales.batch_stride == 0) return scales;
+  if (out.values.rows == 1) scales.row_shift = 0;
+  if (out.values.rows <= kTileSide) scales.row_shift = smaller(scales.row_shift, kTileShift);
+  if (out.values.cols <= kTileSide) scales.col_shift = smaller(scales.col_shift, kTileShift);
+  return scales;
+}
+
 template <class Source>
-void quantize_source(const Source& source, const QuantizeTarget& target, const Call& call) {
+void quantize_source(const Source& source, QuantizeTarget target, const Call& call) {
+  target.out.scales = with_short_axes_as_blocks(target.out);
   const int row_shift = target.out.scales.row_shift, col_shift = target.out.scales.col_shift;
   if (row_shift == 0 && col_shift > 0) {
     with_chunks(source,
@@ -93,8 +104,7 @@ void quantize_source(const Source& source, const QuantizeTarget& target, const C
 
 void quantize(const QuantizeProblem& problem, Call& call) {
   const Matrix& x = problem.x;
-  QuantizeTarget target = {problem.out, problem.amax_floor, problem.power_of_two};
-  if (x.batches == 1 && x.rows == 1) target.out.scales.row_shift = 0;  // the same, in one pass
+  const QuantizeTarget target = {problem.out, problem.amax_floor, problem.power_of_two};
   if (x.batches == 0 || x.rows == 0 || x.cols == 0) {  // an empty axis can still have a scale
     if (!problem.fixed_scales) seed(x, target, call);
   } else if (problem.fixed_scales) {

@@ -1,0 +1,39 @@
+// The steps of an MoE layer around its products. A slot is one of a token's top_k choices, and its
+// position is the row that it has in every matrix between the steps.
+#pragma once
+
+#include <span>
+
+#include "core/call.h"
+#include "core/problem.h"
+#include "schedule/tile_table.h"
+
+namespace gk::cuda {
+
+// Shared memory holds a counter for each expert and a position for each of a token's slots.
+inline constexpr int kMaxMoeExperts = 8192, kMaxMoeTopK = 1024;
+inline constexpr int kMaxMoeTables = 3;
+
+// The position of a slot that names no expert.
+inline constexpr int kNowhere = -1;
+
+struct SortedSlots {
+  int32_t* positions = nullptr;  // [tokens, top_k]
+  int32_t* ends = nullptr;       // of each expert's rows; sure to exist only if no table was given
+};
+
+// Sorts the slots by expert, keeping their order within each, fills the tables, and writes each
+// token to its positions in `rows`, quantised if that is FP8. `rows` comes from `take_matrix`.
+SortedSlots sort_and_scatter(const MoeProblem& problem, const Operand& rows,
+                             std::span<const TileTable> tables, Call& call);
+
+// out = gated(gate, up), quantised if it is FP8. All three come from `take_matrix`.
+void apply_gate(const Gate& gating, const Matrix& gate, const Matrix& up, const Operand& out,
+                const Call& call);
+
+// Adds each token's rows of `results`, times their weights, into `problem.out`. Positions are early
+// under the same condition as a product's table. Absent results give zeros.
+void sum_slots(const MoeProblem& problem, const Matrix& results, const int32_t* positions,
+               bool positions_are_early, const Call& call);
+
+}  // namespace gk::cuda
