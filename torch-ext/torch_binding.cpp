@@ -242,27 +242,28 @@ std::tuple<std::string, std::string> plans() { return {last_plans.chosen, last_p
 
 }  // namespace
 
-#define OPERANDS "Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, int mode"
+// The mode is called `flags` here, because the compiler keeps the name `mode` for itself.
+#define OPERANDS "Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, int flags"
 #define EPILOGUE "Tensor? bias, Tensor? c, float alpha, float beta"
 #define GROUPS "Tensor? offsets, Tensor? counts, int expected_rows"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
-  ops.def("quantize(Tensor x, int mode, int block_rows, int block_cols) -> (Tensor, Tensor)");
-  ops.def("dequantize(Tensor q, Tensor? q_scale, int mode) -> Tensor");
+  ops.def("quantize(Tensor x, int flags, int block_rows, int block_cols) -> (Tensor, Tensor)");
+  ops.def("dequantize(Tensor q, Tensor? q_scale, int flags) -> Tensor");
   ops.def("gemm(" OPERANDS ") -> Tensor");
   ops.def("gemm_fused(" OPERANDS ", " EPILOGUE ") -> Tensor");
   ops.def("gemm_out(Tensor(a!) out, " OPERANDS ", " EPILOGUE ") -> ()");
   ops.def(
-      "linear(Tensor x, Tensor weight, Tensor? weight_scale, int mode, Tensor? bias, "
+      "linear(Tensor x, Tensor weight, Tensor? weight_scale, int flags, Tensor? bias, "
       "Tensor? input_scale) -> Tensor");
   ops.def("grouped_gemm(" OPERANDS ", " GROUPS ") -> Tensor");
   ops.def("grouped_gemm_out(Tensor(a!) out, " OPERANDS ", " GROUPS ") -> ()");
   ops.def(
-      "route(Tensor logits, int top_k, int mode, Tensor? bias, int num_groups, int top_groups, "
+      "route(Tensor logits, int top_k, int flags, Tensor? bias, int num_groups, int top_groups, "
       "float scale) -> (Tensor, Tensor)");
   ops.def(
       "moe(Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, "
-      "Tensor expert_ids, Tensor expert_weights, int mode, Tensor? gate_up_bias, "
+      "Tensor expert_ids, Tensor expert_weights, int flags, Tensor? gate_up_bias, "
       "Tensor? down_bias, float[]? activation) -> Tensor");
   ops.def("refuse_backward(Tensor gradient) -> Tensor");
   ops.def("exchange_max_sms(int value) -> int");

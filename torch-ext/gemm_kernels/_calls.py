@@ -50,7 +50,7 @@ def call(op: Callable[..., Any], *arguments: object) -> Any:
     result = _run(op, arguments)
     if is_grad_enabled():
         for value in arguments:
-            if getattr(value, "requires_grad", False):
+            if isinstance(value, Tensor) and value.requires_grad:
                 if isinstance(result, tuple):
                     return tuple(without_backward(part, arguments) for part in result)
                 return without_backward(result, arguments)
@@ -70,6 +70,6 @@ def call_into(op: Callable[..., Any], out: Tensor, out_dtype: object, *arguments
         torch.autograd.graph.increment_version(out)  # a graph that saved the old values must know
     if is_grad_enabled():
         for value in (out, *arguments):
-            if getattr(value, "requires_grad", False):
+            if isinstance(value, Tensor) and value.requires_grad:
                 return out.copy_(without_backward(out.detach(), (out, *arguments)))
     return out
