@@ -1,0 +1,79 @@
+"""Fixtures and markers. A test that takes `data` or `device` runs on each back end."""
+
+import fcntl
+import os
+import zlib
+
+import pytest
+import torch
+
+from tools.load import load_package
+
+from .data import Data
+
+MARKERS = {
+    "memcheck": "a small ragged case, to run under compute-sanitizer",
+    "huge": "needs many GB; such tests run one at a time",
+    "compile": "uses torch.compile",
+    "raw_memory": "new tensors are not filled with NaN, so no fill kernel runs between two calls",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        torch.set_num_threads(max(1, min(2, torch.get_num_threads() // workers)))
+
+
+def pytest_generate_tests(metafunc):
+    """A test marked `gpu` gets only the CUDA back end."""
+    if "device" in metafunc.fixturenames:
+        devices = [pytest.param("cuda", marks=pytest.mark.gpu)]
+        if not metafunc.definition.get_closest_marker("gpu"):
+            devices.insert(0, pytest.param("cpu"))
+        metafunc.parametrize("device", devices, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("huge") and config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group("huge"))
+
+
+@pytest.fixture(scope="session")
+def gk():
+    return load_package()
+
+
+@pytest.fixture
+def device(request):
+    """Meanwhile torch fills every new tensor with NaN: results and scratch memory alike."""
+    markers = {marker.name for marker in request.node.iter_markers()}
+    torch.use_deterministic_algorithms(not markers & {"raw_memory", "compile"}, warn_only=True)
+    yield request.param
+    torch.use_deterministic_algorithms(False)
+    if request.param == "cuda":
+        torch.cuda.synchronize()  # so that a fault is charged to the test that caused it
+
+
+@pytest.fixture
+def data(request, device):
+    """Random inputs, seeded by the test's name."""
+    torch.manual_seed(zlib.crc32(request.node.originalname.encode()))
+    return Data(device)
+
+
+@pytest.fixture(autouse=True)
+def one_huge_test_at_a_time(request, tmp_path_factory):
+    if not request.node.get_closest_marker("huge"):
+        yield
+        return
+    with open(tmp_path_factory.getbasetemp().parent / "huge.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()

@@ -1,0 +1,63 @@
+"""The benchmark harness: it must not time a wrong result, nor hide a failure."""
+
+import pytest
+import torch
+
+from benchmarks import report
+from benchmarks.__main__ import main
+from benchmarks.checks import dense_check
+from benchmarks.peers import GROUP_LAYOUTS, DeepGemmProduct, Padding
+from benchmarks.results import OURS, Results, Row, SuiteResult
+from benchmarks.suites import SUITES
+from benchmarks.timing import Contender, Outcome, race
+
+
+def test_wrong_and_broken_contenders_are_reported_and_not_timed(data):
+    a, b = data.normal((20, 64)), data.normal((64, 64))
+    check = dense_check(a, b)
+    contenders = {
+        "right": Contender(lambda call: (a.float() @ b.float().t()).bfloat16(), check),
+        "wrong": Contender(lambda call: a @ b, check),
+        "broken": lambda call: 1 / 0,
+    }
+    right, wrong, broken = race(contenders, device=data.device).values()
+    assert right.microseconds > 0 and 0 < right.error <= 2.5e-3 and right.failure is None
+    assert wrong.microseconds is None and "wrong result" in wrong.failure
+    assert broken.microseconds is None and "ZeroDivisionError" in broken.failure
+
+
+def test_speed_is_against_the_fastest_peer_at_its_best_setting():
+    times = {OURS: 2.0, "first/on": 9.0, "first/off": 3.0, "second": 4.0, "context": 1.0}
+    outcomes = {name: Outcome(time) for name, time in times.items()}
+    ahead = Row("ahead", "all", 1, outcomes, ["first", "second"])
+    behind = Row("behind", "all", 1, outcomes | {OURS: Outcome(8.0)}, ["first", "second"])
+    assert (ahead.speed(), behind.speed()) == (1.5, 0.375)
+    suite = SuiteResult("", [ahead, behind])
+    assert report.summary(suite)[-1] == "| all | 2 of 2 | 0.75 | 0.38 | behind |"
+
+    outcomes["first/off"] = Outcome(failure="no compiler")
+    assert ahead.speed() == 2.0 and "a peer failed" in report.summary(suite)[-1]
+    assert "no compiler" in report.failures(suite)[0]
+
+
+@pytest.mark.parametrize(
+    ("layout", "starts"), zip(GROUP_LAYOUTS, [(0, 256), (0, 512)], strict=True)
+)
+def test_padded_groups_start_where_deep_gemm_wants_them(layout, starts):
+    counts = [130, 0, 7]
+    padding = Padding(DeepGemmProduct.grouped(layout, 128, 128, counts), counts)
+    places = [padding.place(row) for row in range(137)]
+    assert (places[0], places[130]) == starts
+    assert padding.pad(torch.arange(137), -1).flatten()[places].tolist() == list(range(137))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the benchmarks themselves")
+def test_every_suite_runs_and_its_report_can_be_redrawn(gk, tmp_path):
+    assert main(["--smoke", "--out", str(tmp_path)]) == 0
+    results = Results.load(tmp_path / "results.json")
+    assert list(results.suites) == list(SUITES)
+    assert all(suite.rows for suite in results.suites.values())
+
+    report.main([str(tmp_path / "results.json"), "--out", str(tmp_path / "again")])
+    for name in ("results.md", "speed.png"):
+        assert (tmp_path / "again" / name).read_bytes() == (tmp_path / name).read_bytes()

@@ -1,0 +1,121 @@
+"""Every function under `torch.compile(fullgraph=True)`, and every op under `opcheck`."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .calls import CALLS, Call
+from .checks import assert_same_bits
+from .data import BF16
+
+pytestmark = pytest.mark.compile
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def writing_calls(gk, data):
+    def gemm(a, b, out):
+        return gk.gemm(a, b, out=out)
+
+    def accumulate(a, b, out):
+        return gk.gemm(a, b, c=out, out=out)
+
+    def grouped(a, b, offsets, out):
+        return gk.grouped_gemm(a, b, offsets, out=out)
+
+    a, b, stack = data.operand((9, 256)), data.weight((128, 256)), data.weight((2, 128, 256))
+    return {
+        "gemm into out": Call(gemm, (a, b, data.normal((9, 128)))),
+        "gemm into c": Call(accumulate, (a, b, data.normal((9, 128)))),
+        "grouped into out": Call(grouped, (a, stack, data.indices([2, 7]), data.normal((9, 128)))),
+    }
+
+
+WRITING_CALLS = ["gemm into out", "gemm into c", "grouped into out"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_compiled_call_gives_the_eager_bits(gk, data, name):
+    call = CALLS[name](gk, data)
+    assert_same_bits(compiled(call.function)(*call.inputs), call())
+
+
+@pytest.mark.parametrize("name", WRITING_CALLS)
+def test_a_compiled_call_writes_into_out(gk, data, name):
+    call = writing_calls(gk, data)[name]
+    *inputs, out = call.inputs
+    copy = out.clone()
+    result = compiled(call.function)(*inputs, copy)
+    assert_same_bits((result, copy), (call(), out))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_quantise_and_multiply_with_the_compilers_strides(gk, data, backend):
+    def function(x, weight):
+        values, scale = gk.quantize(x)
+        return gk.gemm((values, scale), weight), gk.gemm((values, 2 * scale), weight)
+
+    inputs = data.normal((5, 384)), data.weight((136, 384))
+    assert_same_bits(compiled(function, backend)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_one_graph_serves_every_token_count(gk, data, backend):
+    _, gate_up, down, _, _ = data.layer(1, 256, 128, experts=8, top_k=2)
+    router, mixer = data.weight((8, 256), dtype=BF16), data.weight((256, 256))
+    activation = gk.GatedActivation(alpha=1.702, gate_limit=7.0, up_limit=7.0, up_offset=1.0)
+
+    def layer(x):
+        mixed = gk.gemm(gk.quantize(x), mixer)
+        ids, weights = gk.route(gk.linear(mixed, router), 2)
+        return gk.linear(gk.moe(mixed, gate_up, down, ids, weights, activation=activation), mixer)
+
+    function = compiled(layer, backend)
+    for turn, tokens in enumerate([5, 2, 8, 131]):
+        x = data.normal((tokens, 256))
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            assert_same_bits(function(x), layer(x))
+
+
+def test_a_bad_argument_is_named_when_compiled(gk, data):
+    with pytest.raises(Exception, match=r"\bbias\b.*\b7\b"):
+        compiled(gk.linear)(data.normal((5, 256)), data.weight((128, 256)), data.normal([7]))
+
+
+class OpRecorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "gemm_kernels" in op.namespace:
+            self.calls.append((op, args, kwargs))
+        return op(*args, **(kwargs or {}))
+
+
+ONE_CALL_OF_EACH_OP = [name for name in CALLS if "many" not in name] + WRITING_CALLS
+
+
+@pytest.mark.parametrize("name", ONE_CALL_OF_EACH_OP)
+def test_opcheck(gk, data, name, monkeypatch):
+    allclose = torch.allclose
+
+    def allclose_with_fp8(*tensors, **options):
+        """opcheck looks for changed inputs with `allclose`, which torch lacks for FP8."""
+        return allclose(*(t.float() if t.element_size() == 1 else t for t in tensors), **options)
+
+    monkeypatch.setattr(torch, "allclose", allclose_with_fp8)
+    call = CALLS[name](gk, data) if name in CALLS else writing_calls(gk, data)[name]
+    with OpRecorder() as recorder:
+        call()
+    assert recorder.calls
+    for op, args, kwargs in recorder.calls:
+        torch.library.opcheck(op, args, kwargs, rtol=0, atol=0)
