@@ -11,13 +11,13 @@ PYTHON := .venv/bin/python
 SETUP := .venv/ready
 endif
 
-BUILD = $(PYTHON) -m tools.build $(if $(BACKEND),--backend $(BACKEND)) \
-	$(if $(JOBS),--jobs $(JOBS)) $(if $(filter 1,$(DEBUG)),--debug)
+OPTIONS = $(if $(BACKEND),--backend $(BACKEND)) $(if $(JOBS),--jobs $(JOBS))
+BUILD = $(PYTHON) -m tools.build $(OPTIONS) $(if $(filter 1,$(DEBUG)),--debug)
 SCRIPTS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
 C_SOURCES = $(shell find $(wildcard gemm-kernels torch-ext examples tests benchmarks) -type f \
 	-regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo build test bench lint format setup clean
+.PHONY: demo build test bench release test-release lint format setup clean
 
 demo: build
 	PYTHONPATH=. $(PYTHON) examples/demo.py $(ARGS)
@@ -30,6 +30,12 @@ test: build
 
 bench: build
 	$(PYTHON) -m benchmarks $(ARGS)
+
+release: $(SETUP)
+	$(PYTHON) -m tools.release $(OPTIONS)
+
+test-release: release
+	$(if $(JOBS),MAX_JOBS=$(JOBS)) $(PYTHON) -m pytest tests/packaging/release $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check

@@ -1,27 +1,27 @@
-"""Builds the variants that build.toml describes into build/, as the Hub stores them."""
+"""Builds the variants that build.toml describes.
+
+Writes each to build/<variant>/, as the Hub stores it, and its C library to dist/c/<backend>/.
+"""
 
 import argparse
 import fcntl
 import os
 import re
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from .files import write_folder
-from .manifest import Manifest, ToolError
-from .toolchain import find_cuda, find_toolchain
+from .manifest import Manifest, ToolError, run_tool
+from .toolchain import default_backends, find_toolchain
 from .variant import Variant
 
-
-def available_backends() -> list[str]:
-    return ["cpu", "cuda"] if find_cuda() else ["cpu"]
+CORES = len(os.sched_getaffinity(0))
 
 
-def default_jobs() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-def build(manifest: Manifest, backend: str, out: Path, jobs: int, debug: bool = False) -> Variant:
+@contextmanager
+def compiled(manifest: Manifest, backend: str, jobs: int, debug: bool = False) -> Iterator[Variant]:
+    """A variant that is ready to link. Other builds of its back end wait until the block ends."""
     toolchain = find_toolchain(backend)
     oldest = manifest.general["cuda"]["minver"]
     if toolchain.cuda and toolchain.cuda.version < tuple(map(int, oldest.split("."))):
@@ -31,8 +31,7 @@ def build(manifest: Manifest, backend: str, out: Path, jobs: int, debug: bool = 
         fcntl.flock(lock, fcntl.LOCK_EX)
         variant = Variant(manifest, toolchain, debug)
         variant.compile(jobs)
-        write_folder(out / variant.name, variant.hub_files())
-    return variant
+        yield variant
 
 
 def slow_code(log: str) -> list[str]:
@@ -48,37 +47,46 @@ def slow_code(log: str) -> list[str]:
     return found
 
 
+def findings(variant: Variant) -> list[str]:
+    """What builds here, but would be slow or would not build under Nix."""
+    listed = {*variant.manifest.files("cpu"), *variant.manifest.files("cuda")}
+    found, included = [], set[str]()
+    for unit in variant.core + variant.binding:
+        found += [f"{unit.source}: {line}" for line in slow_code(variant.objects.log(unit))]
+        included |= {
+            name for name in variant.objects.inputs(unit) if not name.startswith(".cache/")
+        }
+    return found + [f"build.toml does not list {name}" for name in sorted(included - listed)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.build", description=__doc__)
     parser.add_argument(
         "--backend", choices=["cpu", "cuda"], help="default: cpu, and cuda where nvcc is found"
     )
     parser.add_argument("--debug", action="store_true", help="define GK_DEBUG in CUDA sources")
-    parser.add_argument("--jobs", type=int, default=default_jobs(), help="compilers at a time")
+    parser.add_argument("--jobs", type=int, default=CORES, help="compilers at a time")
     parser.add_argument("--out", type=Path, default=Path("build"), help="default: build")
+    parser.add_argument("--c-out", type=Path, default=Path("dist/c"), help="default: dist/c")
     parser.add_argument(
-        "--strict", action="store_true", help="fail on register spills and serialised wgmma"
+        "--strict", action="store_true", help="fail on spills, serialised wgmma, unlisted headers"
     )
     args = parser.parse_args()
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
 
-    for backend in [args.backend] if args.backend else available_backends():
-        variant = build(Manifest(), backend, args.out, args.jobs, args.debug)
+    for backend in [args.backend] if args.backend else default_backends():
+        with compiled(Manifest(), backend, args.jobs, args.debug) as variant:
+            # This link comes first since it fails on an undefined symbol, and the other cannot.
+            write_folder(args.c_out / backend, variant.c_library_files())
+            write_folder(args.out / variant.name, variant.hub_files())
         print(f"built {args.out / variant.name}")
-        slow = [
-            f"{unit.source}: {finding}"
-            for unit in variant.core
-            for finding in slow_code(variant.objects.log(unit))
-        ]
-        if slow and args.strict:
-            raise ToolError("ptxas made slow code:\n" + "\n".join(slow))
-        for finding in slow:
+        found = findings(variant)
+        if found and args.strict:
+            raise ToolError("\n".join(found))
+        for finding in found:
             print(f"warning: {finding}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ToolError as error:
-        sys.exit(f"error: {error}")
+    run_tool(main)

@@ -1,5 +1,8 @@
-"""Creates .venv: the tools of requirements.txt, and a torch that suits this machine."""
+"""Creates .venv: requirements.txt, and a torch and an nvcc that suit this machine."""
 
+from __future__ import annotations
+
+import re
 import shutil
 import subprocess
 import sys
@@ -12,10 +15,12 @@ OLDEST_TORCH = (2, 11)
 TORCH = "torch==2.13.0"  # PyPI's Linux wheel is the CUDA 13 build
 
 
-def has_gpu() -> bool:
-    if shutil.which("nvidia-smi") is None:
-        return False
-    return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+def output_of(*command: str | Path) -> str:
+    """Empty if the program is missing or fails."""
+    if shutil.which(command[0]) is None:
+        return ""
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.stdout.strip() if done.returncode == 0 else ""
 
 
 def usable_torch(gpu: bool) -> Path | None:
@@ -37,16 +42,36 @@ def install(*arguments: str) -> None:
         sys.exit("error: the set-up failed; PYTHON=python3 uses an environment of your own")
 
 
+def matching_toolkit(torch_cuda: str, nvcc_banner: str) -> str | None:
+    """What to install if this nvcc's variant would not load beside a torch of that CUDA release."""
+    major, minor = torch_cuda.split(".")[:2]
+    if re.search(rf"release {major}\.[0-{minor}]\b", nvcc_banner):
+        return None
+    # PyPI has a whole nvcc from CUDA 13 on.
+    return f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]=={major}.{minor}.*" if major == "13" else None
+
+
 def main() -> None:
-    if not PYTHON.exists():
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit("error: the set-up needs Python 3.10 or later, as torch 2.11 does")
+    gpu = "GPU" in output_of("nvidia-smi", "-L")
+    if not output_of(PYTHON, "-m", "pip", "--version"):
         venv.create(VENV, with_pip=True, symlinks=True)
-        if packages := usable_torch(has_gpu()):
+        if packages := usable_torch(gpu):
             # Unlike --system-site-packages, this also reaches into another virtual environment.
             print(f"using the torch in {packages}")
             (next(VENV.glob("lib/*/site-packages")) / "outer.pth").write_text(f"{packages}\n")
-    if subprocess.run([PYTHON, "-c", "import torch"], capture_output=True).returncode != 0:
+    ask_cuda = [str(PYTHON), "-c", "import torch; print(torch.version.cuda)"]
+    if not output_of(*ask_cuda):
         install(TORCH)
     install("-r", "requirements.txt")
+
+    if gpu and (torch_cuda := output_of(*ask_cuda)) != "None":
+        banner = output_of("nvcc", "--version") or output_of(
+            "/usr/local/cuda/bin/nvcc", "--version"
+        )
+        if toolkit := matching_toolkit(torch_cuda, banner):
+            install("--upgrade", "--target", str(VENV / "cuda"), toolkit)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,22 @@
-"""Writes files and folders in one step, and only where they differ."""
+"""Reads, writes and hashes folders, which are passed around as bytes by relative path."""
 
+import base64
+import hashlib
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    """As a variant's metadata.json records them."""
+    return {
+        name: base64.b64encode(hashlib.sha256(contents).digest()).decode()
+        for name, contents in sorted(files.items())
+    }
 
 
 def write_file(path: Path, contents: bytes) -> None:

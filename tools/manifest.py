@@ -1,6 +1,7 @@
 """Reads build.toml."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,13 @@ PACKAGE = "gemm_kernels"
 
 class ToolError(Exception):
     """A failure whose message tells the user all there is to know."""
+
+
+def run_tool(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except ToolError as error:
+        sys.exit(f"error: {error}")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ An object is reused while its command, its compiler and the contents of its sour
 the same. Contents count and times do not, so a checkout or a rebase costs no compile.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -13,11 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from .files import fingerprint
 from .toolchain import run
-
-
-def fingerprint(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)

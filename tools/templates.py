@@ -32,6 +32,31 @@ def add_op_namespace_prefix(op_name: str) -> str:
     return "@ID@::" + op_name
 """
 
+# A wheel with CUDA kernels holds the CPU extension too, since only a torch of the same major CUDA
+# release brings the libraries that the CUDA one needs.
+WHEEL_OPS_MODULE = """\
+import importlib
+import warnings
+
+import torch
+
+_name = "@CPU_ID@"
+if (torch.version.cuda or "").startswith("@CUDA@."):
+    _name = "@ID@"
+elif torch.cuda.is_available():
+    warnings.warn(
+        f"gemm_kernels was built with CUDA @CUDA@ and torch with CUDA {torch.version.cuda}, so it "
+        "takes CPU tensors only. Build it again with the nvcc of torch's CUDA release."
+    )
+
+importlib.import_module("." + _name, __package__)
+ops = getattr(torch.ops, _name)
+
+
+def add_op_namespace_prefix(op_name: str) -> str:
+    return _name + "::" + op_name
+"""
+
 # Older releases of `kernels` look for the package one folder down.
 NESTED_PACKAGE = """\
 import importlib.util
@@ -48,5 +73,7 @@ globals().update(vars(sys.modules["@ID@"]))
 """
 
 
-def fill(template: str, kernel_id: str) -> bytes:
-    return template.replace("@ID@", kernel_id).encode()
+def fill(template: str, kernel_id: str, **others: str) -> bytes:
+    for name, value in {"id": kernel_id, **others}.items():
+        template = template.replace(f"@{name.upper()}@", value)
+    return template.encode()

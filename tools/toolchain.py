@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,13 +43,14 @@ class Cuda:
 
 
 def find_cuda() -> Cuda | None:
-    """The toolkit in CUDA_HOME, else that of the nvcc on PATH, else the one in /usr/local/cuda."""
+    """Looks in CUDA_HOME, then where the set-up installs nvcc, on PATH and in /usr/local."""
     if home := os.environ.get("CUDA_HOME"):
         nvcc = shutil.which(f"{home}/bin/nvcc")
         if nvcc is None:
             raise ToolError(f"CUDA_HOME is {home}, which has no bin/nvcc")
     else:
-        nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+        places = [f"{sys.prefix}/cuda/nvidia/cu13/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
+        nvcc = next(filter(None, map(shutil.which, places)), None)
     if nvcc is None:
         return None
     banner = run([nvcc, "--version"])
@@ -70,6 +72,10 @@ class Toolchain:
     @property
     def backend(self) -> str:
         return "cuda" if self.cuda else "cpu"
+
+
+def default_backends() -> list[str]:
+    return ["cpu", "cuda"] if find_cuda() else ["cpu"]
 
 
 def find_toolchain(backend: str) -> Toolchain:

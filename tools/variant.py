@@ -1,16 +1,14 @@
 """One build of the package: its commands, its binaries and its folder in the Hub's format."""
 
-import base64
-import hashlib
 import json
 import platform
 import sysconfig
 from pathlib import Path
 
 from . import templates
-from .files import write_file
+from .files import digests, fingerprint, write_file
 from .manifest import PACKAGE, Manifest, Section, ToolError
-from .objects import ObjectCache, Unit, fingerprint
+from .objects import ObjectCache, Unit
 from .toolchain import Toolchain, find_torch, run
 
 OPTIMIZE = ["-std=c++20", "-O3", "-DNDEBUG"]
@@ -55,23 +53,36 @@ class Variant:
         write_file(self.manifest.root / self._scratch / "registration.h", header)
         self.objects.update(self.core + self.binding, jobs)
 
-    def link_c_library(self) -> bytes:
-        """libgemm_kernels.so, as gemm-kernels/CMakeLists.txt links it."""
-        name = f"lib{PACKAGE}.so"
-        flags = [f"-Wl,-soname,{name}", "-Wl,--no-undefined"]
-        if cuda := self.toolchain.cuda:
-            flags += [str(cuda.library("libcudart_static.a")), "-lrt"]
-        return self._link(name, self.core, "gk_*", flags)
-
     def hub_files(self) -> dict[str, bytes]:
         """The contents of build/<name>/."""
         files = {
             **self._package,
+            **self.extension_file(),
             "_ops.py": templates.fill(templates.OPS_MODULE, self.id),
             f"{PACKAGE}/__init__.py": templates.fill(templates.NESTED_PACKAGE, self.id),
-            f"{self.id}.abi3.so": self._link_extension(),
         }
         return {**files, "metadata.json": self._metadata(files)}
+
+    def extension_file(self) -> dict[str, bytes]:
+        flags = [f"-L{find_torch() / 'lib'}", "-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
+        flags.append("-Wl,--as-needed")
+        if cuda := self.toolchain.cuda:
+            flags.append(str(cuda.library(f"libcudart.so.{cuda.version[0]}")))
+        binary = self._link("extension.so", self.core + self.binding, "PyInit_*", flags)
+        return {f"{self.id}.abi3.so": binary}
+
+    def c_library_files(self) -> dict[str, bytes]:
+        """What gemm-kernels/CMakeLists.txt installs, from the objects that are here already."""
+        name, config = f"lib{PACKAGE}.so", f"{PACKAGE}-config.cmake"
+        flags = [f"-Wl,-soname,{name}", "-Wl,--no-undefined"]
+        if cuda := self.toolchain.cuda:
+            flags += [str(cuda.library("libcudart_static.a")), "-lrt"]
+        core = self.manifest.root / "gemm-kernels"
+        return {
+            f"include/{PACKAGE}.h": (core / "include" / f"{PACKAGE}.h").read_bytes(),
+            f"lib/{name}": self._link(name, self.core, "gk_*", flags),
+            f"lib/cmake/{PACKAGE}/{config}": (core / "cmake" / config).read_bytes(),
+        }
 
     def _fingerprint(self) -> str:
         """Covers all that shapes the variant, and no path of the machine."""
@@ -117,17 +128,6 @@ class Variant:
             command.append(f"--frandom-seed={source}")
         return Unit(source, command, self.toolchain.banner)
 
-    def _link_extension(self) -> bytes:
-        flags = [f"-L{find_torch() / 'lib'}", "-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
-        if cuda := self.toolchain.cuda:
-            flags.append(str(cuda.library(f"libcudart.so.{cuda.version[0]}")))
-        binary = self._link("extension.so", self.core + self.binding, "PyInit_*", flags)
-        # Python's and torch's symbols resolve at import, so the linker lets ours go missing too.
-        wanted = run(["nm", "-DuC", self.manifest.root / self._scratch / "extension.so"])
-        if missing := [line for line in wanted.splitlines() if "gk::" in line or " gk_" in line]:
-            raise ToolError("no source in build.toml defines:\n" + "\n".join(missing))
-        return binary
-
     def _link(self, name: str, units: list[Unit], exports: str, flags: list[str]) -> bytes:
         root = self.manifest.root
         output, script = self._scratch / name, self._scratch / f"{name}.map"
@@ -147,15 +147,11 @@ class Variant:
         backend: dict[str, object] = {"type": self.backend}
         if archs := self.manifest.capabilities(self.backend):
             backend["archs"] = archs
-        hashes = {
-            name: base64.b64encode(hashlib.sha256(contents).digest()).decode()
-            for name, contents in sorted(files.items())
-        }
         metadata = {
             **{key: self.manifest.general[key] for key in ("name", "version", "license")},
             "id": self.id,
             "python-depends": self.manifest.python_depends(self.backend),
             "backend": backend,
-            "digest": {"algorithm": "sha256", "files": hashes},
+            "digest": {"algorithm": "sha256", "files": digests(files)},
         }
         return json.dumps(metadata, indent=2).encode() + b"\n"

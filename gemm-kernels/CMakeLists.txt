@@ -1,0 +1,73 @@
+# Builds libgemm_kernels.so from this folder alone, with no Python and no torch.
+
+cmake_minimum_required(VERSION 3.25)
+project(gemm_kernels LANGUAGES CXX)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+if(NOT DEFINED GEMM_KERNELS_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(found_nvcc ON)
+  endif()
+endif()
+option(GEMM_KERNELS_CUDA "Build the CUDA back end (default: where nvcc is found)" ${found_nvcc})
+message(STATUS "gemm_kernels: GEMM_KERNELS_CUDA=${GEMM_KERNELS_CUDA}")
+
+# A test holds these folders and architectures to build.toml, which this folder cannot read.
+function(sources_in result)
+  set(patterns)
+  foreach(folder IN LISTS ARGN)
+    list(APPEND patterns ${folder}/*.cpp ${folder}/*.cu)
+  endforeach()
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS ${patterns})
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
+sources_in(portable_sources api core cpu plan schedule)
+add_library(gemm_kernels SHARED ${portable_sources})
+add_library(gemm_kernels::gemm_kernels ALIAS gemm_kernels)
+target_include_directories(gemm_kernels PUBLIC include PRIVATE .)
+target_compile_options(gemm_kernels PRIVATE
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-gnu-unique>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+set_target_properties(gemm_kernels PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden)
+
+find_package(Threads REQUIRED)
+target_link_libraries(gemm_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+set(exports "${CMAKE_CURRENT_BINARY_DIR}/exports.map")
+file(CONFIGURE OUTPUT "${exports}" CONTENT "{ global: gk_*; local: *; };\n")
+target_link_options(gemm_kernels PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
+
+if(GEMM_KERNELS_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # each group of sources names its own
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.6)
+    message(FATAL_ERROR "CUDA 12.6 or later is needed; -DGEMM_KERNELS_CUDA=OFF builds without it")
+  endif()
+
+  function(add_cuda_sources architecture)
+    sources_in(sources ${ARGN})
+    target_sources(gemm_kernels PRIVATE ${sources})
+    list(FILTER sources INCLUDE REGEX "\\.cu$")
+    set_source_files_properties(${sources} PROPERTIES
+      COMPILE_OPTIONS "-gencode=arch=compute_${architecture},code=sm_${architecture}")
+  endfunction()
+  add_cuda_sources(90 cublaslt cuda moe quantize)
+  add_cuda_sources(90a hopper)
+
+  target_compile_definitions(gemm_kernels PRIVATE CUDA_KERNEL)
+  target_compile_options(gemm_kernels PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-Xcompiler=-fno-gnu-unique>")
+  target_include_directories(gemm_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  set_target_properties(gemm_kernels PROPERTIES
+    CUDA_RUNTIME_LIBRARY Static
+    CUDA_VISIBILITY_PRESET hidden)
+endif()
+
+install(TARGETS gemm_kernels LIBRARY DESTINATION lib)
+install(FILES include/gemm_kernels.h DESTINATION include)
+install(FILES cmake/gemm_kernels-config.cmake DESTINATION lib/cmake/gemm_kernels)

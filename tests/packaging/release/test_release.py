@@ -1,0 +1,94 @@
+"""What `make release` wrote, and a second build of it through pip."""
+
+import re
+import sys
+import venv
+import zipfile
+
+import pytest
+
+from tools import conda
+from tools.files import digests, read_folder
+from tools.manifest import ROOT, read_toml
+
+from ..support import (
+    BACKEND,
+    MAIN_JOB,
+    clean_environment,
+    commit_all,
+    copy_listed_files,
+    need,
+    need_programs,
+    pip_install,
+    run,
+)
+from ..wheels import check_installation, installed_package
+
+RELEASE = ROOT / "dist" / "release"
+
+
+@pytest.fixture(scope="module")
+def wheel():
+    need(RELEASE.is_dir(), "`make release`")
+    [path] = RELEASE.glob("gemm_kernels-*-cp39-abi3-manylinux_2_28_*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def unpacked(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder)
+    return folder / "gemm_kernels"
+
+
+def test_every_binary_is_manylinux_and_abi3_and_names_no_folder_of_this_machine(unpacked):
+    from tools.release import abi_violations
+
+    need((RELEASE / "c" / "cuda").is_dir(), "a release with CUDA")
+    binaries = [*RELEASE.rglob("*.so"), *unpacked.rglob("*.so")]
+    assert len(binaries) == 7
+    for binary in binaries:
+        assert abi_violations(binary) == []
+        assert not re.search("RPATH|RUNPATH", run("readelf", "--dynamic", binary))
+        for folder in (ROOT, sys.prefix):
+            assert f"{folder}/".encode() not in binary.read_bytes(), binary
+
+
+def test_the_check_refuses_a_newer_glibc(tmp_path):
+    from tools.release import abi_violations
+
+    source, binary = tmp_path / "new.c", tmp_path / "new.so"
+    source.write_text("int gettid(void);\nint f(void) { return gettid(); }\n")
+    run("gcc", "-shared", "-fPIC", source, "-o", binary)
+    assert "gettid" in "".join(abi_violations(binary))
+
+
+def test_the_released_variants_load(wheel):
+    script = f"""{MAIN_JOB}
+import kernels, pathlib
+main_job(kernels.get_local_kernel(pathlib.Path({str(RELEASE)!r}), backend={BACKEND!r}))
+"""
+    run(sys.executable, "-c", script)
+
+
+def test_the_wheel_works_in_a_clean_environment(wheel, tmp_path):
+    python = clean_environment(tmp_path / "venv")
+    pip_install(python, "--no-index", wheel)
+    check_installation(python, tmp_path, BACKEND)
+
+
+def test_pip_builds_the_same_bytes_from_the_listed_files_in_another_folder(unpacked, tmp_path):
+    need_programs("git", "nvcc", "micromamba")
+    project = commit_all(copy_listed_files(tmp_path / "project"))
+    venv.create(tmp_path / "venv", symlinks=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    [torch] = [
+        r for r in read_toml(ROOT / "pyproject.toml")["build-system"]["requires"] if "torch" in r
+    ]
+    pip_install(python, f"git+file://{project}", torch, env={"CXX": conda.manylinux_compiler()})
+
+    files = read_folder(installed_package(python))
+    assert any(name.startswith("_gemm_kernels_cuda_") for name in files)
+    assert digests(files) == digests(read_folder(unpacked))
+    check_installation(python, tmp_path, BACKEND)

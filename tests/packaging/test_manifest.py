@@ -1,0 +1,64 @@
+"""build.toml against the tree, the official parser and the CMake build."""
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+from tools.load import find_variant
+from tools.manifest import ROOT, Manifest
+
+from .support import BACKEND, MAIN_JOB, exported_symbols, need_modules, need_programs, run
+
+SOURCE_SUFFIXES = {".cpp", ".cu", ".cuh", ".h"}
+
+
+def test_the_official_parser_accepts_it():
+    need_modules("kernels")
+    from kernels._rust import Build
+
+    assert sorted(map(str, Build.open(ROOT).general.backends)) == ["cpu", "cuda"]
+
+
+def test_it_lists_every_source_once():
+    paths = [*(ROOT / "gemm-kernels").rglob("*"), *(ROOT / "torch-ext").rglob("*")]
+    present = [p.relative_to(ROOT).as_posix() for p in paths if p.suffix in SOURCE_SUFFIXES]
+    assert sorted(Manifest().files("cuda")) == sorted(present)
+
+
+def test_the_listed_files_alone_make_a_working_package_without_the_loader(other_version):
+    script = f"""{MAIN_JOB}
+import pathlib, sys
+sys.modules["kernels"] = None
+from tools.load import load_package
+main_job(load_package(build=pathlib.Path("build").resolve()))
+"""
+    run(sys.executable, "-c", script, cwd=other_version.parent)
+
+
+def test_cmake_compiles_each_folder_as_it_does():
+    cmake = (ROOT / "gemm-kernels" / "CMakeLists.txt").read_text()
+    groups = {"": re.search(r"sources_in\(portable_sources (.*)\)", cmake)[1]}
+    groups |= dict(re.findall(r"^ +add_cuda_sources\((\w+) (.*)\)", cmake, re.M))
+    in_cmake = {folder: arch for arch, folders in groups.items() for folder in folders.split()}
+    for section in Manifest().sections("cuda"):
+        arch = " ".join(section.capabilities).replace(".", "")
+        for path in map(Path, section.files):
+            if path.parts[0] == "gemm-kernels" and path.suffix in (".cpp", ".cu"):
+                assert in_cmake.get(path.parts[1]) == arch, path
+
+
+def test_the_package_imports_only_what_the_hub_allows():
+    allowed = {*sys.stdlib_module_names, "torch", "einops", "cutlass"}
+    for name, contents in Manifest().package_files().items():
+        for node in ast.walk(ast.parse(contents, name, feature_version=(3, 9))):
+            if isinstance(node, ast.Import):
+                assert {alias.name.split(".")[0] for alias in node.names} <= allowed, name
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                assert node.module.split(".")[0] in allowed, name
+
+
+def test_the_extension_exports_nothing_that_another_version_could_bind_to():
+    need_programs("nm")
+    [extension] = find_variant(BACKEND).glob("*.so")
+    assert exported_symbols(extension) == {"PyInit_" + extension.name.removesuffix(".abi3.so")}

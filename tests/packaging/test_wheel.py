@@ -1,0 +1,43 @@
+"""The CPU wheel, from the objects that are here already. release/ tests the one with CUDA."""
+
+import sys
+
+import pytest
+import torch
+
+from tools.load import find_variant, load_package
+from tools.manifest import ROOT
+
+from .support import clean_environment, need, need_modules, pip_install, run
+from .wheels import check_installation
+
+
+def build_wheel(folder, backend, fails=False):
+    need_modules("build", "hatchling", "pip")
+    need((ROOT / ".cache" / "objects").is_dir(), "the objects of `make build`")
+    options = ["--wheel", "--no-isolation", "--skip-dependency-check", "--outdir", folder]
+    env = {"GEMM_KERNELS_BACKEND": backend}
+    return run(sys.executable, "-m", "build", *options, ROOT, cwd=folder, env=env, fails=fails)
+
+
+def test_the_wheel_works_in_a_clean_environment(tmp_path):
+    build_wheel(tmp_path, "cpu")
+    [wheel] = tmp_path.glob("gemm_kernels-*-cp39-abi3-linux_*.whl")
+    python = clean_environment(tmp_path / "venv")
+    pip_install(python, "--no-index", wheel)
+    assert "No module named 'kernels'" in run(python, "-c", "import kernels", fails=True)
+    check_installation(python, tmp_path, "cpu")
+
+
+def test_an_unknown_back_end_is_refused(tmp_path):
+    assert "it must be cpu or cuda" in build_wheel(tmp_path, "gpu", fails=True)
+
+
+@pytest.mark.gpu
+def test_a_cpu_build_says_why_it_refuses_a_cuda_tensor():
+    try:
+        find_variant("cpu")
+    except FileNotFoundError:
+        pytest.skip("needs the CPU variant")
+    with pytest.raises(RuntimeError, match="CPU-only"):
+        load_package("cpu").quantize(torch.ones(4, 128, device="cuda"))
