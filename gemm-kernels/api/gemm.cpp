@@ -16,8 +16,8 @@ void require_dense_shapes(const View& a, OperandView& b, const View& bias, const
               n == k ? "; pass a [K, N] matrix transposed" : "");
   }
   b.find_block();
-  require_shape(bias, {n}, "[N]");
-  require_shape(out, a.shape.with_last(n), "[..., N]");
+  require_shape(bias, {n}, "[N]", {&b.data});
+  require_shape(out, a.shape.with_last(n), "[..., N]", {&a, &b.data});
 }
 
 class Gemm final : public Operation {
@@ -35,7 +35,7 @@ class Gemm final : public Operation {
     require_matching_types(b_.data, a_.data);
     require_dense_shapes(a_.data, b_, bias_, out_);
     a_.find_block();
-    require_shape(c_, out_.shape, "[..., N]");
+    require_shape(c_, out_.shape, "[..., N]", {&a_.data, &b_.data});
     require_writable(out_, {&a_.data, &a_.scale, &b_.data, &b_.scale, &bias_});
     if (c_.present() && !same_view(c_, out_)) require_writable(out_, {&c_});
     if (beta_ == 0.0f) c_ = View();

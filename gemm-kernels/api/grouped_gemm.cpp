@@ -24,12 +24,12 @@ class GroupedGemm final : public Operation {
     require_rank(b_.data, 3, "[G, N, K]");
     const Shape& a = a_.data.shape;
     const int64_t groups = b_.data.shape.sizes[0], n = b_.data.shape.sizes[1];
-    require_shape(b_.data, {groups, n, a.last()}, "[G, N, K]");
-    if (masked) require_shape(a_.data, {groups, a.last(1), a.last()}, "[G, M, K]");
-    require_shape(indices, {groups}, "[G]");
+    require_shape(b_.data, {groups, n, a.last()}, "[G, N, K]", {&a_.data});
+    if (masked) require_shape(a_.data, {groups, a.last(1), a.last()}, "[G, M, K]", {&b_.data});
+    require_shape(indices, {groups}, "[G]", {&b_.data});
     a_.find_block();
     b_.find_block();
-    require_shape(out_, a.with_last(n), masked ? "[G, M, N]" : "[T, N]");
+    require_shape(out_, a.with_last(n), masked ? "[G, M, N]" : "[T, N]", {&a_.data, &b_.data});
     if (args.expected_rows < 0) {
       bad_value("expected_rows is ", args.expected_rows, ", but must be 0 or more");
     }

@@ -90,12 +90,12 @@ class Moe final : public Operation {
     if (stacked.sizes[1] % 2 != 0) {
       bad_value("gate_up has shape ", stacked.text(), ", but must be [E, 2I, H], with 2I even");
     }
-    require_shape(gate_up.data, {experts, 2 * inner, hidden}, "[E, 2I, H]");
-    require_shape(down.data, {experts, hidden, inner}, "[E, H, I]");
-    require_shape(gate_up_bias, {experts, 2 * inner}, "[E, 2I]");
-    require_shape(down_bias, {experts, hidden}, "[E, H]");
+    require_shape(gate_up.data, {experts, 2 * inner, hidden}, "[E, 2I, H]", {&x_});
+    require_shape(down.data, {experts, hidden, inner}, "[E, H, I]", {&gate_up.data});
+    require_shape(gate_up_bias, {experts, 2 * inner}, "[E, 2I]", {&gate_up.data});
+    require_shape(down_bias, {experts, hidden}, "[E, H]", {&down.data});
     require_slots(larger(hidden, 2 * inner));
-    require_shape(out_, x_.shape, "x's shape");
+    require_shape(out_, x_.shape, "[..., H]", {&x_});
     down.find_block();
     lower_halves(gate_up, gate_up_bias, args.interleaved != 0);
     require_writable(out_, {&x_, &gate_up.data, &gate_up.scale, &down.data, &down.scale, &ids_,
@@ -123,8 +123,8 @@ class Moe final : public Operation {
   // Each slot takes a row of up to `width` elements in the workspace.
   void require_slots(int64_t width) const {
     require_rows(ids_, "[..., top_k]");
-    require_shape(ids_, x_.shape.with_last(ids_.shape.last()), "[..., top_k]");
-    require_shape(weights_, ids_.shape, "expert_ids' shape");
+    require_shape(ids_, x_.shape.with_last(ids_.shape.last()), "[..., top_k]", {&x_});
+    require_shape(weights_, ids_.shape, "[..., top_k]", {&ids_});
     if (width > 0 && ids_.elements > kMostElements / width) {
       bad_value("expert_ids has shape ", ids_.shape.text(), " and each slot needs ", width,
                 " elements of scratch; the limit is 2^48 in all");

@@ -13,7 +13,7 @@ class Quantize final : public Operation {
         out_(read_operand(reader_, {"out", "out.scale"}, args.out, kFp8, DType::f32)),
         power_of_two_(args.power_of_two != 0) {
     require_rows(x_, "[..., K]");
-    require_shape(out_.data, x_.shape, "x's shape");
+    require_shape(out_.data, x_.shape, "[..., K]", {&x_});
     if (!out_.scale.present()) bad_value("out.scale is NULL, but quantize writes the scales there");
     out_.find_block();
     if (out_.scale.elements == 1 && x_.elements > x_.shape.last(1) * x_.shape.last(0)) {
@@ -45,7 +45,7 @@ class Dequantize final : public Operation {
         out_(reader_.required("out", args.out, kPlainFloats)) {
     require_rows(q_.data, "[..., K]");
     q_.find_block();
-    require_shape(out_, q_.data.shape, "q's shape");
+    require_shape(out_, q_.data.shape, "[..., K]", {&q_.data});
     require_writable(out_, {&q_.data, &q_.scale});
   }
 

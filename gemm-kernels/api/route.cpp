@@ -60,9 +60,9 @@ class Route final : public Operation {
 
     const int64_t experts = logits_.shape.last(), top_k = ids_.shape.last();
     require_possible_choice(experts, top_k, shared_.num_groups, shared_.top_groups);
-    require_shape(bias, {experts}, "[E]");
-    require_shape(ids_, logits_.shape.with_last(top_k), "[..., top_k]");
-    require_shape(weights_, ids_.shape, "[..., top_k]");
+    require_shape(bias, {experts}, "[E]", {&logits_});
+    require_shape(ids_, logits_.shape.with_last(top_k), "[..., top_k]", {&logits_});
+    require_shape(weights_, ids_.shape, "[..., top_k]", {&ids_});
     require_writable(ids_, {&logits_, &bias});
     require_writable(weights_, {&logits_, &bias, &ids_});
   }

@@ -200,8 +200,16 @@ void require_rows(const View& view, const char* form) {
   if (view.present() && view.shape.rank == 0) bad_shape(view, form);
 }
 
-void require_shape(const View& view, const Shape& shape, const char* form) {
-  if (view.present() && !(view.shape == shape)) bad_shape(view, text(form, " = ", shape.text()));
+void require_shape(const View& view, const Shape& shape, const char* form,
+                   std::initializer_list<const View*> sources) {
+  if (!view.present() || view.shape == shape) return;
+  std::string wanted = text(form, " = ", shape.text());
+  const char* link = ", since ";
+  for (const View* source : sources) {
+    wanted += text(link, source->name, " has shape ", source->shape.text());
+    link = " and ";
+  }
+  bad_shape(view, wanted);
 }
 
 void require_same_type(const View& view, const View& model) {

@@ -96,7 +96,9 @@ class Reader {
 // These pass an absent view. `form` spells the axes, as in "[N, K]".
 void require_rank(const View& view, int rank, const char* form);
 void require_rows(const View& view, const char* form);  // at least one axis
-void require_shape(const View& view, const Shape& shape, const char* form);
+// The message quotes the `sources` of the wanted shape, since the fault may be theirs.
+void require_shape(const View& view, const Shape& shape, const char* form,
+                   std::initializer_list<const View*> sources);
 void require_same_type(const View& view, const View& model);
 
 Activation read_activation(gk_activation activation);

@@ -97,7 +97,7 @@ typedef struct gk_options {
   void* (*get_workspace)(void* user_data, size_t size);
   void* user_data;
   /* Receives text with a line for each product's plan. The wording is for people and may change.
-   * The text lasts until this thread next asks for it. */
+   * The text lasts until this thread next asks for it or for `candidates`. */
   const char** plan;
   /* For tuning: receives, in the same way, the plans that the call could have had. */
   const char** candidates;

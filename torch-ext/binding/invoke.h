@@ -94,7 +94,7 @@ inline std::string with_type_named(std::string message) {
 [[noreturn]] inline void raise_last_error(gk_status status) {
   if (status == GK_INVALID_TYPE) raise("TypeError", with_type_named(gk_last_error()));
   if (status == GK_INVALID_VALUE) raise("ValueError", gk_last_error());
-  raise(status == GK_UNSUPPORTED ? "NotImplementedError" : "RuntimeError", gk_last_error());
+  raise(status == GK_UNSUPPORTED ? "UnsupportedError" : "RuntimeError", gk_last_error());
 }
 
 template <class Args>

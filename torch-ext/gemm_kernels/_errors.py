@@ -6,10 +6,16 @@ import re
 
 import torch
 
+
+class UnsupportedError(NotImplementedError, ValueError):
+    """Arguments that this GPU or this build cannot serve, though another could."""
+
+
 _CLASSES: dict[str, type[Exception]] = {
     "ValueError": ValueError,
     "TypeError": TypeError,
     "NotImplementedError": NotImplementedError,
+    "UnsupportedError": UnsupportedError,
     "OutOfMemoryError": torch.OutOfMemoryError,
     "RuntimeError": RuntimeError,
 }

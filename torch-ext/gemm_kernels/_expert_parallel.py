@@ -77,7 +77,7 @@ def expert_parallel_moe(
             first = split_weight("gate_up", gate_up, compute_dtype)
             second = split_weight("down", down, compute_dtype)
             run_moe(PLAN_ONLY, x, first, second, expert_ids, expert_weights, *options)
-        except (TypeError, ValueError, NotImplementedError):
+        except (TypeError, ValueError):
             if isinstance(x, Tensor):  # which tells the device to use for telling the others
                 _agree(x.new_zeros(ranks, dtype=torch.int64), None, group)
             raise

@@ -32,7 +32,8 @@ def split(name: str, operand: Any) -> Any:
         return operand, None
     if len(operand) != 2:
         raise TypeError(
-            f"{name} has {len(operand)} items, but must be a tensor or a (data, scale) pair"
+            f"{name} is a {type(operand).__name__} of length {len(operand)}, "
+            "but must be a tensor or a (data, scale) pair"
         )
     return operand
 
