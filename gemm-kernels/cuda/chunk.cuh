@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/convert.cuh"
+#include "cuda/layout.h"
 #include "cuda/tiling.cuh"
 
 namespace gk::cuda {

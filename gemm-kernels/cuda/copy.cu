@@ -1,4 +1,5 @@
 #include "cuda/copy.h"
+#include "cuda/layout.h"
 #include "cuda/runtime.h"
 #include "cuda/tiling.cuh"
 #include "ptx/grid.cuh"

@@ -1,6 +1,7 @@
 #include "cuda/convert.cuh"
 #include "cuda/groups.cuh"
 #include "cuda/groups.h"
+#include "cuda/layout.h"
 #include "cuda/runtime.h"
 #include "cuda/tiling.cuh"
 #include "ptx/grid.cuh"
@@ -64,7 +65,7 @@ void lay_out_groups(const Groups& groups, const Matrix& out, const TileTable& ta
                                             device_facts(call.device).sms)
                          : 0;
   const int64_t vectors = has_aligned_rows(out, 16) ? out.cols * size_of(out.type) / 16 : 0;
-  launch_kernel(write_table_and_zeros, {static_cast<unsigned>(1 + zeroing_blocks), kTableThreads},
+  launch_kernel(write_table_and_zeros, {dim3(1 + zeroing_blocks), kTableThreads, kRoomForSuccessor},
                 GroupParams{groups, out, table, vectors}, call);
 }
 

@@ -54,7 +54,8 @@ GK_DEVICE void write_tile_table(const TileTable& table, int groups, SpanOf span_
       if (span.rows > 0) table.bands[first_tile] = {group, span.first, span.rows, first_tile};
       continue;
     }
-    // One group may hold every tile, so the threads share out entries and search for their groups.
+// One group may hold every tile, so the threads share out entries and search for their groups.
+#pragma unroll 1
     for (int entry = first_entry + threadIdx.x; entry < tiles.total; entry += kTableThreads) {
       int owner = 0;
 #pragma unroll
@@ -65,6 +66,7 @@ GK_DEVICE void write_tile_table(const TileTable& table, int groups, SpanOf span_
                                        first_tiles[owner], entry - first_tiles[owner]);
     }
   }
+#pragma unroll 1
   for (int entry = tiles.total + threadIdx.x; entry < table.capacity; entry += kTableThreads) {
     table.bands[entry] = {0, 0, 0, entry};
   }

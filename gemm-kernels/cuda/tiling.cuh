@@ -11,6 +11,10 @@ namespace gk::cuda {
 // Leaves room below 2^31 for a kernel's extra blocks.
 inline constexpr int64_t kMaxBlocks = 2'000'000'000;
 
+// Dynamic shared memory for a short kernel that needs none: it makes `launch_kernel` set the SM up
+// for a product, which can then start beside it. Streaming kernels need that memory as L1.
+inline constexpr size_t kRoomForSuccessor = 16;
+
 // Divides numbers below 2^31 with one multiplication.
 class Divisor {
  public:
@@ -64,19 +68,5 @@ class Tiling {
   uint32_t blocks_ = 0, tile_rows_ = 0, tile_cols_ = 0;
   Divisor row_tiles_, col_tiles_;
 };
-
-// Whether every row is contiguous and starts at a multiple of `bytes`.
-inline bool has_aligned_rows(const Matrix& matrix, int bytes) {
-  const auto is_aligned = [&](int64_t count, int64_t stride) {
-    return count == 1 || stride * size_of(matrix.type) % bytes == 0;
-  };
-  return matrix.col_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % bytes == 0 &&
-         is_aligned(matrix.rows, matrix.row_stride) &&
-         is_aligned(matrix.batches, matrix.batch_stride);
-}
-
-inline Matrix transposed(const Matrix& m) {
-  return {m.data, m.type, m.batches, m.cols, m.rows, m.batch_stride, m.col_stride, m.row_stride};
-}
 
 }  // namespace gk::cuda

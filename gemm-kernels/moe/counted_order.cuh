@@ -4,6 +4,7 @@
 #include "cuda/groups.cuh"
 #include "moe/slots.cuh"
 #include "moe/steps.h"
+#include "ptx/grid.cuh"
 
 namespace gk::cuda {
 
@@ -31,7 +32,9 @@ struct CountedOrder {
     }
   }
 
+  // Waits for the predecessor itself.
   GK_DEVICE void write_table(const TileTable& table) const {
+    ptx::wait_for_predecessor();
     SpansFromEnds spans;
     write_tile_table(table, slots.experts, [&](int expert) {
       return spans.next(expert < slots.experts ? ends[expert] : 0);

@@ -5,6 +5,7 @@
 #include "cuda/groups.cuh"
 #include "moe/slots.cuh"
 #include "moe/steps.h"
+#include "ptx/grid.cuh"
 
 namespace gk::cuda {
 
@@ -47,12 +48,14 @@ struct DirectOrder {
     }
   }
 
+  // Waits for the predecessor itself.
   GK_DEVICE void write_table(const TileTable& table) const {
     int* counts = shared_memory();
 #pragma unroll 1
     for (int expert = threadIdx.x; expert < slots.experts; expert += kTableThreads)
       counts[expert] = 0;
     __syncthreads();
+    ptx::wait_for_predecessor();
     for_each_slot([&](int, int expert) {
       if (expert != kNoExpert) atomicAdd(counts + expert, 1);
     });
@@ -70,16 +73,21 @@ struct DirectOrder {
     return reinterpret_cast<int*>(dynamic_memory);
   }
 
-  // Runs on to a multiple of kSweep.
+  template <int kCount, class Visit>
+  GK_DEVICE void sweep(int first, Visit visit) const {
+    int experts[kCount];
+    slots.load(first, kTableThreads, experts);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) visit(first + i * kTableThreads, experts[i]);
+  }
+
+  // Runs on past the last slot, to the end of a sweep.
   template <class Visit>
   GK_DEVICE void for_each_slot(Visit visit) const {
+    if (slots.count <= kTableThreads) return sweep<1>(threadIdx.x, visit);
 #pragma unroll 1
-    for (int first = threadIdx.x; first < round_up(slots.count, kSweep); first += kSweep) {
-      int experts[kLoads];
-      slots.load(first, kTableThreads, experts);
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) visit(first + i * kTableThreads, experts[i]);
-    }
+    for (int first = 0; first < slots.count; first += kSweep)
+      sweep<kLoads>(first + threadIdx.x, visit);
   }
 };
 

@@ -20,7 +20,8 @@ constexpr uint32_t kSign = 0x80000000u;
 
 GK_DEVICE uint32_t key_of(float value) {
   const uint32_t bits = __float_as_uint(__fadd_rn(value, 0.0f));  // -0 ties with +0
-  return isnan(value) ? kNanKey : bits & kSign ? ~bits : bits | kSign;
+  const uint32_t key = bits ^ (static_cast<int32_t>(bits) >> 31 | kSign);
+  return isnan(value) ? kNanKey : key;
 }
 
 GK_DEVICE float value_of(uint32_t key) { return __uint_as_float(key & kSign ? key ^ kSign : ~key); }
@@ -53,16 +54,20 @@ struct FetchedRow {
 
   template <class Bits>
   GK_DEVICE void fetch(const Matrix& matrix, int64_t row) {
-    const Bits* first = static_cast<const Bits*>(matrix.data) + matrix.offset(0, row, expert_at(0));
+    const Bits* next = static_cast<const Bits*>(matrix.data) + matrix.offset(0, row, expert_at(0));
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (expert_at(i) < static_cast<int>(matrix.cols)) bits[i] = first[i * 32 * matrix.col_stride];
+    for (int i = 0; i < kPerLane; ++i, next += 32 * matrix.col_stride) {
+      if (expert_at(i) < static_cast<int>(matrix.cols)) bits[i] = *next;
     }
   }
 
-  GK_DEVICE float operator[](int i) const {
-    if (type == DType::f16) return __half2float(__ushort_as_half(bits[i]));
-    return __uint_as_float(bits[i] << (type == DType::bf16 ? 16 : 0));
+  GK_DEVICE void unpack(float (&values)[kPerLane]) const {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i)
+      values[i] = __uint_as_float(bits[i] << (type == DType::bf16 ? 16 : 0));
+    if (type != DType::f16) return;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) values[i] = __half2float(__ushort_as_half(bits[i]));
   }
 
   DType type;
@@ -180,15 +185,18 @@ __global__ void __launch_bounds__(kWarps * 32) route_tokens(const RouteParams p)
   if (token >= problem.logits.rows) return;
 
   const FetchedRow<kPerLane> logits(problem.logits, token), bias(problem.bias, 0);
-  float scores[kPerLane];
+  float scores[kPerLane], biases[kPerLane];
+  logits.unpack(scores);
+  bias.unpack(biases);
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) scores[i] = expert_at(i) < experts ? logits[i] : -INFINITY;
+  for (int i = 0; i < kPerLane; ++i) scores[i] = expert_at(i) < experts ? scores[i] : -INFINITY;
   score(problem.scoring, scores);
   uint32_t keys[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     shared_scores[warp][expert_at(i)] = scores[i];
-    keys[i] = expert_at(i) < experts ? key_of(__fadd_rn(scores[i], bias[i])) : kExcluded;
+    const uint32_t key = key_of(__fadd_rn(scores[i], biases[i]));
+    keys[i] = expert_at(i) < experts ? key : kExcluded;
   }
   if (problem.top_groups < problem.num_groups) keep_best_groups(p, keys);
 

@@ -56,10 +56,7 @@ __global__ void __launch_bounds__(kTableThreads)
   __shared__ int positions[kMaxMoeTopK];
   ptx::admit_successor();
   const ScatterJob& job = p.job;
-  if (blockIdx.x < job.table_count) {
-    ptx::wait_for_predecessor();
-    return p.order.write_table(job.tables[blockIdx.x]);
-  }
+  if (blockIdx.x < job.table_count) return p.order.write_table(job.tables[blockIdx.x]);
   const Place at = job.tiling.place(blockIdx.x - job.table_count, 0, threadIdx.x * kChunk);
   const Matrix& rows = job.target.out.values;
   const int top_k = p.order.slots.top_k, first_slot = at.row * top_k;

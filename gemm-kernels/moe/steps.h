@@ -12,6 +12,7 @@ namespace gk::cuda {
 
 // Shared memory holds a counter for each expert and a position for each of a token's slots.
 inline constexpr int kMaxMoeExperts = 8192, kMaxMoeTopK = 1024;
+inline constexpr int kMaxMoeSlots = 2'000'000'000;  // positions have 32 bits
 inline constexpr int kMaxMoeTables = 3;
 
 // The position of a slot that names no expert.

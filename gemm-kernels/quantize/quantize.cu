@@ -45,13 +45,17 @@ void seed(const Matrix& x, const QuantizeTarget& target, const Call& call) {
                 call);
 }
 
-// Calls `use` with the chunks per thread: one, as long as the GPU runs all such threads at once.
+// Calls `use` with the chunks per thread: one, as long as all the threads that need to can run at
+// once.
 template <class Source, class Use>
-void with_chunks(const Source& source, Use use) {
+void with_chunks(const Source& source, bool block_per_row, Use use) {
   constexpr int64_t kSmall = 1 << 20;
   const Matrix& x = source.matrix;
   if constexpr (Source::kWhole) {
-    if (x.batches * x.rows * x.cols > kSmall) return use(std::integral_constant<int, 4>{});
+    if (x.batches * x.rows * x.cols > kSmall ||
+        (block_per_row && x.cols > kMaxRowThreads * kChunk)) {
+      return use(std::integral_constant<int, 4>{});
+    }
   }
   use(std::integral_constant<int, 1>{});
 }
@@ -59,7 +63,7 @@ void with_chunks(const Source& source, Use use) {
 template <class Source>
 void rescale_source(const Source& source, Rescale how, const Scales& scales, const Matrix& out,
                     const Call& call) {
-  with_chunks(source, [&](auto chunks) {
+  with_chunks(source, false, [&](auto chunks) {
     rescale<decltype(chunks)::value>(source, how, scales, out, call);
   });
 }
@@ -89,7 +93,7 @@ void quantize_source(const Source& source, QuantizeTarget target, const Call& ca
   target.out.scales = with_short_axes_as_blocks(target.out);
   const int row_shift = target.out.scales.row_shift, col_shift = target.out.scales.col_shift;
   if (row_shift == 0 && col_shift > 0) {
-    with_chunks(source,
+    with_chunks(source, col_shift == kWholeAxis,
                 [&](auto chunks) { quantize_rows<decltype(chunks)::value>(source, target, call); });
   } else if (col_shift > 0 && larger(row_shift, col_shift) <= kTileShift) {
     launch_on_tiles(quantize_tiles<Source>, source, target, call);

@@ -64,7 +64,8 @@ template <int kChunks, class Source>
 void rescale(const Source& source, Rescale how, const Scales& scales, const Matrix& out,
              const Call& call) {
   const Tiling tiling(out, kRescaleWarps * kChunks, 32 * kChunk);
-  launch_kernel(rescale_rows<Source, kChunks>, {tiling.blocks(), kRescaleWarps * 32},
+  const size_t shared_bytes = kChunks == 1 && Source::kWhole ? kRoomForSuccessor : 0;
+  launch_kernel(rescale_rows<Source, kChunks>, {tiling.blocks(), kRescaleWarps * 32, shared_bytes},
                 RescaleParams<Source>{source, scales, out, tiling, how}, call);
 }
 

@@ -72,15 +72,17 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 template <int kChunks, class Source>
 void quantize_rows(const Source& source, const QuantizeTarget& target, const Call& call) {
   const Matrix& out = target.out.values;
+  const size_t shared_bytes = kChunks == 1 && Source::kWhole ? kRoomForSuccessor : 0;
   if (target.out.scales.col_shift == kWholeAxis) {
     const int64_t warps = ceil_div<int64_t>(out.cols, 32 * kChunk * kChunks);
     const unsigned threads = smaller<int64_t>(warps * 32, kMaxRowThreads);
     const Tiling tiling(out.batches, out.rows, 1, 1, 1);
-    launch_kernel(quantize_whole_rows<Source, kChunks>, {tiling.blocks(), threads},
+    launch_kernel(quantize_whole_rows<Source, kChunks>, {tiling.blocks(), threads, shared_bytes},
                   QuantizeParams<Source>{source, target, tiling}, call);
   } else {
     const Tiling tiling(out, kRowBlockWarps * kChunks, 32 * kChunk);
-    launch_kernel(quantize_row_blocks<Source, kChunks>, {tiling.blocks(), kRowBlockWarps * 32},
+    launch_kernel(quantize_row_blocks<Source, kChunks>,
+                  {tiling.blocks(), kRowBlockWarps * 32, shared_bytes},
                   QuantizeParams<Source>{source, target, tiling}, call);
   }
 }

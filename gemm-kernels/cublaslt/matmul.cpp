@@ -10,7 +10,7 @@
 #include "cublaslt/library.h"
 #include "cublaslt/matmul.h"
 #include "cuda/backend.h"
-#include "cuda/tiling.cuh"
+#include "cuda/layout.h"
 
 namespace gk::cublaslt {
 namespace {

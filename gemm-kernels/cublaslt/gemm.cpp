@@ -6,7 +6,7 @@
 #include "cublaslt/matmul.h"
 #include "cuda/copy.h"
 #include "cuda/epilogue.h"
-#include "cuda/tiling.cuh"
+#include "cuda/layout.h"
 
 namespace gk::cublaslt {
 namespace {

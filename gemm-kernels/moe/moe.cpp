@@ -14,7 +14,6 @@
 #include "cuda/backend.h"
 #include "cuda/copy.h"
 #include "cuda/product.h"
-#include "cuda/tiling.cuh"
 #include "moe/steps.h"
 
 namespace gk::cuda {
@@ -40,7 +39,7 @@ void require_supported(const MoeProblem& problem) {
   }
   require_at_most(problem.down.values.batches, kMaxMoeExperts, "experts");
   require_at_most(problem.ids.cols, kMaxMoeTopK, "expert_ids per token");
-  require_at_most(problem.ids.rows * problem.ids.cols, kMaxBlocks, "expert_ids");
+  require_at_most(problem.ids.rows * problem.ids.cols, kMaxMoeSlots, "expert_ids");
 }
 
 // `rows` as the input of a product with `weights`: in their type, and in their blocks along K.
