@@ -12,7 +12,6 @@ from .toolchain import run
 PLATFORM = "linux-64" if platform.machine() == "x86_64" else f"linux-{platform.machine()}"
 # Binaries from this compiler need no newer glibc or libstdc++ than manylinux_2_28 allows.
 MANYLINUX = [f"gxx_impl_{PLATFORM}=13", f"sysroot_{PLATFORM}=2.28"]
-CUDA_12 = ["cuda-nvcc-impl=12.6", "cuda-cudart-dev=12.6", "cuda-cudart-static=12.6"]
 NIX_LINTERS = ["actionlint", "deadnix", "statix"]
 
 

@@ -1,6 +1,7 @@
 """The CPU wheel, from the objects that are here already. release/ tests the one with CUDA."""
 
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ def build_wheel(folder, backend, fails=False):
 def test_the_wheel_works_in_a_clean_environment(tmp_path):
     build_wheel(tmp_path, "cpu")
     [wheel] = tmp_path.glob("gemm_kernels-*-cp39-abi3-linux_*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert all(name.startswith("gemm_kernels") for name in archive.namelist())
     python = clean_environment(tmp_path / "venv")
     pip_install(python, "--no-index", wheel)
     assert "No module named 'kernels'" in run(python, "-c", "import kernels", fails=True)
