@@ -194,11 +194,11 @@ GK_DEVICE void store_out_scale(const EpilogueParams& params, int group, int row,
 template <int kBatch>
 GK_DEVICE void finish_gated_rows(const EpilogueParams& params, const StagedRows& rows, int lane) {
   const int out_col = rows.first_col + 4 * lane;
-  ColumnTerms terms[2][4];
+  ColumnTerms terms[8];
   if (params.has_column_terms) {
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      terms[i / 4][i % 4] = column_terms(params, i / 4, rows.group, out_col + i % 4);
+      terms[i] = column_terms(params, i / 4, rows.group, out_col + i % 4);
   }
 #pragma unroll 1
   for (int first = 0; first < rows.count; first += kBatch) {
@@ -213,7 +213,7 @@ GK_DEVICE void finish_gated_rows(const EpilogueParams& params, const StagedRows&
       for (int i = 0; i < 4 * kBatch; ++i) {
         float& value = values[i / 4][i % 4];
         value =
-            gated(gating, terms[0][i % 4].apply(value), terms[1][i % 4].apply(up[i / 4][i % 4]));
+            gated(gating, terms[i % 4].apply(value), terms[4 + i % 4].apply(up[i / 4][i % 4]));
       }
     });
 #pragma unroll
