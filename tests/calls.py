@@ -74,6 +74,7 @@ CALLS = {
     "gemm, few rows": lambda gk, data: _gemm(gk, data, 4),
     "gemm, many rows": lambda gk, data: _gemm(gk, data, 200),
     "gemm in bf16": lambda gk, data: _gemm(gk, data, 40, BF16),
+    "gemm on cuBLASLt": lambda gk, data: Call(gk.gemm, (data.normal((40, K)), data.normal((N, K)))),
     "linear, few rows": lambda gk, data: _linear(gk, data, 4),
     "linear, many rows": lambda gk, data: _linear(gk, data, 200),
     "grouped_gemm": lambda gk, data: _grouped(gk, data, 200),

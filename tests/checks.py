@@ -61,7 +61,9 @@ def _assert_none(wrong, result, expected):
 
 def assert_untouched(tensor):
     """It still holds what `Data.nans` put there."""
-    assert (tensor.cpu().contiguous().view(torch.uint8) == GAP).all(), "memory was written"
+    assert (
+        tensor.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8) == GAP
+    ).all(), "memory was written"
 
 
 def assert_gaps_untouched(view):
@@ -69,9 +71,7 @@ def assert_gaps_untouched(view):
     memory = memory.to("cpu", copy=True)
     if view.numel():
         elements = bits(memory.view(view.dtype))
-        elements.as_strided(view.shape, view.stride(), view.storage_offset()).bitwise_or_(
-            torch.zeros((), dtype=elements.dtype).bitwise_not()
-        )
+        elements.as_strided(view.shape, view.stride(), view.storage_offset()).fill_(-1)
     assert_untouched(memory)
 
 

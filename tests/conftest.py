@@ -1,5 +1,6 @@
 """Fixtures and markers. A test that takes `data` or `device` runs on each back end."""
 
+import ctypes
 import fcntl
 import os
 import zlib
@@ -19,7 +20,11 @@ MARKERS = {
 }
 
 
+M_PERTURB = -6
+
+
 def pytest_configure(config):
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool takes longer to start
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if "PYTEST_XDIST_WORKER" in os.environ:
@@ -50,13 +55,19 @@ def gk():
     return load_package()
 
 
+def fill_new_tensors_with_nan(fill):
+    torch.use_deterministic_algorithms(fill, warn_only=True)
+    # That misses the CPU tensors that an extension makes. glibc fills with the inverted low byte.
+    ctypes.CDLL(None).mallopt(M_PERTURB, 0x100 if fill else 0)
+
+
 @pytest.fixture
 def device(request):
-    """Meanwhile torch fills every new tensor with NaN: results and scratch memory alike."""
+    """Meanwhile NaN fills every new tensor: results and scratch memory alike."""
     markers = {marker.name for marker in request.node.iter_markers()}
-    torch.use_deterministic_algorithms(not markers & {"raw_memory", "compile"}, warn_only=True)
+    fill_new_tensors_with_nan(not markers & {"raw_memory", "compile"})
     yield request.param
-    torch.use_deterministic_algorithms(False)
+    fill_new_tensors_with_nan(False)
     if request.param == "cuda":
         torch.cuda.synchronize()  # so that a fault is charged to the test that caused it
 

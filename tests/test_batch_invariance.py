@@ -57,13 +57,9 @@ def test_plain_gemm(gk, data, sizes, dtype):
     assert_close(whole, expect(reference.gemm, a, b, c=c, beta=0.3))
 
 
-def test_fp32_is_invariant_on_the_cpu_and_refused_on_cuda(gk, data):
-    a, b = data.normal((ROWS, 200), F32), data.normal((40, 200), F32)
-    if data.device == "cpu":
-        assert_invariant(lambda rows: gk.gemm(a[rows], b, batch_invariant=True))
-    else:
-        with pytest.raises((ValueError, TypeError), match="batch_invariant"):
-            gk.gemm(a, b, batch_invariant=True)
+def test_fp32_on_the_cpu(gk):
+    a, b = torch.randn(ROWS, 200), torch.randn(40, 200)
+    assert_invariant(lambda rows: gk.gemm(a[rows], b, batch_invariant=True))
 
 
 @pytest.mark.parametrize("block", [(128, 128), (1, None), (None, None)], ids=str)

@@ -6,7 +6,7 @@ import torch
 from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.checks import dense_check
-from benchmarks.peers import GROUP_LAYOUTS, DeepGemmProduct, Padding
+from benchmarks.peers import DeepGemmProduct, Padding
 from benchmarks.results import OURS, Results, Row, SuiteResult
 from benchmarks.suites import SUITES
 from benchmarks.timing import Contender, Outcome, race
@@ -40,9 +40,7 @@ def test_speed_is_against_the_fastest_peer_at_its_best_setting():
     assert "no compiler" in report.failures(suite)[0]
 
 
-@pytest.mark.parametrize(
-    ("layout", "starts"), zip(GROUP_LAYOUTS, [(0, 256), (0, 512)], strict=True)
-)
+@pytest.mark.parametrize(("layout", "starts"), [("contiguous", (0, 256)), ("masked", (0, 512))])
 def test_padded_groups_start_where_deep_gemm_wants_them(layout, starts):
     counts = [130, 0, 7]
     padding = Padding(DeepGemmProduct.grouped(layout, 128, 128, counts), counts)

@@ -5,8 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def test_the_demo():
+    pytest.importorskip("kernels")
     script = Path(__file__).parent.parent / "examples" / "demo.py"
     output = subprocess.check_output([sys.executable, script], text=True)
     errors = [float(figure) for figure in re.findall(r"error.*?(\d\.\d+e-\d+)", output)]

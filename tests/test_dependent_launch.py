@@ -35,6 +35,7 @@ def run_back_to_back(steps):
     with torch.cuda.graph(graph):
         results = steps()
     graph.replay()
+    torch.cuda.synchronize()
     return results
 
 

@@ -50,7 +50,7 @@ BAD_ARGUMENTS = [
     ("dequantize", "q", "weights", TypeError, "str"),
     ("dequantize", "dtype", torch.int32, TypeError, "int32"),
     ("gemm", "a", None, TypeError, "None"),
-    ("gemm", "a", (zeros(6, 256, dtype=E4M3),), TypeError, "tuple"),
+    ("gemm", "a", (zeros(6, 256, dtype=E4M3),), TypeError, "1 item"),
     ("gemm", "a", (zeros(6, 256, dtype=E4M3), 0.5), TypeError, "float"),
     ("gemm", "a", fp8(6, 256, scales=(6, 3)), ValueError, "3"),
     ("gemm", "a", fp8(6, 256, scales=(5, 2)), ValueError, "5"),
@@ -104,7 +104,8 @@ BAD_ARGUMENTS = [
     ("route", "num_groups", 2**32 + 2, ValueError, "4294967298"),
     ("route", "top_groups", 2, ValueError, "2"),
     ("route", "top_groups", 0, ValueError, "0"),
-    ("moe", "x", zeros(6, 384, dtype=BF16), ValueError, "384"),
+    ("moe", "x", zeros(6, 256, dtype=E4M3), TypeError, "e4m3"),
+    ("moe", "gate_up", fp8(3, 256, 384, scales=(3, 2, 3)), ValueError, "384"),
     ("moe", "gate_up", fp8(3, 255, 256, scales=(3, 2, 2)), ValueError, "255"),
     ("moe", "gate_up", fp8(3, 256, 256, scales=(3, 3, 1, 2)), ValueError, "3, 3, 1, 2"),
     ("moe", "down", fp8(3, 256, 64, scales=(3, 2, 1)), ValueError, "64"),
@@ -194,6 +195,17 @@ def test_tensors_on_two_devices(gk, data, function, name):
     arguments = valid_arguments(data, function)
     arguments[name] = torch.utils._pytree.tree_map(torch.Tensor.cpu, arguments[name])
     assert_refused(getattr(gk, function), arguments, name, ValueError, "(?i)cpu")
+
+
+@pytest.mark.gpu
+def test_fp32_is_refused_where_cuda_has_no_kernel_for_it(gk, data):
+    a, b = data.normal((6, 64), F32), data.normal((2, 40, 64), F32)
+    with pytest.raises(NotImplementedError, match=r"batch_invariant.*float32"):
+        gk.gemm(a, b[0], batch_invariant=True)
+    with pytest.raises(NotImplementedError, match="float32"):
+        gk.grouped_gemm(a, b, data.indices([2, 6]))
+    with pytest.raises(NotImplementedError, match="float32"):
+        gk.moe(*data.layer(6, 64, 32, experts=2, top_k=1, dtype=F32))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from .checks import (
     expect,
     values_of,
 )
-from .data import ALL_BLOCKS, BF16, F16, F32, FLOATS, LAYOUTS, ragged_size, random_operand
+from .data import ALL_BLOCKS, BF16, F16, F32, FLOATS, LAYOUTS, Data, ragged_size, random_operand
 from .reference import E4M3, E5M2
 
 both_types = pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
@@ -78,6 +78,11 @@ def test_plain_floats_keep_their_type(gk, data, dtype):
     result = gk.grouped_gemm(a, b, data.indices([7, 150, 200]))
     assert result.dtype == dtype
     assert_close(result, expect(reference.grouped_gemm, a, b, [7, 150, 200]))
+
+
+def test_fp32_on_the_cpu(gk):
+    data = Data("cpu")
+    check_offsets(gk, data, *operands(data, [40], 3, F32), [7, 7, 30], F32)
 
 
 @both_types
@@ -160,7 +165,7 @@ def test_any_groups_layout_scale_and_type(gk, data, seed):
         for _ in range(rng.randint(1, 6))
     ]
     n, k, spare = ragged_size(rng, 300), ragged_size(rng, 500), rng.choice([1, 1, 70])
-    types = rng.choice([(E4M3, E4M3)] * 4 + [(E5M2, E4M3), (BF16, BF16), (F16, F16), (F32, F32)])
+    types = rng.choice([(E4M3, E4M3)] * 4 + [(E5M2, E4M3), (BF16, BF16), (F16, F16)])
     b = random_operand(data, rng, (len(counts), n, k), types[1])
     options = {"out_dtype": rng.choice([*FLOATS, BF16, E4M3]), "layout": rng.choice(LAYOUTS)}
     if seed % 3:

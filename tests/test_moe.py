@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from . import reference
 from .checks import MOE_TOLERANCE, assert_close, assert_same_bits, check_moe, expect, values_of
-from .data import BF16, F16, F32, FLOATS, LAYOUTS, ragged_size
+from .data import BF16, F16, F32, FLOATS, LAYOUTS, Data, ragged_size
 from .reference import E4M3, E5M2
 
 both_types = pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
@@ -56,11 +56,15 @@ def biases(data, experts, hidden, inner, dtype=BF16):
     }
 
 
-@pytest.mark.parametrize("dtype", [E4M3, E5M2, BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, BF16, F16], ids=str)
 def test_normal_values(gk, data, dtype):
     x = data.normal((150, 384), BF16 if dtype.itemsize == 1 else dtype)
     experts = data.weight((6, 512, 384), dtype=dtype), data.weight((6, 384, 256), dtype=dtype)
     check_moe(gk, x, *experts, *data.routing(150, 6, 3))
+
+
+def test_fp32_experts_on_the_cpu(gk):
+    check_moe(gk, *Data("cpu").layer(9, 256, 96, experts=4, top_k=2, dtype=F32))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 8, 9, 16, 17, 33, 64, 129, 513, 1100])

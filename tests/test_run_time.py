@@ -1,5 +1,6 @@
 """Repeatability, threads, streams, graphs and settings, for every kind of call."""
 
+import re
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +51,18 @@ def test_inference_mode(gk, data, name):
     with torch.inference_mode():
         result = call()
     assert_same_bits(result, call())
+
+
+@every_call
+def test_a_gradient_is_refused_rather_than_lost(gk, data, name):
+    call = CALLS[name](gk, data)
+    expected = call()
+    needy = next(tensor for tensor in call.tensors if tensor.element_size() > 1)
+    needy.requires_grad_()
+    result = tensors_in(call())
+    assert_same_bits([tensor.detach() for tensor in result], expected)
+    with pytest.raises(RuntimeError, match=r"backward|gradient"):
+        result[-1].sum().backward()
 
 
 @pytest.mark.gpu
@@ -146,6 +159,7 @@ def test_a_cap_on_sms_changes_the_plan_until_it_is_lifted(gk, data):
         capped = gk.plan(a, b)
         with gk.configure(dependent_launch=True):
             assert gk.plan(a, b) == capped
+    assert 0 < int(re.search(r"blocks=(\d+)", capped)[1]) <= 8
     assert capped != free and gk.plan(a, b) == free
 
     with gk.configure():
