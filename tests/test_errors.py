@@ -50,7 +50,7 @@ BAD_ARGUMENTS = [
     ("dequantize", "q", "weights", TypeError, "str"),
     ("dequantize", "dtype", torch.int32, TypeError, "int32"),
     ("gemm", "a", None, TypeError, "None"),
-    ("gemm", "a", (zeros(6, 256, dtype=E4M3),), TypeError, "1 item"),
+    ("gemm", "a", (zeros(6, 256, dtype=E4M3),), TypeError, "tuple"),
     ("gemm", "a", (zeros(6, 256, dtype=E4M3), 0.5), TypeError, "float"),
     ("gemm", "a", fp8(6, 256, scales=(6, 3)), ValueError, "3"),
     ("gemm", "a", fp8(6, 256, scales=(5, 2)), ValueError, "5"),
