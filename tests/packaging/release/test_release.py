@@ -10,6 +10,7 @@ import pytest
 from tools import conda
 from tools.files import digests, read_folder
 from tools.manifest import ROOT, read_toml
+from tools.toolchain import find_cuda
 
 from ..support import (
     BACKEND,
@@ -76,6 +77,25 @@ def test_the_wheel_works_in_a_clean_environment(wheel, tmp_path):
     python = clean_environment(tmp_path / "venv")
     pip_install(python, "--no-index", wheel)
     check_installation(python, tmp_path, BACKEND)
+
+
+@pytest.mark.parametrize("torch_is_newer_by", [0, 1])
+def test_the_wheel_takes_its_cuda_extension_only_beside_a_matching_torch(
+    unpacked, torch_is_newer_by
+):
+    need_programs("nvcc")
+    major = find_cuda().version[0]
+    script = f"""{MAIN_JOB}
+import ctypes
+# What a torch with CUDA would have done.
+ctypes.CDLL({str(find_cuda().library(f"libcudart.so.{major}"))!r})
+torch.version.cuda = "{major + torch_is_newer_by}.0"
+import gemm_kernels
+main_job(gemm_kernels, "cpu")
+print(gemm_kernels._ops.ops)
+"""
+    backend = "cpu" if torch_is_newer_by else "cuda"
+    assert f"_gemm_kernels_{backend}_" in run(sys.executable, "-c", script, cwd=unpacked.parent)
 
 
 def test_pip_builds_the_same_bytes_from_the_listed_files_in_another_folder(unpacked, tmp_path):
