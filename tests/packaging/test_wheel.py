@@ -14,7 +14,7 @@ from .wheels import check_installation
 
 
 def build_wheel(folder, backend, fails=False):
-    need_modules("build", "hatchling", "pip")
+    need_modules("build", "hatchling")
     need((ROOT / ".cache" / "objects").is_dir(), "the objects of `make build`")
     options = ["--wheel", "--no-isolation", "--skip-dependency-check", "--outdir", folder]
     env = {"GEMM_KERNELS_BACKEND": backend}
