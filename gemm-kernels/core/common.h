@@ -14,11 +14,9 @@ namespace gk {
 
 enum class DType : int32_t { none, f32, f16, bf16, e4m3, e5m2, e8m0, i32, i64 };
 
-GK_HOST_DEVICE constexpr int size_of(DType type) {
-  if (type == DType::i64) return 8;
-  if (type == DType::f32 || type == DType::i32) return 4;
-  return type == DType::f16 || type == DType::bf16 ? 2 : 1;
-}
+// A digit for each type, the last type first: in device code a table beats a chain of branches.
+GK_HOST_DEVICE constexpr int size_of(DType type) { return 0x841112241 >> 4 * int(type) & 15; }
+static_assert(size_of(DType::f32) == 4 && size_of(DType::bf16) == 2 && size_of(DType::i64) == 8);
 
 GK_HOST_DEVICE constexpr bool is_fp8(DType type) {
   return type == DType::e4m3 || type == DType::e5m2;

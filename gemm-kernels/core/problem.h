@@ -81,6 +81,10 @@ struct Groups {
     none,     // one batch everywhere
     offsets,  // a is [1, T, K]; group g ends at clamp(max(indices[0..g]), 0, T)
     masked,   // a and out have a batch per group, with clamp(indices[g], 0, rows) rows in use
+    // a and b have one batch, and out has one per group. Group g sums over the 128-element blocks
+    // of K from indices[g - 1] (0 for the first) to indices[g], both clamped to the blocks that
+    // exist. Where that is no block, the sum is zero.
+    along_k,
   };
   Kind kind = Kind::none;
   Matrix indices;             // [1, 1, G], i32 or i64

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/divisor.h"
 #include "core/error.h"
 #include "core/problem.h"
 
@@ -14,22 +15,6 @@ inline constexpr int64_t kMaxBlocks = 2'000'000'000;
 // Dynamic shared memory for a short kernel that needs none: it makes `launch_kernel` set the SM up
 // for a product, which can then start beside it. Streaming kernels need that memory as L1.
 inline constexpr size_t kRoomForSuccessor = 16;
-
-// Divides numbers below 2^31 with one multiplication.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(uint32_t value) : value_(value) {
-    while (uint64_t{1} << shift_ < value) ++shift_;
-    multiplier_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
-  }
-
-  GK_DEVICE uint32_t quotient(uint32_t n) const { return (__umulhi(n, multiplier_) + n) >> shift_; }
-  GK_DEVICE uint32_t remainder(uint32_t n) const { return n - quotient(n) * value_; }
-
- private:
-  uint32_t value_ = 1, multiplier_ = 1, shift_ = 0;
-};
 
 struct Place {
   int64_t batch, row, col;

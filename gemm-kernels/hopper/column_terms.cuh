@@ -1,4 +1,4 @@
-// What the epilogue applies to a whole column of the output.
+// What the epilogues share: the terms of a column, gating, and addresses in the output.
 #pragma once
 
 #include "cuda/convert.cuh"
@@ -46,6 +46,28 @@ GK_DEVICE void prefetch_column_terms(const EpilogueParams& params, int group, in
 
 GK_DEVICE char* element_of(const Matrix& matrix, int group, int row, int col) {
   return static_cast<char*>(matrix.data) + matrix.offset(group, row, col) * size_of(matrix.type);
+}
+
+GK_DEVICE bool is_plain_silu(const Gate& gating) {
+  return gating.activation == Activation::silu && gating.gate_cap == 0.0f && gating.up_cap == 0.0f;
+}
+
+// Runs `body` with a copy of `gating` whose commonest case is known when it is compiled.
+template <class Body>
+GK_DEVICE void with_gating(const Gate& gating, Body&& body) {
+  if (is_plain_silu(gating)) {
+    Gate known = gating;
+    known.activation = Activation::silu;
+    known.gate_cap = known.up_cap = 0.0f;
+    body(known);
+  } else {
+    body(gating);
+  }
+}
+
+GK_DEVICE void store_out_scale(const EpilogueParams& params, int group, int row, int col,
+                               float scale) {
+  static_cast<float*>(params.out_scales.data)[params.out_scales.offset(group, row, col)] = scale;
 }
 
 }  // namespace gk::hopper

@@ -1,99 +1,13 @@
-// Takes a tile's sums from registers to the output, by one of three ways: straight from the
-// fragments, through rows in this block's shared memory, or through the cluster's when K is split.
+// Takes a tile's sums from registers to the output. Plain 16-bit results are converted where they
+// are; all others go through shared memory as rows.
 #pragma once
 
 #include "hopper/fragment_epilogue.cuh"
-#include "hopper/ring.cuh"
+#include "hopper/gated_epilogue.cuh"
+#include "hopper/split_k.cuh"
+#include "hopper/swapped_epilogue.cuh"
 
 namespace gk::hopper {
-
-template <class T>
-GK_DEVICE void sync_math_warps() {
-  ptx::sync_named<32 * T::kWarps>(1);
-}
-
-// Calls `visit(token, byte, part, i)` for each token that the thread holds sums of: `byte` is where
-// sum i of `part` belongs in that token's row. Swapped, the token's other sum is i + 2, 32 bytes
-// on.
-template <class T, class Visit>
-GK_DEVICE void for_each_swapped_token(Seat seat, Visit&& visit) {
-#pragma unroll
-  for (int j = 0; j < T::kWidth / 4; ++j) {
-    visit(8 * (j / 2) + 2 * (seat.lane % 4) + j % 2, 4 * (16 * seat.warp + seat.lane / 4),
-          4 * (j / 2) + j % 2);
-  }
-}
-
-// Each rank of the cluster owns some of the tile's rows, and gets every rank's share of them.
-template <class T>
-GK_DEVICE StagedRows exchange_sums(const Params& params, const Sums<T>& sums, const Ring<T>& ring,
-                                   const Tile& tile, Seat seat) {
-  const int rank = ptx::cluster_rank(), owned = params.epilogue.owned_rows;
-  const uint32_t buffer = ring.base + params.shared.staging;
-  const int share_bytes = owned * T::kSumRowBytes;
-  const int count = larger(smaller(tile.rows - rank * owned, owned), 0);
-  if (seat.warp == 0 && seat.lane == 0) {
-    ptx::arrive_expecting(ring.sums_arrived(), params.schedule.splits * count * T::kWeights * 4);
-  }
-  if (params.shared.staging_overlays_stages()) ptx::sync_cluster();
-
-  const auto send_row = [&](int token, int byte, auto send) {
-    if (token >= tile.rows) return;
-    const int owner = token * params.epilogue.owner_factor >> 16;
-    const uint32_t local =
-        buffer + rank * share_bytes + (token - owner * owned) * T::kSumRowBytes + byte;
-    send(ptx::address_in(owner, local), ptx::address_in(owner, ring.sums_arrived()));
-  };
-  if constexpr (T::kSwapped) {
-    for_each_swapped_token<T>(seat, [&](int token, int byte, int i) {
-      send_row(token, byte, [&](uint32_t row, uint32_t barrier) {
-#pragma unroll
-        for (int part = 0; part < T::kParts; ++part) {
-          ptx::send(row + 256 * T::kWarpgroups * part, barrier, sums[part][i]);
-          ptx::send(row + 256 * T::kWarpgroups * part + 32, barrier, sums[part][i + 2]);
-        }
-      });
-    });
-  } else {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      send_row(16 * seat.warp + seat.lane / 4 + 8 * half, 8 * (seat.lane % 4),
-               [&](uint32_t row, uint32_t barrier) {
-#pragma unroll
-                 for (int j = 0; j < T::kWidth / 8; ++j) {
-                   ptx::send(row + 32 * j, barrier, sums[0][4 * j + 2 * half],
-                             sums[0][4 * j + 2 * half + 1]);
-                 }
-               });
-    }
-  }
-  ptx::wait(ring.sums_arrived(), 0);
-  __syncwarp();
-  return rows_of_warp<T::kWarps>(
-      {buffer, T::kSumRowBytes, count, tile.group, tile.row + rank * owned, tile.col,
-       params.schedule.splits, share_bytes},
-      seat.warp);
-}
-
-template <class T>
-GK_DEVICE StagedRows transpose_sums(const Params& params, const Sums<T>& sums, const Ring<T>& ring,
-                                    const Tile& tile, Seat seat) {
-  const uint32_t buffer = ring.base + params.shared.staging;
-  if (params.epilogue.bulk_rows) ptx::wait_for_store_reads();
-  sync_math_warps<T>();
-  for_each_swapped_token<T>(seat, [&](int token, int byte, int i) {
-    if (token >= tile.rows) return;
-    const uint32_t row = buffer + token * T::kSumRowBytes + byte;
-#pragma unroll
-    for (int part = 0; part < T::kParts; ++part) {
-      ptx::shared_at<float>(row + 256 * T::kWarpgroups * part) = sums[part][i];
-      ptx::shared_at<float>(row + 256 * T::kWarpgroups * part + 32) = sums[part][i + 2];
-    }
-  });
-  sync_math_warps<T>();
-  return rows_of_warp<T::kWarps>(
-      {buffer, T::kSumRowBytes, larger(tile.rows, 0), tile.group, tile.row, tile.col}, seat.warp);
-}
 
 // Pass p stages the upper or lower 8 rows of part p / 2.
 template <class T>
@@ -117,31 +31,96 @@ GK_DEVICE StagedRows stage_sums(const Sums<T>& sums, Slots<T>& slots, const Tile
           tile.group, tile.row + before, tile.col + pass / 2 * T::kWidth};
 }
 
+// Each pass stages up to 16 tokens of one part, by the warp's 16 weights.
 template <class T>
-GK_DEVICE void finish_tile(const Params& params, Sums<T>& sums, const Ring<T>& ring,
-                           Slots<T>& slots, const Tile& tile, Seat seat) {
-  const bool split = T::kCanSplit && params.schedule.splits > 1;
+GK_DEVICE StagedRows stage_swapped_sums(const Sums<T>& sums, Slots<T>& slots, const Tile& tile,
+                                        Seat seat, int pass) {
+  constexpr int kRowBytes = T::kSlotBytes / 16, kPasses = ceil_div(T::kWidth, 16);
+  const uint32_t slot = slots.acquire();
+  const uint32_t address = slot + seat.lane % 4 * 2 * kRowBytes + seat.lane / 4 * 4;
+#pragma unroll
+  for (int p = 0; p < T::kParts * kPasses; ++p) {
+    if (p != pass) continue;
+#pragma unroll
+    for (int i = 0; i < smaller(8, T::kSums); ++i) {
+      ptx::shared_at<float>(address + (i / 4 * 8 + i % 2) * kRowBytes + i / 2 % 2 * 32) =
+          sums[p / kPasses][p % kPasses * 8 + i];
+    }
+  }
+  __syncwarp();
+  const int before = pass % kPasses * 16;
+  return {slot,
+          kRowBytes,
+          smaller(tile.rows - before, 16),
+          tile.group,
+          tile.row + before,
+          tile.col + pass / kPasses * 64 * T::kWarpgroups + 16 * seat.warp};
+}
+
+template <class T>
+GK_DEVICE void finish_as_rows(const Params& params, const Sums<T>& sums, Slots<T>& slots,
+                              const Tile& tile, Seat seat) {
   if constexpr (T::kSwapped) {
-    constexpr int kBatch = T::kTokens <= 16 ? 1 : 2;
-    const StagedRows rows = split ? exchange_sums<T>(params, sums, ring, tile, seat)
-                                  : transpose_sums<T>(params, sums, ring, tile, seat);
-    if constexpr (T::kGated) {
-      finish_gated_rows<kBatch>(params.epilogue, rows, seat.lane);
-    } else {
-      finish_rows<T::kColumns, kBatch>(params.epilogue, rows, seat.lane);
+#pragma unroll 1
+    for (int pass = 0; pass < T::kParts * ceil_div(T::kWidth, 16); ++pass) {
+      finish_rows<16, 1>(params.epilogue, stage_swapped_sums<T>(sums, slots, tile, seat, pass),
+                         seat.lane);
     }
   } else {
-    if (!split && params.shared.staging_overlays_stages()) sync_math_warps<T>();
-    if (T::kGated || params.epilogue.from_fragments)
-      return finish_fragments<T>(params, sums, slots, tile, seat);
-    constexpr int kBatch = T::kBlocksPerSm * T::kWarpgroups > 2 ? 2 : 4;
+    constexpr int kBatch = T::kBlocksPerSm * T::kWarpgroups > 2 || T::kWidth <= 64 ? 2 : 4;
 #pragma unroll 1
-    for (int pass = 0; pass < (split ? 1 : 2 * T::kParts); ++pass) {
-      const StagedRows rows = split ? exchange_sums<T>(params, sums, ring, tile, seat)
-                                    : stage_sums<T>(sums, slots, tile, seat, pass);
-      finish_rows<T::kWidth, kBatch>(params.epilogue, rows, seat.lane);
+    for (int pass = 0; pass < 2 * T::kParts; ++pass) {
+      finish_rows<T::kWidth, kBatch>(params.epilogue, stage_sums<T>(sums, slots, tile, seat, pass),
+                                     seat.lane);
     }
   }
 }
+
+// One warp's epilogue, for all its tiles.
+template <class T>
+struct Epilogue {
+  const Params& params;
+  const Seat seat;
+  const bool split = T::kCanSplit && params.schedule.splits > 1;
+  const SplitOwner<T> owner;
+  Slots<T> slots;
+
+  GK_DEVICE Epilogue(const Params& launch, Seat own_seat)
+      : params(launch),
+        seat(own_seat),
+        owner(launch, own_seat),
+        slots{owner.area, launch.shared.slots} {}
+
+  // Returns what `finish` needs of the work that can be done before the main loop.
+  GK_DEVICE auto begin(const Tile& tile) const {
+    if constexpr (T::kSwapped && !T::kGated) {
+      return SwappedStore<T>(params.epilogue, tile, seat);
+    } else {
+      if (params.epilogue.has_column_terms && seat.warp == 0 && 8 * seat.lane < T::kColumns) {
+        prefetch_column_terms(params.epilogue, tile.group, tile.col + 8 * seat.lane);
+      }
+      return nullptr;
+    }
+  }
+
+  template <class Begun>
+  GK_DEVICE void finish(Sums<T>& sums, const Tile& tile, const Begun& begun) {
+    if constexpr (T::kSwapped && T::kGated) {
+      finish_gated_tile<T>(params, sums, tile, seat);
+    } else {
+      if (params.shared.staging_overlays_stages()) {
+        split ? ptx::sync_cluster() : ptx::sync_some<32 * T::kWarps>();
+      }
+      if (split && !owner.gather(sums, tile, seat)) return;
+      if (!T::kGated && !params.epilogue.from_fragments) {
+        finish_as_rows<T>(params, sums, slots, tile, seat);
+      } else if constexpr (T::kSwapped) {
+        begun.write(sums);
+      } else {
+        finish_fragments<T>(params, sums, slots, tile, seat);
+      }
+    }
+  }
+};
 
 }  // namespace gk::hopper

@@ -27,7 +27,7 @@ struct Slots {
 template <class T>
 GK_DEVICE void apply_column_terms(const EpilogueParams& params, float (&sums)[T::kSums],
                                   uint32_t slot, int half, int group, int first_col, int lane) {
-#pragma unroll
+#pragma unroll 1
   for (int first = 0; first < T::kWidth; first += 32) {
     const int col = first + lane;
     ptx::shared_at<ColumnTerms>(slot + 8 * col) =
@@ -88,7 +88,7 @@ template <class T>
 GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, int lane) {
   const EpilogueParams& epilogue = params.epilogue;
   const int cols = smaller(T::kWidth, int(epilogue.out.cols) - rows.first_col);
-  ptx::publish_to_copy_engine();
+  ptx::order_before_copy_engine();
   __syncwarp();
   const bool owns_all_rows = rows.count == 16 || !params.schedule.table.bands;
   if (epilogue.bulk_boxes && cols == T::kWidth && owns_all_rows) {
@@ -129,6 +129,12 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
 #pragma unroll
         for (int i = 0; i < T::kSums; ++i) sums[0][i] = gated(gating, sums[0][i], sums[1][i]);
       });
+      // Columns past the end were never loaded, and must not reach the scale.
+      const int cols = int(epilogue.out.cols) - first_col;
+      if (cols < T::kWidth) {
+#pragma unroll
+        for (int i = 0; i < T::kSums; ++i) sums[0][i] = i / 4 * 8 < cols ? sums[0][i] : 0.0f;
+      }
     }
     if constexpr (kQuantizes) {
       stage_quantized<T>(epilogue, sums[part], rows, seat.lane);

@@ -5,65 +5,84 @@
 #include "hopper/instances.h"
 #include "hopper/loader.cuh"
 #include "hopper/mainloop.cuh"
+#include "hopper/scale_loader.cuh"
 
 namespace gk::hopper {
 
 template <class T>
-GK_DEVICE void run_loaders(const Params& params, const Ring<T>& ring, int warp, int lane) {
+GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
   if (warp == 0) {
-    if (ptx::elect_one()) load_operands<T>(params, ring);
+    if (ptx::elect_one()) { load_weights<T>(params);
+    }
   } else if (warp == 3) {
-    prefetch_weights<T>(params, lane);
+    if (ptx::elect_one()) load_tokens<T>(params);
   } else if constexpr (T::kScaleSets > 0) {
-    if (warp == 1) load_scales<T, false>(params, ring, lane);
-    if (warp == 2) load_scales<T, true>(params, ring, lane);
+    if (warp == 1) load_scales<T, false>(params, lane);
+    if (warp == 2) load_scales<T, true>(params, lane);
   }
 }
 
 template <class T>
-GK_DEVICE void run_math(const Params& params, Ring<T> ring, Seat seat) {
-  const plan::SharedLayout& shared = params.shared;
-  Slots<T> slots{ring.base + shared.staging + seat.warp * shared.slots * T::kSlotBytes,
-                 shared.slots};
-  if ((params.knobs & 32) && seat.warp / 4 == 1) ptx::arrive_named<256>(2);
-  TileWalk walk = first_tile(params);
+GK_DEVICE void run_math(const Params& params, Seat seat) {
+  MathRing<T> ring(params, seat.lane);
+  Epilogue<T> epilogue(params, seat);
+  TileWalk walk{params.schedule};
   const KRange range = walk.k_range();
-  for (; __any_sync(~0u, walk.found); walk.advance()) {
-    if (params.epilogue.has_column_terms && seat.warp == 0 && 8 * seat.lane < T::kColumns) {
-      prefetch_column_terms(params.epilogue, walk.tile.group, walk.tile.col + 8 * seat.lane);
-    }
+  if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
+  while (__any_sync(~0u, walk.next())) {
+    ptx::wait_for_predecessor();
+    if (!(params.knobs & 3)) ptx::admit_successor();
+    if (threadIdx.x == 0) trace(params, 1);  // TRACE
+    const auto begun = epilogue.begin(walk.tile);
+    if (params.trace) { ring.wait_until_filled(); if (threadIdx.x == 0) trace(params, 3); }  // TRACE
     Sums<T> sums;
-    multiply_tile<T>(sums, ring, seat, walk.tile, range.end - range.begin);
-    if ((params.knobs & 2) && walk.item + params.schedule.clusters >=
-                                  params.schedule.col_items * params.schedule.table.capacity)
-      ptx::admit_successor();
-    finish_tile<T>(params, sums, ring, slots, walk.tile, seat);
+    multiply_tile<T>(params, sums, ring, seat, walk.tile, range.end - range.begin);
+    if (threadIdx.x == 0) trace(params, 4);  // TRACE
+    epilogue.finish(sums, walk.tile, begun);
+    if (threadIdx.x == 0) trace(params, 7);  // TRACE
   }
-  if ((params.knobs & 32) && seat.warp / 4 == 0) ptx::sync_named<256>(2);
   ptx::wait_for_store_reads();
+  if (threadIdx.x == 0) trace(params, 6);  // TRACE
   // The partner's releases land in this block's shared memory, so that must outlive them.
   if (params.schedule.pairing != Pairing::none) ptx::sync_cluster();
+}
+
+// The argument is cold in the constant cache, and code that branches on it would take its misses
+// one after the other. Here each warp touches other lines, and the maps start on their way too.
+template <class T>
+GK_DEVICE bool warm_params(const Params& params, int warp) {
+  constexpr int kLineWords = 16, kLines = offsetof(Params, token_maps) / 4 / kLineWords;
+  if (warp == T::kWarps && ptx::elect_one()) {
+    ptx::prefetch_map(params.weight_maps[0].whole);
+    ptx::prefetch_map(params.token_maps.whole);
+  }
+  uint32_t any = 0;
+#pragma unroll
+  for (int first = 0; first < kLines; first += T::kThreads / 32) {
+    any |= reinterpret_cast<const uint32_t*>(&params)[smaller(first + warp, kLines - 1) * kLineWords];
+  }
+  return any;
 }
 
 template <int kIndex>
 __global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlocksPerSm)
     multiply(const __grid_constant__ Params params) {
   using T = Traits<kIndex>;
-  extern __shared__ __align__(1024) char shared[];
-  const Ring<T> ring{params, uint32_t(__cvta_generic_to_shared(shared))};
-  // The shuffle tells the compiler that the value is the same in all lanes.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = held(threadIdx.x / 32), lane = threadIdx.x % 32;
 
-  if (warp == 0) ring.init_barriers(lane);
-  __syncthreads();
+  long long t0; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t0));  // TRACE
+  const bool touched = warm_params<T>(params, warp);
+  if (ptx::elect_one()) Stages<T>(params.shared).init_barriers(params, warp);
+  __syncthreads_or(touched);  // keeps the loads alive
+  if (threadIdx.x == 0 && params.trace) params.trace[blockIdx.x * 8] = t0, trace(params, 5);  // TRACE
   if (params.schedule.splits > 1 || params.schedule.pairing != Pairing::none) ptx::sync_cluster();
 
   if (warp >= T::kWarps) {
     if constexpr (T::kMovesRegisters) ptx::shrink_registers<T::kLoaderRegisters>();
-    run_loaders<T>(params, ring, warp - T::kWarps, lane);
+    run_loaders<T>(params, warp - T::kWarps, lane);
   } else {
     if constexpr (T::kMovesRegisters) ptx::grow_registers<T::kMathRegisters>();
-    run_math<T>(params, ring, {warp, lane});
+    run_math<T>(params, {warp, lane});
   }
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "cuda/layout.h"
 #include "cuda/runtime.h"
 #include "hopper/instances.h"
 #include "hopper/params.h"
@@ -40,7 +41,7 @@ CUtensorMap encode(void* data, int element_bytes, const cuuint64_t (&sizes)[kRan
   const CUresult status = map_encoder()(
       &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
       kRank, data, sizes, strides, box, kDense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-      g_knobs & 4 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      g_knobs & 4 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw Error(Fault::device,
@@ -62,6 +63,21 @@ CUtensorMap operand_map(const Matrix& matrix, int box_rows) {
                    {plan::kStageBytesOfK, cuuint32_t(box_rows), 1}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
+OperandShape shape_of(const Matrix& matrix, int tile_rows, bool halved) {
+  const int32_t rows = matrix.rows, box_rows = halved ? tile_rows / 2 : std::min(tile_rows, rows);
+  return {rows, box_rows, rows % box_rows};
+}
+
+void describe(const Matrix& matrix, const OperandShape& shape, OperandMaps& maps) {
+  maps.whole = operand_map(matrix, shape.box_rows);
+  if (shape.tail_rows > 0) maps.tail = operand_map(matrix, shape.tail_rows);
+}
+
+bool are_runs(const Scales& scales, int64_t rows) {
+  return scales.type == DType::f32 && scales.row_shift == 0 && scales.row_stride == 1 && rows % 4 == 0 &&
+         scales.col_stride % 4 == 0 && scales.batch_stride % 4 == 0 && reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
+}
+
 // Sees each row as whole parts of `width` columns; see `store_slot`.
 CUtensorMap out_map(const Matrix& out, int width) {
   const int bytes = size_of(out.type);
@@ -71,15 +87,6 @@ CUtensorMap out_map(const Matrix& out, int width) {
                    {cuuint64_t(width * bytes), stride_bytes(out.row_stride, out.rows, out.type),
                     stride_bytes(out.batch_stride, out.batches, out.type)},
                    {cuuint32_t(width + 16 / bytes), 1, 16, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
-}
-
-bool rows_are_aligned(const Matrix& matrix, int bytes) {
-  const auto aligned = [&](int64_t stride, int64_t size) {
-    return size == 1 || stride * size_of(matrix.type) % bytes == 0;
-  };
-  return (matrix.col_stride == 1 || matrix.cols == 1) &&
-         reinterpret_cast<uintptr_t>(matrix.data) % bytes == 0 &&
-         aligned(matrix.row_stride, matrix.rows) && aligned(matrix.batch_stride, matrix.batches);
 }
 
 // Kernels index everything by group, so what the groups share must not move with it.
@@ -120,14 +127,10 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   epilogue.vectors = has_vectors(problem.out) &&
                      (!problem.c.present() || (!is_fp8(problem.c.type) && has_vectors(problem.c)));
   // A few short rows are out sooner by plain stores than by a trip through the copy engine.
-  epilogue.bulk_rows =
-      has_whole_pieces(problem.out, 16) && (!instance.swapped && splits == 1) != bool(g_knobs & 64);
-  epilogue.from_fragments =
-      !instance.swapped && splits == 1 && epilogue.bulk_rows &&
-      (instance.gated || (size_of(problem.out.type) == 2 && !problem.c.present() &&
-                          problem.activation == Activation::none));
-  epilogue.bulk_boxes = epilogue.from_fragments && problem.out.cols >= instance.width &&
-                        is_loadable(problem.out) && !(g_knobs & 128);
+  epilogue.bulk_rows = !instance.swapped && has_whole_pieces(problem.out, 16);
+  const bool is_plain = size_of(problem.out.type) == 2 && !problem.c.present() && problem.activation == Activation::none;
+  epilogue.from_fragments = (instance.gated || is_plain) && has_whole_pieces(problem.out, instance.swapped ? 4 : 16);
+  epilogue.bulk_boxes = epilogue.from_fragments && epilogue.bulk_rows && problem.out.cols >= instance.width && is_loadable(problem.out);
   return epilogue;
 }
 
@@ -137,12 +140,12 @@ bool is_loadable(const Matrix& matrix) {
   const auto in_range = [&](int64_t stride, int64_t size) {
     return size == 1 || (stride > 0 && stride < kStrideLimit / size_of(matrix.type));
   };
-  return rows_are_aligned(matrix, 16) && in_range(matrix.row_stride, matrix.rows) &&
+  return cuda::has_aligned_rows(matrix, 16) && in_range(matrix.row_stride, matrix.rows) &&
          in_range(matrix.batch_stride, matrix.batches);
 }
 
 bool has_whole_pieces(const Matrix& matrix, int bytes) {
-  return rows_are_aligned(matrix, bytes) && matrix.cols * size_of(matrix.type) % bytes == 0;
+  return cuda::has_aligned_rows(matrix, bytes) && matrix.cols * size_of(matrix.type) % bytes == 0;
 }
 
 bool applies_in_epilogue(const Scales& weight_scales) {
@@ -160,29 +163,26 @@ void launch(const cuda::Product& product, const Call& call) {
 
   Params params{};
   params.knobs = g_knobs;
+  if (const char* t = getenv("GK_TRACE")) params.trace = (long long*)atoll(t);  // TRACE
   params.schedule = plan.schedule;
   params.schedule.table = product.table;
   params.shared = plan.shared;
   params.epilogue = epilogue_of(product, instance);
   if (params.epilogue.bulk_boxes) params.out_map = out_map(problem.out, instance.width);
 
-  // Rows that no token fills are never stored, so they may keep whatever they held.
-  const int token_rows = pairing == Pairing::tokens || (g_knobs & 256)
-                             ? instance.tokens()
-                             : std::min<int64_t>(instance.tokens(), tokens.rows);
-  params.token_map = operand_map(tokens, pairing == Pairing::tokens ? token_rows / 2 : token_rows);
   LoadParams& load = params.load;
-  const bool halved = instance.gated || pairing == Pairing::weights;
+  load.tokens = shape_of(tokens, instance.tokens(), pairing == Pairing::tokens);
+  load.weights = shape_of(problem.b.values, instance.weights(), instance.gated || pairing == Pairing::weights);
+  describe(tokens, load.tokens, params.token_maps);
   for (int half = 0; half < (instance.gated ? 2 : 1); ++half) {
     const Operand& weights = half ? product.gated->up : problem.b;
-    params.weight_maps[half] = operand_map(weights.values, instance.weights() / (halved ? 2 : 1));
+    describe(weights.values, load.weights, params.weight_maps[half]);
     if (!applies_in_epilogue(weights.scales)) load.weight_scales[half] = weights.scales;
   }
   load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
-  load.token_rows = tokens.rows;
-  load.weight_rows = problem.b.values.rows;
+  load.token_scales_are_runs = are_runs(load.token_scales, tokens.rows) && !(g_knobs & (8 | 64));
   load.k = tokens.cols;
-  load.stage_bytes = (token_rows + instance.weights()) * plan::kStageBytesOfK;
+  if (g_knobs & 32) load.tokens = load.weights = {1, 1, 0}, describe(tokens, load.tokens, params.token_maps), describe(problem.b.values, load.weights, params.weight_maps[0]);
   load.prefetch_blocks = plan.choice.prefetch_blocks;
   load.batched_tokens = tokens.batches > 1;
   load.weights_read_once = plan.weights_read_once != bool(g_knobs & 512);

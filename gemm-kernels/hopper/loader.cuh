@@ -1,190 +1,121 @@
-// The warps that fill the stages: one for the operands, one for each side's scales, and one that
-// warms L2 while the predecessor still runs.
+// The warps that load the operands: one for the weights and one for the tokens. With few rows a
+// stage is due every hundred cycles or so, so their loops hold nothing but the copy.
 #pragma once
 
-#include "cuda/convert.cuh"
 #include "hopper/ring.cuh"
-#include "ptx/grid.cuh"
-#include "ptx/shared.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace gk::hopper {
 
-// Waits for the predecessor, and finds the first tile meanwhile if that is allowed.
-GK_DEVICE TileWalk first_tile(const Params& params) {
-  TileWalk walk{params.schedule};
-  if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
-  walk.look();
-  ptx::wait_for_predecessor();
-  return walk;
-}
+// The box of an operand that begins at `row`.
+struct Piece {
+  const CUtensorMap* map;
+  int row, rows;
 
-// Weights come as two boxes if they are gated or paired, and else as one.
-template <class T>
-struct WeightBoxes {
-  const Params& params;
-
-  GK_DEVICE bool halved() const { return T::kGated || params.schedule.pairing == Pairing::weights; }
-  GK_DEVICE const CUtensorMap& map(int half) const {
-    return params.weight_maps[T::kGated ? half : 0];
-  }
-  GK_DEVICE ptx::Box box(const Tile& tile, int k_block, int half) const {
-    return {k_block * plan::kStageBytesOfK, tile.col + (T::kGated ? 0 : half * T::kWeights / 2),
-            tile.group};
-  }
-  GK_DEVICE void prefetch(const Tile& tile, int k_block, uint64_t policy) const {
-    ptx::prefetch_box(map(0), box(tile, k_block, 0), policy);
-    if (halved()) ptx::prefetch_box(map(1), box(tile, k_block, 1), policy);
+  GK_DEVICE Piece(const OperandMaps& maps, const OperandShape& shape, int first_row)
+      : map(&maps.whole), row(first_row), rows(first_row < shape.rows ? shape.box_rows : 0) {
+    if (shape.rows - first_row == shape.tail_rows) map = &maps.tail, rows = shape.tail_rows;
   }
 };
 
+// A tile's operand comes as two pieces if it is gated or loaded for a pair, and else as one.
+template <class T, bool kOfWeights>
+GK_DEVICE Piece piece_of(const Params& params, const Tile& tile, int half) {
+  const OperandShape& shape = kOfWeights ? params.load.weights : params.load.tokens;
+  if (kOfWeights && T::kGated) return {params.weight_maps[half], shape, tile.col};
+  return {kOfWeights ? params.weight_maps[0] : params.token_maps, shape,
+          (kOfWeights ? tile.col : tile.row) + half * shape.box_rows};
+}
+
 // By one thread.
-template <class T>
-GK_DEVICE void load_operands(const Params& params, Ring<T> ring) {
-  constexpr int kHalfWeights = T::kWeights / 2 * plan::kStageBytesOfK;
-  constexpr int kHalfTokens = T::kTokens / 2 * plan::kStageBytesOfK;
-  const WeightBoxes<T> weights{params};
-  const Pairing pairing = params.schedule.pairing;
-  const int rank = ptx::cluster_rank();
-  const uint64_t weight_policy = ptx::cache_policy(params.load.weights_read_once);
-  const uint64_t token_policy = ptx::cache_policy(false);
+template <class T, bool kOfWeights, ptx::Delivery kDelivery>
+GK_DEVICE void stream_operand(const Params& params) {
+  constexpr bool kPaired = kDelivery == ptx::Delivery::to_pair;
+  constexpr bool kHalved = kPaired || (kOfWeights && T::kGated);
+  constexpr int kHalfBytes = (kOfWeights ? T::kWeights : T::kTokens) / 2 * plan::kStageBytesOfK;
+  const int own_half = kPaired ? ptx::cluster_rank() : 0;
+  const uint32_t offset = (kOfWeights ? 0 : T::kTokenOffset) + own_half * kHalfBytes;
+  const uint64_t policy = kDelivery == ptx::Delivery::read_once ? ptx::evict_first_policy() : 0;
 
-  TileWalk walk = first_tile(params);
-  if (params.knobs & 1) ptx::admit_successor();
-  const KRange range = walk.k_range();
-  for (; walk.found; walk.advance()) {
-    const Tile& tile = walk.tile;
+  Ring<T> ring(params);
+  for_each_tile(params, [&](const Tile& tile, KRange range) {
+    const Piece own = piece_of<T, kOfWeights>(params, tile, own_half);
+    const Piece other = piece_of<T, kOfWeights>(params, tile, 1 - own_half);
+    const int bytes = (own.rows + (kHalved ? other.rows : 0)) * plan::kStageBytesOfK;
+    const int batch = kOfWeights || params.load.batched_tokens ? tile.group : 0;
+    return [=, &ring, &params] {
+      if (kOfWeights) trace(params, 2);  // TRACE
+      const int end = range.end * plan::kStageBytesOfK;
 #pragma unroll 1
-    for (int k_block = range.begin; k_block < range.end; ++k_block, ring.advance()) {
-      ring.wait_until_empty();
-      const uint32_t stage = ring.operands, filled = ring.filled;
-      ptx::arrive_expecting(filled, params.load.stage_bytes);
-
-      if (pairing == Pairing::weights) {
-        ptx::load_box_for_pair(stage + rank * kHalfWeights, filled, weights.map(rank),
-                               weights.box(tile, k_block, rank), weight_policy);
-      } else {
-        ptx::load_box(stage, filled, weights.map(0), weights.box(tile, k_block, 0), weight_policy);
-        if constexpr (T::kGated) {
-          ptx::load_box(stage + kHalfWeights, filled, weights.map(1), weights.box(tile, k_block, 1),
-                        weight_policy);
+      for (int byte = range.begin * plan::kStageBytesOfK; byte < end;
+           byte += plan::kStageBytesOfK) {
+        ring.wait_until_empty();
+        ptx::arrive_expecting(ring.filled(), bytes);
+        if (own.rows > 0) {
+          ptx::load_box<kDelivery>(ring.operands() + offset, ring.filled(), *own.map,
+                                   {byte, own.row, batch}, policy);
+          if constexpr (kHalved && !kPaired) {
+            ptx::load_box<kDelivery>(ring.operands() + kHalfBytes, ring.filled(), *other.map,
+                                     {byte, other.row, batch}, policy);
+          }
         }
+        ring.advance();
       }
+    };
+  });
+}
 
-      ptx::Box tokens{k_block * plan::kStageBytesOfK, tile.row,
-                      params.load.batched_tokens ? tile.group : 0};
-      if (pairing == Pairing::tokens) {
-        tokens.row += rank * T::kTokens / 2;
-        ptx::load_box_for_pair(stage + T::kTokenOffset + rank * kHalfTokens, filled,
-                               params.token_map, tokens, token_policy);
-      } else {
-        ptx::load_box(stage + T::kTokenOffset, filled, params.token_map, tokens, token_policy);
-      }
-      if ((params.knobs & 8) && k_block + params.load.prefetch_blocks < range.end) {
-        weights.prefetch(tile, k_block + params.load.prefetch_blocks, weight_policy);
+// Runs while the predecessor does. L2 is coherent, so this is safe even if that is still writing
+// the weights; loading them into shared memory would not be.
+template <class T>
+GK_DEVICE void prefetch_weights(const Params& params) {
+  const int halves = T::kGated || params.schedule.pairing == Pairing::weights ? 2 : 1;
+  TileWalk walk{params.schedule};
+  const KRange range = walk.k_range();
+  int left = params.load.prefetch_blocks;
+  while (left > 0 && walk.next()) {
+    const int end = smaller(range.end, range.begin + left);
+    left -= end - range.begin;
+#pragma unroll 1
+    for (int half = 0; half < halves; ++half) {
+      const Piece piece = piece_of<T, true>(params, walk.tile, half);
+#pragma unroll 1
+      for (int k_block = range.begin; k_block < end && piece.rows > 0; ++k_block) {
+        ptx::prefetch_box(*piece.map, {k_block * plan::kStageBytesOfK, piece.row, walk.tile.group});
       }
     }
+  }
+}
+
+GK_DEVICE void prefetch_maps(const OperandMaps& maps, const OperandShape& shape) {
+  ptx::prefetch_map(maps.whole);
+  if (shape.tail_rows > 0) ptx::prefetch_map(maps.tail);
+}
+
+template <class T>
+GK_DEVICE void load_weights(const Params& params) {
+  prefetch_maps(params.weight_maps[0], params.load.weights);
+  if constexpr (T::kGated) prefetch_maps(params.weight_maps[1], params.load.weights);
+  if (params.load.schedule_is_early && params.load.prefetch_blocks > 0) prefetch_weights<T>(params);
+  if (params.schedule.pairing == Pairing::weights) {
+    stream_operand<T, true, ptx::Delivery::to_pair>(params);
+  } else if (params.load.weights_read_once) {
+    stream_operand<T, true, ptx::Delivery::read_once>(params);
+  } else {
+    stream_operand<T, true, ptx::Delivery::plain>(params);
   }
   if (!(params.knobs & 2)) ptx::admit_successor();
 }
 
-// By one warp. Scales keep the caller's type and strides: they are widened on their way in.
-template <class T, bool kOfWeights>
-GK_DEVICE void load_scales(const Params& params, Ring<T> ring, int lane) {
-  constexpr int kCount = kOfWeights ? T::kWeightScales : T::kTokens;
-  constexpr int kPerLane = ceil_div(kCount, 32);
-  constexpr int kPerHalf = kOfWeights && T::kGated ? kCount / 2 : kCount;
-  if (lane >= kCount) return;
-
-  const LoadParams& load = params.load;
-  const Scales* halves = kOfWeights ? load.weight_scales : &load.token_scales;
-  const DType type = halves[0].type;
-  const int64_t k_stride = halves[0].col_stride * size_of(type);
-  const int last_row = (kOfWeights ? load.weight_rows : load.token_rows) - 1;
-
-  TileWalk walk = first_tile(params);
-  const KRange range = walk.k_range();
-  for (; walk.found; walk.advance()) {
-    const char* rows[kPerLane];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const int entry = smaller(lane + 32 * i, kCount - 1);
-      const Scales& scales = halves[kPerHalf == kCount ? 0 : entry / kPerHalf];
-      const int row = kOfWeights ? walk.tile.col + entry % kPerHalf * T::kWeightsPerScale
-                                 : walk.tile.row + entry;
-      rows[i] = static_cast<const char*>(scales.data) +
-                scales.offset(walk.tile.group, smaller(row, last_row), 0) * size_of(type);
-    }
-#pragma unroll 1
-    for (int k_block = range.begin; k_block < range.end; ++k_block, ring.advance()) {
-      ring.wait_until_empty();
-#pragma unroll 1
-      for (int set = 0; set < T::kScaleSets; ++set) {
-        const int64_t k = smaller(128 * k_block + 32 * set, load.k - 1);
-        const int64_t offset = (T::kScaleSets == 1 ? k_block : k >> halves[0].col_shift) * k_stride;
-        const uint32_t target =
-            ring.scales + set * T::kScaleSetBytes + 4 * ((kOfWeights ? T::kTokens : 0) + lane);
-        const auto for_each_entry = [&](auto copy) {
-#pragma unroll
-          for (int i = 0; i < kPerLane; ++i) {
-            if (32 * i + 32 <= kCount || lane + 32 * i < kCount)
-              copy(target + 128 * i, rows[i] + offset);
-          }
-        };
-        if (type == DType::f32) {
-          for_each_entry([](uint32_t to, const char* from) { ptx::copy_word_async(to, from); });
-        } else {
-          for_each_entry([&](uint32_t to, const char* from) {
-            ptx::shared_at<float>(to) =
-                type == DType::none ? 1.0f : cuda::load_factor(from, type, 0);
-          });
-        }
-      }
-      if (type == DType::f32) {
-        ptx::arrive_after_copies(ring.filled);
-      } else {
-        ptx::arrive(ring.filled);
-      }
-    }
-  }
-  ptx::wait_for_copies();
-}
-
-// By one warp, without waiting. L2 is coherent, so this is safe even if the predecessor is still
-// writing the weights; loading them into shared memory would not be.
 template <class T>
-GK_DEVICE void prefetch_weights(const Params& params, int lane) {
-  if (lane == 0) {
-    ptx::prefetch_map(params.weight_maps[0]);
-    if constexpr (T::kGated) ptx::prefetch_map(params.weight_maps[1]);
-    ptx::prefetch_map(params.token_map);
-    if (params.epilogue.bulk_boxes) ptx::prefetch_map(params.out_map);
-  }
-  if (!params.load.schedule_is_early) return;
-
-  const uint64_t policy = ptx::cache_policy(params.load.weights_read_once && !(params.knobs & 16));
-  TileWalk walk{params.schedule};
-  const KRange range = walk.k_range();
-  int left = params.load.prefetch_blocks;
-  for (walk.look(); walk.found && left > 0; walk.advance()) {
-    const Scales& scales = params.load.weight_scales[0];
-    if (scales.present()) {
-      const int row =
-          smaller(walk.tile.col + lane % 2 * (T::kColumns - 1), params.load.weight_rows - 1);
-      const int64_t k_block = smaller(range.begin + lane / 2 * 8, range.end - 1);
-      ptx::prefetch_to_l2(static_cast<const char*>(scales.data) +
-                          scales.offset(walk.tile.group, row, 128 * k_block) *
-                              size_of(scales.type));
-    }
-    const int end = smaller(range.end, range.begin + left);
-    if (ptx::elect_one()) {
-#pragma unroll 1
-      for (int k_block = range.begin; k_block < end; ++k_block) {
-        WeightBoxes<T>{params}.prefetch(walk.tile, k_block, policy);
-      }
-    }
-    left -= end - range.begin;
+GK_DEVICE void load_tokens(const Params& params) {
+  prefetch_maps(params.token_maps, params.load.tokens);
+  if (params.epilogue.bulk_boxes) ptx::prefetch_map(params.out_map);
+  if (params.schedule.pairing == Pairing::tokens) {
+    stream_operand<T, false, ptx::Delivery::to_pair>(params);
+  } else {
+    stream_operand<T, false, ptx::Delivery::plain>(params);
   }
 }
 

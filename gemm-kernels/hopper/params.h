@@ -9,14 +9,25 @@
 
 namespace gk::hopper {
 
+// The copy engine fills rows past an operand's end with zeros, but much more slowly than it loads
+// real ones. So the last box has a map of its own, and the rest of its stage keeps what it held.
+struct OperandMaps {
+  CUtensorMap whole, tail;
+};
+
+struct OperandShape {
+  int32_t rows, box_rows, tail_rows;
+};
+
 // Where an array has two entries, the second is for the up half of a gated product.
 struct LoadParams {
+  OperandShape tokens, weights;
   Scales token_scales;
   Scales weight_scales[2];
-  int32_t token_rows, weight_rows, k;  // of the whole operands
-  int32_t stage_bytes;                 // that the copy engine delivers
+  int32_t k;
   int32_t prefetch_blocks;
   bool batched_tokens;
+  bool token_scales_are_runs;  // fp32, next to each other along the rows, and aligned
   bool weights_read_once;
   bool schedule_is_early;  // the schedule may be read before the predecessor has finished
 };
@@ -29,21 +40,23 @@ struct EpilogueParams {
   float alpha, beta;
   Activation activation;
   Gate gating;
-  int32_t owned_rows, owner_factor;  // with split K, row r goes to rank r * owner_factor >> 16
+  int32_t owned_rows, owner_factor;  // gated split K: row r goes to rank r * owner_factor >> 16
   bool has_column_terms;             // alpha, column scales or bias
-  bool from_fragments;               // the results go from registers straight to the copy engine
+  bool from_fragments;               // the results are converted in registers
   bool vectors;                      // out and c can be accessed four elements at a time
   bool bulk_rows;                    // the copy engine can write rows of out
   bool bulk_boxes;                   // `out_map` is valid
 };
 
 struct Params {
-  CUtensorMap token_map, weight_maps[2], out_map;
   Schedule schedule;
   plan::SharedLayout shared;
   LoadParams load;
   EpilogueParams epilogue;
   int32_t knobs;
+  long long* trace;  // TRACE
+  OperandMaps token_maps, weight_maps[2];
+  CUtensorMap out_map;
 };
 
 }  // namespace gk::hopper

@@ -5,63 +5,93 @@
 #include "hopper/traits.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace gk::hopper {
 
-// One warp's position in the ring. Running addresses keep arithmetic off the main loop's path.
+GK_DEVICE void trace(const Params& p, int i) { if (p.trace) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); p.trace[blockIdx.x * 8 + i] = t; } }  // TRACE
+// Where a block's shared memory holds what.
+template <class T>
+struct Stages {
+  uint32_t operands, scales, barriers;
+
+  GK_DEVICE explicit Stages(const plan::SharedLayout& layout) {
+    extern __shared__ __align__(1024) char shared[];
+    operands = __cvta_generic_to_shared(shared);
+    scales = operands + layout.scales;
+    barriers = operands + layout.barriers;
+  }
+
+  // Counts the partial sums that arrive when K is split.
+  GK_DEVICE uint32_t sums_arrived(int index) const { return barriers - 8 - 8 * index; }
+
+  // By one thread of each warp: a warp sets up barriers one at a time, and slowly.
+  GK_DEVICE void init_barriers(const Params& params, int warp) const {
+    const bool streamed = T::kStreamsScales && params.load.token_scales_are_runs;
+    const int scale_lanes = (streamed || (params.knobs & 64) ? 1 : smaller(T::kTokens, 32)) + (params.knobs & 128 ? 1 : smaller(T::kWeightScales, 32));
+    const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
+    const int fills = 2 + (T::kScaleSets ? scale_lanes : 0);
+    const int first = params.schedule.splits > 1 ? -plan::kSplitBarriers : 0;
+#pragma unroll 1
+    for (int i = first + warp; i < 2 * params.shared.stages; i += T::kThreads / 32) {
+      ptx::init_barrier(barriers + 8 * i, i < 0 ? 1 : i % 2 ? T::kWarps * blocks : fills);
+    }
+    ptx::publish_barriers();
+  }
+};
+
+// One warp's position in the ring.
 template <class T>
 struct Ring {
-  static constexpr int kScaleBytes = T::kScaleSets * T::kScaleSetBytes;
-
-  const Params& params;
-  uint32_t base;
-  uint32_t operands = base;
-  uint32_t scales = base + params.shared.scales;
-  uint32_t filled = base + params.shared.barriers;
+  Stages<T> first;
+  int stages;
+  int stage = 0;
   uint32_t phase = 0;
-  int stages_left = params.shared.stages;
-  bool seen_filled = false;
 
-  GK_DEVICE uint32_t emptied() const { return filled + 8; }
-  // Counts the partial sums that arrive when K is split.
-  GK_DEVICE uint32_t sums_arrived() const { return base + params.shared.barriers - 8; }
+  GK_DEVICE explicit Ring(const Params& params) : first(params.shared), stages(params.shared.stages) {}
 
-  // Asking while a product runs hides the barrier's latency from `wait_until_filled`.
-  GK_DEVICE void peek() { seen_filled = ptx::test(filled, phase); }
-  GK_DEVICE void wait_until_filled() const {
-    if (!seen_filled) ptx::wait(filled, phase);
-  }
-  GK_DEVICE void wait_until_empty() const { ptx::wait(emptied(), phase ^ 1); }
+  GK_DEVICE uint32_t operands() const { return first.operands + stage * T::kStageBytes; }
+  GK_DEVICE uint32_t scales() const { return first.scales + stage * T::kScaleSets * T::kScaleSetBytes; }
+  GK_DEVICE uint32_t filled() const { return first.barriers + 16 * stage; }
+  GK_DEVICE void wait_until_empty() const { ptx::wait(filled() + 8, phase ^ 1); }
 
   GK_DEVICE void advance() {
-    const bool wraps = stages_left == 1;
-    const int step = wraps ? 1 - params.shared.stages : 1;
-    operands += step * T::kStageBytes;
-    scales += step * kScaleBytes;
-    filled += step * 16;
-    stages_left -= step;
+    const bool wraps = ++stage == stages;
+    stage = wraps ? 0 : stage;
     phase ^= wraps;
+  }
+};
+
+// The ring as a warp that multiplies sees it.
+template <class T>
+struct MathRing : Ring<T> {
+  uint32_t first_location;  // of the operands, for descriptors
+  uint32_t first_release;   // the barrier that this lane tells, or 0
+  bool seen_filled = false;
+
+  // Values go through `held` lest the compiler work them out again in every step of the main loop.
+  GK_DEVICE MathRing(const Params& params, int lane) : Ring<T>(params) {
+    // Paired blocks write into each other's stages, so both must hear that a stage is free.
+    const bool paired = params.schedule.pairing != Pairing::none;
+    const uint32_t emptied = this->first.barriers + 8;
+    first_release = held(lane > paired ? 0 : paired ? ptx::address_in(lane & 1, emptied) : emptied, lane);
+    first_location = held(ptx::location_of(this->first.operands));
+    this->first.scales = held(this->first.scales);
+    this->first.barriers = held(this->first.barriers);
+  }
+
+  GK_DEVICE uint32_t location() const { return first_location + this->stage * (T::kStageBytes / 16); }
+
+  // Asking while a product runs hides the barrier's latency from `wait_until_filled`.
+  GK_DEVICE void peek() { seen_filled = ptx::test(this->filled(), this->phase); }
+  GK_DEVICE void wait_until_filled() {
+    if (!seen_filled) ptx::wait(this->filled(), this->phase);
     seen_filled = false;
   }
 
-  // Paired blocks write into each other's stages, so both must hear that a stage is free.
-  GK_DEVICE void release(uint32_t emptied_barrier, int lane) const {
-    const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
-    const uint32_t target =
-        blocks == 1 ? emptied_barrier : ptx::address_in(lane & 1, emptied_barrier);
-    if (lane < blocks) ptx::arrive_in_cluster(target);
-  }
-
-  // By one warp, a stage to a lane.
-  GK_DEVICE void init_barriers(int lane) const {
-    constexpr int kScaleLanes = smaller(T::kTokens, 32) + smaller(T::kWeightScales, 32);
-    const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
-    if (lane < params.shared.stages) {
-      ptx::init_barrier(filled + 16 * lane, 1 + (T::kScaleSets ? kScaleLanes : 0));
-      ptx::init_barrier(emptied() + 16 * lane, T::kWarps * blocks);
-    }
-    if (lane == 0) ptx::init_barrier(sums_arrived(), 1);
-    ptx::publish_barriers();
+  GK_DEVICE void release(int stage) const {
+    if (first_release) ptx::arrive_in_cluster(first_release + 16 * stage);
   }
 };
 
@@ -70,14 +100,29 @@ struct TileWalk {
   const Schedule& schedule;
   uint32_t item = ptx::cluster_index();
   Tile tile = {};
-  bool found = false;
 
-  GK_DEVICE void look() { found = schedule.find(item, ptx::cluster_rank(), tile); }
-  GK_DEVICE void advance() {
+  // Moves to the first tile, or to the next.
+  GK_DEVICE bool next() {
+    const bool found = schedule.find(item, ptx::cluster_rank(), tile);
     item += schedule.clusters;
-    look();
+    return found;
   }
   GK_DEVICE KRange k_range() const { return schedule.k_range(ptx::cluster_rank()); }
 };
+
+// For loaders. `prepare(tile, range)` reads no global memory and returns the function that does,
+// so the first tile is ready when the predecessor finishes.
+template <class Prepare>
+GK_DEVICE void for_each_tile(const Params& params, Prepare&& prepare) {
+  TileWalk walk{params.schedule};
+  const KRange range = walk.k_range();
+  if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
+  while (walk.next()) {
+    auto load = prepare(walk.tile, range);
+    ptx::wait_for_predecessor();
+    load();
+  }
+  ptx::wait_for_predecessor();
+}
 
 }  // namespace gk::hopper

@@ -1,5 +1,4 @@
-// The general epilogue: a warp finishes rows of fp32 sums that lie in shared memory. It adds the
-// shares of a split K in rank order, so the result is the same every time.
+// The general epilogue: a warp finishes rows of fp32 sums that it has staged in shared memory.
 #pragma once
 
 #include "core/activation.h"
@@ -14,16 +13,7 @@ struct StagedRows {
   int row_bytes;
   int count;
   int group, first_row, first_col;
-  int shares = 1, share_bytes = 0;
-
-  GK_DEVICE float one(int row, int col) const {
-    const uint32_t first = address + row * row_bytes + 4 * col;
-    float sum = ptx::shared_at<float>(first);
-#pragma unroll 1
-    for (int share = 1; share < shares; ++share)
-      sum += ptx::shared_at<float>(first + share * share_bytes);
-    return sum;
-  }
+  int shares = 1, share_bytes = 0;  // of a split K, added in rank order
 
   GK_DEVICE void four(int row, int col, float (&sums)[4]) const {
     const uint32_t first = address + row * row_bytes + 4 * col;
@@ -39,16 +29,6 @@ struct StagedRows {
     sums[0] = sum.x, sums[1] = sum.y, sums[2] = sum.z, sums[3] = sum.w;
   }
 };
-
-// Deals `all` rows out to kWarps warps.
-template <int kWarps>
-GK_DEVICE StagedRows rows_of_warp(StagedRows all, int warp) {
-  const int each = ceil_div(all.count, kWarps), before = each * warp;
-  all.address += before * all.row_bytes;
-  all.first_row += before;
-  all.count = smaller(each, all.count - before);
-  return all;
-}
 
 // Four elements as they lie in memory, so that several loads can be under way before any is used.
 GK_DEVICE uint4 load_raw_four(const void* address, DType type) {
@@ -75,7 +55,8 @@ GK_DEVICE void finish_by_elements(const EpilogueParams& params, const StagedRows
 #pragma unroll 1
     for (int row = 0; row < rows.count; ++row) {
       const int out_row = rows.first_row + row;
-      float value = terms.apply(rows.one(row, col));
+      float value =
+          terms.apply(ptx::shared_at<float>(rows.address + row * rows.row_bytes + 4 * col));
       if (params.c.present()) {
         const float c = cuda::load_float(params.c.data, params.c.type,
                                          params.c.offset(rows.group, out_row, out_col));
@@ -92,7 +73,10 @@ GK_DEVICE void finish_by_elements(const EpilogueParams& params, const StagedRows
 template <int kCols, int kBatch>
 GK_DEVICE void finish_by_vectors(const EpilogueParams& params, const StagedRows& rows, int cols,
                                  int lane, bool in_place) {
-  constexpr int kRowLanes = kCols <= 32 ? 8 : kCols <= 64 ? 16 : 32, kRowsAtOnce = 32 / kRowLanes;
+  constexpr int kRowLanes = kCols <= 32   ? kCols / 4
+                            : kCols <= 64 ? 16
+                                          : 32,
+                kRowsAtOnce = 32 / kRowLanes;
 #pragma unroll 1
   for (int chunk = 0; chunk < kCols; chunk += 4 * kRowLanes) {
     const int col = chunk + lane % kRowLanes * 4, out_col = rows.first_col + col;
@@ -162,76 +146,9 @@ GK_DEVICE void finish_rows(const EpilogueParams& params, const StagedRows& rows,
   if (!params.vectors) return finish_by_elements(params, rows, cols, lane);
   finish_by_vectors<kCols, kBatch>(params, rows, cols, lane, params.bulk_rows);
   if (params.bulk_rows) {
-    ptx::publish_to_copy_engine();
+    ptx::order_before_copy_engine();
     __syncwarp();
     store_rows(params, rows, cols, lane);
-  }
-}
-
-GK_DEVICE bool is_plain_silu(const Gate& gating) {
-  return gating.activation == Activation::silu && gating.gate_cap == 0.0f && gating.up_cap == 0.0f;
-}
-
-// Runs `body` with a copy of `gating` whose commonest case is known when it is compiled.
-template <class Body>
-GK_DEVICE void with_gating(const Gate& gating, Body&& body) {
-  if (is_plain_silu(gating)) {
-    Gate known = gating;
-    known.activation = Activation::silu;
-    known.gate_cap = known.up_cap = 0.0f;
-    body(known);
-  } else {
-    body(gating);
-  }
-}
-
-GK_DEVICE void store_out_scale(const EpilogueParams& params, int group, int row, int col,
-                               float scale) {
-  static_cast<float*>(params.out_scales.data)[params.out_scales.offset(group, row, col)] = scale;
-}
-
-// A row holds 128 gate sums, then 128 up sums: one block of the quantised output.
-template <int kBatch>
-GK_DEVICE void finish_gated_rows(const EpilogueParams& params, const StagedRows& rows, int lane) {
-  const int out_col = rows.first_col + 4 * lane;
-  ColumnTerms terms[8];
-  if (params.has_column_terms) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      terms[i] = column_terms(params, i / 4, rows.group, out_col + i % 4);
-  }
-#pragma unroll 1
-  for (int first = 0; first < rows.count; first += kBatch) {
-    float values[kBatch][4], up[kBatch][4];
-#pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      rows.four(smaller(first + b, rows.count - 1), 4 * lane, values[b]);
-      rows.four(smaller(first + b, rows.count - 1), 128 + 4 * lane, up[b]);
-    }
-    with_gating(params.gating, [&](const Gate& gating) {
-#pragma unroll
-      for (int i = 0; i < 4 * kBatch; ++i) {
-        float& value = values[i / 4][i % 4];
-        value =
-            gated(gating, terms[i % 4].apply(value), terms[4 + i % 4].apply(up[i / 4][i % 4]));
-      }
-    });
-#pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      const int row = rows.first_row + first + b;
-      const bool in_use = first + b < rows.count && out_col < params.out.cols;
-      if (is_fp8(params.out.type)) {
-        uint32_t amax = 0;
-        for (const float value : values[b]) amax = larger(amax, magnitude_bits(value));
-        const float scale = scale_for(__reduce_max_sync(~0u, in_use ? amax : 0), params.out.type);
-        const float inverse = 1.0f / scale;
-        for (float& value : values[b]) value *= inverse;
-        if (in_use && lane == 0) store_out_scale(params, rows.group, row, out_col, scale);
-      }
-      if (in_use)
-        cuda::store_four(element_of(params.out, rows.group, row, out_col), params.out.type,
-                         values[b]);
-    }
   }
 }
 

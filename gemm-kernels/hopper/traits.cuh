@@ -24,14 +24,16 @@ struct Traits {
   static constexpr DType kTypeA = kSwapped ? kInstance.weight_type : kInstance.token_type;
   static constexpr DType kTypeB = kSwapped ? kInstance.token_type : kInstance.weight_type;
 
-  // A stage holds the weights, then the tokens. A set of scales holds the tokens' first.
+  // A stage holds the weights, then the tokens.
   static constexpr int kStageBytes = kInstance.stage_bytes();
   static constexpr int kTokenOffset = kWeights * plan::kStageBytesOfK;
   static constexpr int kScaleSets = kInstance.scale_sets();
   static constexpr int kScaleSetBytes = kInstance.scale_set_bytes();
+  static constexpr int kWeightScaleOffset = kInstance.weight_scale_offset();
+  static constexpr bool kStreamsScales = kInstance.streams_scales();
   static constexpr int kWeightScales = kInstance.weight_scales();
   static constexpr int kWeightsPerScale = kInstance.weights_per_scale();
-  static constexpr int kSumRowBytes = kInstance.sum_row_bytes();
+  static constexpr int kGatedRowBytes = kInstance.gated_row_bytes();
   static constexpr int kSlotBytes = kInstance.slot_bytes();
 
   // Loaders hand registers to the warpgroups that multiply, where those would run short.
@@ -52,6 +54,13 @@ using Sums = float[T::kParts][T::kSums];
 struct Seat {
   int warp, lane;
 };
+
+// `value` as lane `source` has it. The compiler cannot see through this, so it keeps the result in
+// a register; and it knows that the result from lane 0 is the same in all lanes.
+template <class Value>
+GK_DEVICE Value held(Value value, int source = 0) {
+  return __shfl_sync(~0u, value, source);
+}
 
 template <class Body, int... kIndices>
 GK_DEVICE void for_each_of(Body&& body, std::integer_sequence<int, kIndices...>) {

@@ -45,7 +45,11 @@ struct Instance {
   constexpr int scale_sets() const {
     return scaling == Scaling::none ? 0 : scaling == Scaling::fine ? 4 : 1;
   }
-  constexpr int scale_set_bytes() const { return 4 * (tokens() + round_up(weight_scales(), 4)); }
+  // The tokens' scales come first, with room to begin up to three rows early.
+  constexpr int weight_scale_offset() const { return 4 * (tokens() + 4); }
+  constexpr int scale_set_bytes() const { return weight_scale_offset() + 4 * round_up(weight_scales(), 4); }
+  // Whether the copy engine may bring the tokens' scales. Small tiles cannot hide the fence.
+  constexpr bool streams_scales() const { return !swapped && scale_sets() == 1; }
 
   // A larger tile's partial sums take longer to exchange than splitting K saves.
   constexpr bool can_split() const {
@@ -53,8 +57,8 @@ struct Instance {
   }
 
   // Padded so that neither the writers nor the readers of staged results meet in a bank.
-  constexpr int sum_row_bytes() const { return 4 * weights() + (swapped ? 16 : 32); }
-  constexpr int slot_bytes() const { return 16 * (2 * width + 16); }
+  constexpr int gated_row_bytes() const { return 4 * weights() + 16; }
+  constexpr int slot_bytes() const { return swapped ? 16 * (64 + 16) : 16 * (2 * width + 16); }
 };
 
 }  // namespace gk::plan

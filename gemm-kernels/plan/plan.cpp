@@ -33,11 +33,16 @@ int64_t row_tile_bound(const Request& request, int tile_rows) {
   return std::min<int64_t>(request.m, tiles + request.groups - 1);
 }
 
-int staging_bytes(const Instance& instance, const Request& request, int splits, int slots) {
-  const int rows = std::min(instance.tokens(), request.m);
-  if (splits > 1) return splits * ceil_div(rows, splits) * instance.sum_row_bytes();
-  if (instance.swapped) return rows * instance.sum_row_bytes();
-  return 4 * instance.warpgroups * slots * instance.slot_bytes();
+int staging_per_warp(const Instance& instance, const Choice& choice) {
+  const int shares = (choice.splits - 1) * 16 * instance.parts * instance.width * 4;
+  return std::max(choice.slots * instance.slot_bytes(), shares);
+}
+
+int staging_bytes(const Instance& instance, const Request& request, const Choice& choice) {
+  if (instance.gated && instance.swapped) {
+    return round_up(std::min(instance.tokens(), request.m), choice.splits) * instance.gated_row_bytes();
+  }
+  return ceil_div(4 * instance.warpgroups, choice.splits) * staging_per_warp(instance, choice);
 }
 
 // Fits as many stages as are useful beside the staging memory, or beneath it if `overlay`.
@@ -47,12 +52,12 @@ SharedLayout lay_out(const Instance& instance, int budget, int staging, int usef
   const int apart = overlay ? 0 : round_up(staging, 128);
   SharedLayout layout;
   layout.stages =
-      std::min((budget - apart - 16) / (instance.stage_bytes() + scale_bytes + 16), useful_stages);
+      std::min((budget - apart - 8 * kSplitBarriers) / (instance.stage_bytes() + scale_bytes + 16), useful_stages);
   const int operands = layout.stages * instance.stage_bytes();
   if (overlay && operands < staging) return {};
   layout.staging = overlay ? 0 : operands;
   layout.scales = operands + apart;
-  layout.barriers = layout.scales + layout.stages * scale_bytes + 16;
+  layout.barriers = layout.scales + layout.stages * scale_bytes + 8 * kSplitBarriers;
   layout.total = layout.barriers + 16 * layout.stages;
   return layout;
 }
@@ -103,6 +108,7 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
         ceil_div(ceil_div(request.groups ? kBandRows : request.m, table.tile_rows), bands);
   }
   table.band_tiles = plan.choice.band_tiles;
+  schedule.prepare_divisors();
 
   const bool capped = request.max_sms > 0 && request.max_sms < device.sms;
   int64_t room = device.cluster_sms[plan.cluster()] * choice.resident / plan.cluster();
@@ -114,9 +120,9 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   schedule.clusters = int32_t(request.groups && turns > 1 ? room : ceil_div(items, turns));
 
   if (choice.slots <= 0) plan.choice.slots = instance.columns() / instance.width;
-  if (instance.swapped) plan.choice.slots = 0;
+  if (instance.swapped) plan.choice.slots = 1;
   const int budget = device.shared_bytes_per_sm / choice.share - kReservedSharedBytes;
-  const int staging = staging_bytes(instance, request, choice.splits, plan.choice.slots);
+  const int staging = staging_bytes(instance, request, plan.choice);
   const int64_t loads = turns * ceil_div(schedule.k_blocks, choice.splits);
   const int least = std::max(2, instance.in_flight);
   const int useful = int(std::clamp<int64_t>(
@@ -129,6 +135,7 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   }
   if (plan.shared.stages < std::min(useful, std::max(least, 3))) return std::nullopt;
   plan.shared.slots = plan.choice.slots;
+  plan.shared.staging_per_warp = staging_per_warp(instance, plan.choice);
 
   const int rows_per_group = request.groups ? request.expected_rows : request.m;
   plan.weights_read_once = rows_per_group <= table.tile_rows;

@@ -65,14 +65,10 @@ GK_DEVICE void wait(uint32_t barrier, uint32_t phase) {
 #endif
 }
 
+// Among some of a block's warps; `__syncthreads` has barrier 0.
 template <int kThreads>
-GK_DEVICE void sync_named(int name) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
-}
-
-template <int kThreads>
-GK_DEVICE void arrive_named(int name) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(kThreads) : "memory");
+GK_DEVICE void sync_some() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 }  // namespace gk::ptx

@@ -13,7 +13,7 @@ GK_DEVICE int cluster_rank() {
 
 GK_DEVICE int cluster_index() {
   int index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  asm volatile("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
 }
 
@@ -38,12 +38,10 @@ GK_DEVICE void send(uint32_t address, uint32_t barrier, float value) {
       : "memory");
 }
 
-GK_DEVICE void send(uint32_t address, uint32_t barrier, float first, float second) {
+GK_DEVICE void send_four(uint32_t address, uint32_t barrier, const float* values) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(
-          address),
-      "r"(barrier), "r"(__float_as_uint(first)), "r"(__float_as_uint(second))
-      : "memory");
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(address),
+      "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
 
 }  // namespace gk::ptx

@@ -11,13 +11,17 @@ struct Box {
   int byte, row, batch;
 };
 
-GK_DEVICE uint64_t cache_policy(bool evict_first) {
+// A plain load takes no cache policy: even "evict normal" stops the GPU from merging the requests
+// of SMs that read the same tile, which halves the bandwidth that they see.
+enum class Delivery {
+  plain,
+  read_once,  // with `evict_first_policy`
+  to_pair,    // into both blocks of a cluster of two, counted on the barrier of each
+};
+
+GK_DEVICE uint64_t evict_first_policy() {
   uint64_t policy;
-  if (evict_first) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
@@ -33,36 +37,30 @@ GK_DEVICE void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-GK_DEVICE void prefetch_box(const CUtensorMap& map, Box box, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
-          &map),
-      "r"(box.byte), "r"(box.row), "r"(box.batch), "l"(policy)
-      : "memory");
+GK_DEVICE void prefetch_box(const CUtensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+      "r"(box.byte), "r"(box.row), "r"(box.batch) : "memory");
 }
 
-GK_DEVICE void load_box(uint32_t address, uint32_t barrier, const CUtensorMap& map, Box box,
-                        uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(address),
-      "r"(barrier), "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.batch), "l"(policy)
-      : "memory");
+template <Delivery kDelivery>
+GK_DEVICE void load_box(uint32_t address, uint32_t barrier, const CUtensorMap& map, Box box, uint64_t policy) {
+#define GK_LOAD_BOX(OPTION, ARGUMENT) \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" OPTION \
+      " [%0], [%2, {%3, %4, %5}], [%1]" ARGUMENT ";" ::"r"(address), \
+      "r"(barrier), "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.batch), "l"(policy), "h"(uint16_t{3}) : "memory")
+  if constexpr (kDelivery == Delivery::plain) GK_LOAD_BOX("", "");
+  if constexpr (kDelivery == Delivery::read_once) GK_LOAD_BOX(".L2::cache_hint", ", %6");
+  if constexpr (kDelivery == Delivery::to_pair) GK_LOAD_BOX(".multicast::cluster", ", %7");
+#undef GK_LOAD_BOX
 }
 
-// Loads into both blocks of a cluster of two, and counts the bytes on the barrier of each.
-GK_DEVICE void load_box_for_pair(uint32_t address, uint32_t barrier, const CUtensorMap& map,
-                                 Box box, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%2, {%3, %4, %5}], [%1], %7, %6;" ::"r"(address),
-      "r"(barrier), "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.batch), "l"(policy),
-      "h"(uint16_t{3})
-      : "memory");
+GK_DEVICE void load_bytes(uint32_t address, uint32_t barrier, const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(address),
+      "r"(barrier), "l"(source), "r"(bytes) : "memory");
 }
 
-// Lets the copy engine see this thread's earlier stores to shared memory.
-GK_DEVICE void publish_to_copy_engine() {
+// Earlier ordinary accesses to shared memory take effect before later ones by the copy engine.
+GK_DEVICE void order_before_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -1,6 +1,7 @@
 // Which block takes which tile and which part of K. Compiles for the host too, for the tests.
 #pragma once
 
+#include "core/divisor.h"
 #include "schedule/tile_table.h"
 
 namespace gk {
@@ -28,17 +29,32 @@ struct Schedule {
   int32_t clusters;
   int32_t k_blocks, splits;
   Pairing pairing;
+  Divisor by_col_items, by_band_tiles, by_tile_rows, by_splits;
+
+  void prepare_divisors() {
+    by_col_items = Divisor(col_items);
+    by_band_tiles = Divisor(table.band_tiles);
+    by_tile_rows = Divisor(table.tile_rows);
+    by_splits = Divisor(splits);
+  }
+
+  GK_HOST_DEVICE Band dense_band(uint32_t entry) const {
+    const int32_t first_tile = entry - by_band_tiles.remainder(entry);
+    const int32_t first_row = first_tile * table.tile_rows;
+    return {0, first_row, smaller(rows - first_row, table.band_tiles * table.tile_rows), first_tile};
+  }
 
   // False once `item` is past the last one.
   GK_HOST_DEVICE bool find(uint32_t item, int32_t rank, Tile& tile) const {
-    const uint32_t entry = item / uint32_t(col_items);
-    if (entry >= uint32_t(table.capacity)) return false;
-    const Band band = table.bands ? table.bands[entry] : table.entry(0, 0, rows, 0, entry);
+    if (item >= uint32_t(table.capacity * col_items)) return false;
+    const uint32_t entry = by_col_items.quotient(item);
+    const Band band = table.bands ? table.bands[entry] : dense_band(entry);
     if (band.rows <= 0) return false;
 
     const uint32_t within = item - band.first_tile * col_items;
-    const uint32_t band_tiles = table.tiles_of(band.rows);
-    const uint32_t col_item = within / band_tiles;
+    const uint32_t band_tiles = by_tile_rows.quotient(band.rows + table.tile_rows - 1);
+    uint32_t col_item = band_tiles == 1 ? within : by_band_tiles.quotient(within);
+    if (band_tiles != 1 && band_tiles != uint32_t(table.band_tiles)) col_item = within / band_tiles;
     int32_t rows_before = (within - col_item * band_tiles) * table.tile_rows;
     if (pairing == Pairing::weights) rows_before += rank * block_rows;
     const int32_t col_tile = pairing == Pairing::tokens ? 2 * col_item + rank : col_item;
@@ -49,7 +65,7 @@ struct Schedule {
 
   GK_HOST_DEVICE KRange k_range(int32_t rank) const {
     if (splits == 1) return {0, k_blocks};
-    return {k_blocks * rank / splits, k_blocks * (rank + 1) / splits};
+    return {int32_t(by_splits.quotient(k_blocks * rank)), int32_t(by_splits.quotient(k_blocks * (rank + 1)))};
   }
 };
 

@@ -74,7 +74,7 @@ void facts(int index, int64_t* out) {
            instance.swapped, instance.warpgroups, instance.width, instance.in_flight, instance.tokens(),
            instance.weights(), instance.columns(), instance.scale_sets() * instance.scale_set_bytes(),
            plan.schedule.k_blocks, shared.stages, shared.slots, shared.staging, shared.scales,
-           shared.barriers, shared.total}) {
+           shared.barriers, shared.total, instance.gated, shared.staging_per_warp}) {
     *out++ = value;
   }
 }

@@ -15,7 +15,7 @@ SHARED_BYTES_PER_SM, RESERVED_PER_BLOCK = 228 * 1024, 1024
 Facts = namedtuple(
     "Facts",
     "instance blocks cluster splits share swapped warpgroups width in_flight tokens weights "
-    "columns scale_bytes k_blocks stages slots staging scales barriers total",
+    "columns scale_bytes k_blocks stages slots staging scales barriers total gated staging_per_warp",
 )
 
 
@@ -83,16 +83,19 @@ def assert_fits(plan, m):
     assert plan.share * (plan.total + RESERVED_PER_BLOCK) <= SHARED_BYTES_PER_SM
     assert max(2, plan.in_flight) <= plan.stages <= 32
     rows = min(m, plan.tokens)
-    if plan.splits > 1 or plan.swapped:
-        row_bytes = 4 * plan.weights + (16 if plan.swapped else 32)
-        staged = plan.splits * -(-rows // plan.splits) * row_bytes
+    if plan.gated and plan.swapped:
+        staged = plan.splits * -(-rows // plan.splits) * (4 * plan.weights + 16)
     else:
-        assert plan.slots >= 1
-        staged = plan.warpgroups * plan.slots * 64 * (2 * plan.width + 16)
+        slot = 16 * (80 if plan.swapped else 2 * plan.width + 16)
+        share = 4 * plan.tokens * plan.weights // (4 * plan.warpgroups)
+        owners = -(-4 * plan.warpgroups // plan.splits)
+        assert plan.staging_per_warp >= max(slot, plan.slots * slot, (plan.splits - 1) * share)
+        assert plan.splits == 1 or owners <= 4, "each needs a barrier"
+        staged = owners * plan.staging_per_warp
     operands = plan.stages * (plan.tokens + plan.weights) * 128
     assert plan.staging in (0, operands)
     assert max(operands, plan.staging + staged) <= plan.scales
-    assert plan.scales + plan.stages * plan.scale_bytes <= plan.barriers - 8
+    assert plan.scales + plan.stages * plan.scale_bytes <= plan.barriers - 32
     assert plan.barriers + 16 * plan.stages <= plan.total
     assert plan.scales % 16 == plan.barriers % 8 == 0
 
