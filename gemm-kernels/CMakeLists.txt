@@ -43,7 +43,6 @@ file(CONFIGURE OUTPUT "${exports}" CONTENT "{ global: gk_*; local: *; };\n")
 target_link_options(gemm_kernels PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
 
 if(GEMM_KERNELS_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES OFF)  # each group of sources names its own
   enable_language(CUDA)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.6)
     message(FATAL_ERROR "CUDA 12.6 or later is needed; -DGEMM_KERNELS_CUDA=OFF builds without it")
@@ -64,6 +63,7 @@ if(GEMM_KERNELS_CUDA)
     "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;-Xcompiler=-fno-gnu-unique>")
   target_include_directories(gemm_kernels SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   set_target_properties(gemm_kernels PROPERTIES
+    CUDA_ARCHITECTURES OFF  # each group of sources names its own
     CUDA_RUNTIME_LIBRARY Static
     CUDA_VISIBILITY_PRESET hidden)
 endif()

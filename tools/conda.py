@@ -5,13 +5,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from .files import fingerprint
+from .files import fingerprint, write_file
 from .manifest import ROOT, ToolError
 from .toolchain import run
 
 PLATFORM = "linux-64" if platform.machine() == "x86_64" else f"linux-{platform.machine()}"
-# Binaries from this compiler need no newer glibc or libstdc++ than manylinux_2_28 allows.
-MANYLINUX = [f"gxx_impl_{PLATFORM}=13", f"sysroot_{PLATFORM}=2.28"]
+COMPILER = [f"gxx_impl_{PLATFORM}=13", f"sysroot_{PLATFORM}=2.28"]
+OLDEST_LIBSTDCXX = ["libstdcxx-ng=7.5"]  # GLIBCXX_3.4.24, the limit of manylinux_2_28
 NIX_LINTERS = ["actionlint", "deadnix", "statix"]
 
 
@@ -30,8 +30,12 @@ def install(packages: list[str]) -> Path:
 
 
 def manylinux_compiler() -> Path:
-    prefix = install(MANYLINUX)
-    # conda's own specs would write this folder's path into every binary as its RPATH.
-    for specs in prefix.glob("lib/gcc/*/*/specs"):
-        specs.unlink()
+    """A g++ whose binaries need no newer glibc or libstdc++ than manylinux_2_28 allows."""
+    prefix, oldest = install(COMPILER), install(OLDEST_LIBSTDCXX)
+    [support] = prefix.glob("lib/gcc/*/*")
+    # conda's specs would write this folder's path into every binary as its RPATH.
+    (support / "specs").unlink(missing_ok=True)
+    # As manylinux's own compilers do: link to the old library, and copy in only what it lacks.
+    script = f'INPUT("{oldest}/lib/libstdc++.so.6" "{support}/libstdc++.a")\n'
+    write_file(support / "libstdc++.so", script.encode())
     return prefix / "bin" / f"{platform.machine()}-conda-linux-gnu-g++"

@@ -5,6 +5,7 @@ The compiler is conda-forge's, so that the binaries run on any Linux with glibc 
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,16 +15,22 @@ from kernel_abi_check import ObjectFile
 
 from .conda import manylinux_compiler
 from .manifest import ROOT, ToolError, run_tool
+from .toolchain import run
 from .wheel import MANYLINUX
 
 RELEASE = ROOT / "dist" / "release"
+NEWEST = {"GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11)}
 
 
 def abi_violations(binary: Path) -> list[str]:
     file = ObjectFile(binary)
-    return [
-        str(found) for found in (*file.check_manylinux(MANYLINUX), *file.check_python_abi("3.9"))
-    ]
+    found = [str(one) for one in (*file.check_manylinux(MANYLINUX), *file.check_python_abi("3.9"))]
+    # kernel-abi-check 0.14 lets libstdc++'s versions through.
+    for line in run(["nm", "--dynamic", "--undefined-only", binary]).splitlines():
+        symbol = re.search(r"\S+@(GLIBCXX|CXXABI)_([\d.]+)$", line)
+        if symbol and tuple(map(int, symbol[2].split("."))) > NEWEST[symbol[1]]:
+            found.append(symbol[0])
+    return found
 
 
 def main() -> None:

@@ -64,8 +64,9 @@ class Variant:
         return {**files, "metadata.json": self._metadata(files)}
 
     def extension_file(self) -> dict[str, bytes]:
-        flags = [f"-L{find_torch() / 'lib'}", "-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
-        flags.append("-Wl,--as-needed")
+        # libstdc++ comes first, or we would bind to the parts of it that this torch exports.
+        flags = ["-lstdc++", f"-L{find_torch() / 'lib'}"]
+        flags += ["-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-Wl,--as-needed"]
         if cuda := self.toolchain.cuda:
             flags.append(str(cuda.library(f"libcudart.so.{cuda.version[0]}")))
         binary = self._link("extension.so", self.core + self.binding, "PyInit_*", flags)

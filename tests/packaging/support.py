@@ -130,7 +130,8 @@ def pip_install(python, *arguments, env=None):
 
 
 def exported_symbols(binary):
-    return {line.split()[-1] for line in run("nm", "-D", "--defined-only", binary).splitlines()}
+    listing = run("nm", "--dynamic", "--defined-only", "--extern-only", binary)
+    return {line.split()[-1] for line in listing.splitlines()}
 
 
 def needed_libraries(binary):

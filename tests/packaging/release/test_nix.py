@@ -22,7 +22,7 @@ STAND_IN = """
       in
       {
         lib.summary =
-          assert self ? shortRev && build.general.edition == 5;
+          assert self ? outPath && build.general.edition == 5;
           "${build.general.name} for ${build.general.hub.repo-id}";
       };
   };

@@ -6,12 +6,15 @@ import venv
 import zipfile
 
 import pytest
+import torch
 
 from tools import conda
 from tools.files import digests, read_folder
+from tools.load import load_package
 from tools.manifest import ROOT, read_toml
 from tools.toolchain import find_cuda
 
+from ..c_library import check_contract
 from ..support import (
     BACKEND,
     MAIN_JOB,
@@ -56,13 +59,28 @@ def test_every_binary_is_manylinux_and_abi3_and_names_no_folder_of_this_machine(
             assert f"{folder}/".encode() not in binary.read_bytes(), binary
 
 
-def test_the_check_refuses_a_newer_glibc(tmp_path):
+@pytest.mark.parametrize(
+    ("code", "symbol"),
+    [
+        ("#include <unistd.h>\nint f() { return gettid(); }", "gettid"),
+        ("#include <sstream>\nvoid f() { std::ostringstream(); }", "ostringstream"),
+    ],
+    ids=["glibc", "libstdc++"],
+)
+def test_the_check_refuses_newer_system_libraries(tmp_path, code, symbol):
     from tools.release import abi_violations
 
-    source, binary = tmp_path / "new.c", tmp_path / "new.so"
-    source.write_text("int gettid(void);\nint f(void) { return gettid(); }\n")
-    run("gcc", "-shared", "-fPIC", source, "-o", binary)
-    assert "gettid" in "".join(abi_violations(binary))
+    source, binary = tmp_path / "new.cpp", tmp_path / "new.so"
+    source.write_text(code)
+    run("g++", "-shared", "-fPIC", source, "-o", binary)
+    assert symbol in "".join(abi_violations(binary))
+
+
+def test_errors_cross_the_partly_static_cxx_runtime(wheel, tmp_path):
+    check_contract(RELEASE / "c" / "cpu", tmp_path)
+    package = load_package(BACKEND, RELEASE / "build")
+    with pytest.raises(ValueError, match="has shape"):
+        package.gemm(torch.ones(2, 3), torch.ones(2, 4))
 
 
 def test_the_released_variants_load(wheel):
@@ -103,10 +121,12 @@ def test_pip_builds_the_same_bytes_from_the_listed_files_in_another_folder(unpac
     project = commit_all(copy_listed_files(tmp_path / "project"))
     venv.create(tmp_path / "venv", symlinks=True)
     python = tmp_path / "venv" / "bin" / "python"
-    [torch] = [
-        r for r in read_toml(ROOT / "pyproject.toml")["build-system"]["requires"] if "torch" in r
-    ]
-    pip_install(python, f"git+file://{project}", torch, env={"CXX": conda.manylinux_compiler()})
+    # Left alone, pip would run the package on the newest torch, which is several GB more.
+    requirements = read_toml(ROOT / "pyproject.toml")["build-system"]["requires"]
+    [same_torch] = [name for name in requirements if name.startswith("torch")]
+    pip_install(
+        python, f"git+file://{project}", same_torch, env={"CXX": conda.manylinux_compiler()}
+    )
 
     files = read_folder(installed_package(python))
     assert any(name.startswith("_gemm_kernels_cuda_") for name in files)
