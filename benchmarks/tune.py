@@ -66,7 +66,11 @@ def dense_product(bench: Bench, shape: Dense) -> Product:
         dense_check(a, weights[0]),
         3 if is_long else rotation_calls(len(weights)),
         bench.gk.plan(a, weights[0]),
-        [plan for plan in bench.gk._tuning.candidates(a, weights[0]) if is_plausible(plan, shape.m)],
+        [
+            plan
+            for plan in bench.gk._tuning.candidates(a, weights[0])
+            if is_plausible(plan, shape.m)
+        ],
     )
 
 
@@ -115,7 +119,13 @@ def tune(gk: Any, product: Product) -> dict[str, Any]:
     best = next(iter(finals))
     loss = finals[product.pick] / finals[best] - 1
     print(f"{product.name:20} {finals[best]:8.2f} us  pick +{loss:5.1%}  {best}", flush=True)
-    return {"case": product.name, "pick": product.pick, "loss": loss, "times": times, "finals": finals}
+    return {
+        "case": product.name,
+        "pick": product.pick,
+        "loss": loss,
+        "times": times,
+        "finals": finals,
+    }
 
 
 def products(bench: Bench, pattern: str) -> Iterator[Product]:

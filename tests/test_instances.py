@@ -21,6 +21,8 @@ KINDS = {
     "e5m2": (E5M2, (1, 64), E5M2, (1, 128)),
     "bf16": (BF16, None, BF16, None),
     "f16": (F16, None, F16, None),
+    "bf16 transposed": (BF16, None, BF16, None),
+    "f16 transposed": (F16, None, F16, None),
 }
 # K has a partial block, and is longer than one step of every unrolled main loop.
 N, K = 424, 1168
@@ -28,7 +30,8 @@ N, K = 424, 1168
 
 def operands(make, kind, a_shape, b_shape):
     a_type, a_block, b_type, b_block = KINDS[kind]
-    return make(a_shape, a_block, a_type), make(b_shape, b_block, b_type)
+    a, b = make(a_shape, a_block, a_type), make(b_shape, b_block, b_type)
+    return a, b.mT.contiguous().mT if "transposed" in kind else b
 
 
 def assert_all_plans_give(gk, plans, run, expected):
@@ -57,14 +60,14 @@ def test_dense(gk, data, kind, m, epilogue, max_sms):
     out_dtype = {"bias": F16, "c": F32}.get(epilogue, BF16)
     expected = data.put((expect(reference.gemm, a, b, **options) + 0.0).to(out_dtype))
     # Only then do dense 16-bit products run on these kernels.
-    options["batch_invariant"] = kind in ("bf16", "f16")
+    options["batch_invariant"] = "16" in kind
     with gk.configure(max_sms=max_sms):
         plans = gk._tuning.candidates(a, b, batch_invariant=options["batch_invariant"])
         assert_all_plans_give(gk, plans, lambda out: gk.gemm(a, b, out=out, **options), expected)
 
 
 @pytest.mark.parametrize("max_sms", [None, 2])
-@pytest.mark.parametrize("kind", ["blocks", "rows", "channels", "fine", "bf16", "f16"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "e5m2" not in kind])
 def test_grouped(gk, data, kind, max_sms):
     ends = [0, 1, 20, 20, 290, 421]
     a, b = operands(data.exact, kind, (ends[-1], K), (len(ends), N, K))
@@ -72,18 +75,25 @@ def test_grouped(gk, data, kind, max_sms):
     expected = data.put((expect(reference.grouped_gemm, a, b, ends) + 0.0).to(BF16))
     with gk.configure(max_sms=max_sms):
         plans = gk._tuning.candidates(a, b, offsets=offsets)
-        assert_all_plans_give(gk, plans, lambda out: gk.grouped_gemm(a, b, offsets, out=out), expected)
+        assert_all_plans_give(
+            gk, plans, lambda out: gk.grouped_gemm(a, b, offsets, out=out), expected
+        )
 
 
 @pytest.mark.parametrize("m", [1, 150])
 @pytest.mark.parametrize("kind", KINDS)
 def test_batch_invariant_plans_agree_to_the_bit(gk, data, kind, m):
     a, b = operands(data.operand, kind, (m, K), (N, K))
-    for options in ({"out_dtype": F32}, {"out_dtype": BF16, "bias": data.normal([N]), "alpha": 0.3}):
+    for options in (
+        {"out_dtype": F32},
+        {"out_dtype": BF16, "bias": data.normal([N]), "alpha": 0.3},
+    ):
         options["batch_invariant"] = True
         expected = gk.gemm(a, b, **options)
         plans = gk._tuning.candidates(a, b, batch_invariant=True)
-        assert_all_plans_give(gk, plans, lambda out, o=options: gk.gemm(a, b, out=out, **o), expected)
+        assert_all_plans_give(
+            gk, plans, lambda out, o=options: gk.gemm(a, b, out=out, **o), expected
+        )
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])

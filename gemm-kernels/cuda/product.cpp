@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "cuda/copy.h"
+#include "cuda/layout.h"
 #include "cuda/runtime.h"
 #include "hopper/launch.h"
 
@@ -33,6 +34,12 @@ int32_t narrow(int64_t size, const char* what) {
                                       std::to_string(kLargestAxis));
 }
 
+// wgmma can transpose 16-bit operands only.
+bool is_read_transposed(const Matrix& weights) {
+  return size_of(weights.type) == 2 && !hopper::is_loadable(weights) &&
+         2 * weights.rows <= kLargestAxis && hopper::is_loadable(transposed(weights));
+}
+
 plan::Request request_for(const GemmProblem& problem, const std::optional<GatedHalf>& gated,
                           const Options& options) {
   const Matrix &a = problem.a.values, &b = problem.b.values;
@@ -41,7 +48,9 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   request.n = narrow(b.rows, "the number of rows of b");
   request.k =
       narrow(a.cols * size_of(a.type), "the length of a row of a, in bytes,") / size_of(a.type);
-  if (problem.groups.kind != Groups::Kind::none) {
+  if (problem.groups.kind == Groups::Kind::along_k) {
+    request.k_groups = narrow(problem.groups.indices.cols, "the number of groups");
+  } else if (problem.groups.kind != Groups::Kind::none) {
     request.groups = narrow(b.batches, "the number of groups");
     request.masked = problem.groups.kind == Groups::Kind::masked;
     const int64_t even = request.masked ? a.rows : ceil_div(a.rows, b.batches);
@@ -50,6 +59,7 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   }
   request.max_sms = options.max_sms;
   request.batch_invariant = options.batch_invariant;
+  request.transposed = is_read_transposed(b);
   request.token_type = a.type;
   request.weight_type = b.type;
   request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales);
@@ -80,8 +90,8 @@ void make_loadable(Matrix& matrix, Call& call) {
 bool can_fuse_gate(const GemmProblem& problem, const GatedHalf&) {
   const DType type = problem.b.values.type;
   return (type == DType::e4m3 || type == DType::bf16) && problem.a.values.type == type &&
-         problem.out.type == type && !is_fine(problem.a.scales) && !is_fine(problem.b.scales) &&
-         problem.out.cols % 4 == 0;
+         problem.out.type == type && !is_read_transposed(problem.b.values) &&
+         !is_fine(problem.a.scales) && !is_fine(problem.b.scales) && problem.out.cols % 4 == 0;
 }
 
 Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gated, Call& call) {
@@ -104,7 +114,7 @@ Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gate
 void launch(const Product& product, Call& call) {
   Product loadable = product;
   make_loadable(loadable.problem.a.values, call);
-  make_loadable(loadable.problem.b.values, call);
+  if (!is_read_transposed(product.problem.b.values)) make_loadable(loadable.problem.b.values, call);
   if (loadable.gated) make_loadable(loadable.gated->up.values, call);
   if (!call.dry_run) hopper::launch(loadable, call);
 }

@@ -94,7 +94,7 @@ GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, int lane
   if (epilogue.bulk_boxes && cols == T::kWidth && owns_all_rows) {
     if (ptx::elect_one()) {
       ptx::store_box(params.out_map, rows.address, uint32_t(rows.first_col) / T::kWidth,
-                     rows.first_row, params.load.batched_tokens ? rows.group : 0);
+                     rows.first_row, epilogue.out.batches > 1 ? rows.group : 0);
     }
     ptx::commit_stores();
   } else {

@@ -65,7 +65,7 @@ CUtensorMap operand_map(const Matrix& matrix, int box_rows) {
 
 OperandShape shape_of(const Matrix& matrix, int tile_rows, bool halved) {
   const int32_t rows = matrix.rows, box_rows = halved ? tile_rows / 2 : std::min(tile_rows, rows);
-  return {rows, box_rows, rows % box_rows};
+  return {rows, box_rows, rows % box_rows, matrix.batches > 1};
 }
 
 void describe(const Matrix& matrix, const OperandShape& shape, OperandMaps& maps) {
@@ -74,8 +74,9 @@ void describe(const Matrix& matrix, const OperandShape& shape, OperandMaps& maps
 }
 
 bool are_runs(const Scales& scales, int64_t rows) {
-  return scales.type == DType::f32 && scales.row_shift == 0 && scales.row_stride == 1 && rows % 4 == 0 &&
-         scales.col_stride % 4 == 0 && scales.batch_stride % 4 == 0 && reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
+  return scales.type == DType::f32 && scales.row_shift == 0 && scales.row_stride == 1 &&
+         rows % 4 == 0 && scales.col_stride % 4 == 0 && scales.batch_stride % 4 == 0 &&
+         reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
 }
 
 // Sees each row as whole parts of `width` columns; see `store_slot`.
@@ -102,8 +103,10 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   EpilogueParams epilogue{};
   epilogue.out = shared_by_groups(problem.out, one_batch);
   epilogue.c = shared_by_groups(problem.c, one_batch);
-  epilogue.bias[0] = problem.bias;
-  if (applies_in_epilogue(problem.b.scales)) epilogue.column_scales[0] = problem.b.scales;
+  const bool one_weight = problem.b.values.batches == 1;
+  epilogue.bias[0] = shared_by_groups(problem.bias, problem.bias.batches == 1);
+  if (applies_in_epilogue(problem.b.scales))
+    epilogue.column_scales[0] = shared_by_groups(problem.b.scales, one_weight);
   if (const auto& gated = product.gated) {
     epilogue.bias[1] = gated->up_bias;
     if (applies_in_epilogue(gated->up.scales)) epilogue.column_scales[1] = gated->up.scales;
@@ -128,9 +131,12 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
                      (!problem.c.present() || (!is_fp8(problem.c.type) && has_vectors(problem.c)));
   // A few short rows are out sooner by plain stores than by a trip through the copy engine.
   epilogue.bulk_rows = !instance.swapped && has_whole_pieces(problem.out, 16);
-  const bool is_plain = size_of(problem.out.type) == 2 && !problem.c.present() && problem.activation == Activation::none;
-  epilogue.from_fragments = (instance.gated || is_plain) && has_whole_pieces(problem.out, instance.swapped ? 4 : 16);
-  epilogue.bulk_boxes = epilogue.from_fragments && epilogue.bulk_rows && problem.out.cols >= instance.width && is_loadable(problem.out);
+  const bool is_plain = size_of(problem.out.type) == 2 && !problem.c.present() &&
+                        problem.activation == Activation::none;
+  epilogue.from_fragments =
+      (instance.gated || is_plain) && has_whole_pieces(problem.out, instance.swapped ? 4 : 16);
+  epilogue.bulk_boxes = epilogue.from_fragments && epilogue.bulk_rows &&
+                        problem.out.cols >= instance.width && is_loadable(problem.out);
   return epilogue;
 }
 
@@ -163,30 +169,43 @@ void launch(const cuda::Product& product, const Call& call) {
 
   Params params{};
   params.knobs = g_knobs;
-  if (const char* t = getenv("GK_TRACE")) params.trace = (long long*)atoll(t);  // TRACE
   params.schedule = plan.schedule;
   params.schedule.table = product.table;
+  if (problem.groups.kind == Groups::Kind::along_k) {
+    const Matrix& ends = problem.groups.indices;
+    params.schedule.k_ends = {ends.data, ends.col_stride, size_of(tokens.type),
+                              ends.type == DType::i64};
+  }
   params.shared = plan.shared;
   params.epilogue = epilogue_of(product, instance);
   if (params.epilogue.bulk_boxes) params.out_map = out_map(problem.out, instance.width);
 
   LoadParams& load = params.load;
   load.tokens = shape_of(tokens, instance.tokens(), pairing == Pairing::tokens);
-  load.weights = shape_of(problem.b.values, instance.weights(), instance.gated || pairing == Pairing::weights);
+  load.weights =
+      shape_of(problem.b.values, instance.weights(), instance.gated || pairing == Pairing::weights);
   describe(tokens, load.tokens, params.token_maps);
   for (int half = 0; half < (instance.gated ? 2 : 1); ++half) {
     const Operand& weights = half ? product.gated->up : problem.b;
-    describe(weights.values, load.weights, params.weight_maps[half]);
-    if (!applies_in_epilogue(weights.scales)) load.weight_scales[half] = weights.scales;
+    if (instance.transposed) {
+      params.weight_maps[half].whole = operand_map(cuda::transposed(weights.values), 64);
+      load.weights.tail_rows = 0;
+    } else {
+      describe(weights.values, load.weights, params.weight_maps[half]);
+    }
+    if (!applies_in_epilogue(weights.scales))
+      load.weight_scales[half] = shared_by_groups(weights.scales, !load.weights.is_batched);
   }
   load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
-  load.token_scales_are_runs = are_runs(load.token_scales, tokens.rows) && !(g_knobs & (8 | 64));
+  load.token_scales_are_runs = are_runs(load.token_scales, tokens.rows) && !(g_knobs & 8);
   load.k = tokens.cols;
-  if (g_knobs & 32) load.tokens = load.weights = {1, 1, 0}, describe(tokens, load.tokens, params.token_maps), describe(problem.b.values, load.weights, params.weight_maps[0]);
-  load.prefetch_blocks = plan.choice.prefetch_blocks;
-  load.batched_tokens = tokens.batches > 1;
+  load.prefetch_stride = product.table.bands || (g_knobs & 16)
+                             ? 1
+                             : std::min(product.table.capacity, product.table.band_tiles) *
+                                   product.table.tile_rows / instance.tokens();
   load.weights_read_once = plan.weights_read_once != bool(g_knobs & 512);
   load.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
+  load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;
 
   cuda::launch_kernel(kernel_of(plan.choice.instance),
                       {unsigned(plan.blocks()), unsigned(instance.threads()),

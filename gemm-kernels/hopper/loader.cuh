@@ -1,5 +1,6 @@
-// The warps that load the operands: one for the weights and one for the tokens. With few rows a
-// stage is due every hundred cycles or so, so their loops hold nothing but the copy.
+// The warps that load the operands: one for the weights and one for the tokens, a thread each.
+// With few rows a stage is due every few hundred cycles, so their loops hold nothing but the copy,
+// and they wait for the predecessor only once all else is worked out.
 #pragma once
 
 #include "hopper/ring.cuh"
@@ -28,95 +29,114 @@ GK_DEVICE Piece piece_of(const Params& params, const Tile& tile, int half) {
           (kOfWeights ? tile.col : tile.row) + half * shape.box_rows};
 }
 
-// By one thread.
 template <class T, bool kOfWeights, ptx::Delivery kDelivery>
-GK_DEVICE void stream_operand(const Params& params) {
+GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& tile) {
   constexpr bool kPaired = kDelivery == ptx::Delivery::to_pair;
   constexpr bool kHalved = kPaired || (kOfWeights && T::kGated);
   constexpr int kHalfBytes = (kOfWeights ? T::kWeights : T::kTokens) / 2 * plan::kStageBytesOfK;
   const int own_half = kPaired ? ptx::cluster_rank() : 0;
   const uint32_t offset = (kOfWeights ? 0 : T::kTokenOffset) + own_half * kHalfBytes;
   const uint64_t policy = kDelivery == ptx::Delivery::read_once ? ptx::evict_first_policy() : 0;
+  const Piece own = piece_of<T, kOfWeights>(params, tile, own_half);
+  const Piece other = piece_of<T, kOfWeights>(params, tile, 1 - own_half);
+  const int bytes = (own.rows + (kHalved ? other.rows : 0)) * plan::kStageBytesOfK;
+  const int batch =
+      (kOfWeights ? params.load.weights : params.load.tokens).is_batched ? tile.group : 0;
+  const int end = tile.k_end * plan::kStageBytesOfK;
 
-  Ring<T> ring(params);
-  for_each_tile(params, [&](const Tile& tile, KRange range) {
-    const Piece own = piece_of<T, kOfWeights>(params, tile, own_half);
-    const Piece other = piece_of<T, kOfWeights>(params, tile, 1 - own_half);
-    const int bytes = (own.rows + (kHalved ? other.rows : 0)) * plan::kStageBytesOfK;
-    const int batch = kOfWeights || params.load.batched_tokens ? tile.group : 0;
-    return [=, &ring, &params] {
-      if (kOfWeights) trace(params, 2);  // TRACE
-      const int end = range.end * plan::kStageBytesOfK;
+  ptx::wait_for_predecessor();
 #pragma unroll 1
-      for (int byte = range.begin * plan::kStageBytesOfK; byte < end;
-           byte += plan::kStageBytesOfK) {
-        ring.wait_until_empty();
-        ptx::arrive_expecting(ring.filled(), bytes);
-        if (own.rows > 0) {
-          ptx::load_box<kDelivery>(ring.operands() + offset, ring.filled(), *own.map,
-                                   {byte, own.row, batch}, policy);
-          if constexpr (kHalved && !kPaired) {
-            ptx::load_box<kDelivery>(ring.operands() + kHalfBytes, ring.filled(), *other.map,
-                                     {byte, other.row, batch}, policy);
-          }
-        }
-        ring.advance();
+  for (int byte = tile.k_begin * plan::kStageBytesOfK; byte < end; byte += plan::kStageBytesOfK) {
+    ring.wait_until_empty();
+    ptx::arrive_expecting(ring.filled(), bytes);
+    if (own.rows > 0) {
+      ptx::load_box<kDelivery>(ring.operands() + offset, ring.filled(), *own.map,
+                               {byte, own.row, batch}, policy);
+      if constexpr (kHalved && !kPaired) {
+        ptx::load_box<kDelivery>(ring.operands() + kHalfBytes, ring.filled(), *other.map,
+                                 {byte, other.row, batch}, policy);
       }
-    };
-  });
+    }
+    ring.advance();
+  }
+}
+
+// For 16-bit weights that lie as [K, N]: squares of 64 by 64, one after the other.
+template <class T>
+GK_DEVICE void stream_transposed_weights(const Params& params, Ring<T>& ring, const Tile& tile) {
+  const int squares =
+      larger(ceil_div(smaller(params.load.weights.rows - tile.col, T::kWeights), 64), 0);
+  const int batch = params.load.weights.is_batched ? tile.group : 0;
+
+  ptx::wait_for_predecessor();
+#pragma unroll 1
+  for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block, ring.advance()) {
+    ring.wait_until_empty();
+    ptx::arrive_expecting(ring.filled(), squares * ptx::kSquareBytes);
+#pragma unroll 1
+    for (int i = 0; i < squares; ++i) {
+      ptx::load_box<ptx::Delivery::plain>(ring.operands() + i * ptx::kSquareBytes, ring.filled(),
+                                          params.weight_maps[0].whole,
+                                          {2 * (tile.col + 64 * i), 64 * k_block, batch}, 0);
+    }
+  }
 }
 
 // Runs while the predecessor does. L2 is coherent, so this is safe even if that is still writing
 // the weights; loading them into shared memory would not be.
 template <class T>
-GK_DEVICE void prefetch_weights(const Params& params) {
+GK_DEVICE void prefetch_weights(const Params& params, const Tile& tile) {
   const int halves = T::kGated || params.schedule.pairing == Pairing::weights ? 2 : 1;
-  TileWalk walk{params.schedule};
-  const KRange range = walk.k_range();
-  int left = params.load.prefetch_blocks;
-  while (left > 0 && walk.next()) {
-    const int end = smaller(range.end, range.begin + left);
-    left -= end - range.begin;
+  // Blocks that need the same weights take turns.
+  const int stride = params.load.prefetch_stride;
+  const int begin = tile.k_begin + (stride > 1 ? tile.row / T::kTokens % stride : 0);
+  const int end = smaller(tile.k_end, begin + params.load.prefetch_blocks * stride);
 #pragma unroll 1
-    for (int half = 0; half < halves; ++half) {
-      const Piece piece = piece_of<T, true>(params, walk.tile, half);
+  for (int half = 0; half < halves; ++half) {
+    const Piece piece = piece_of<T, true>(params, tile, half);
 #pragma unroll 1
-      for (int k_block = range.begin; k_block < end && piece.rows > 0; ++k_block) {
-        ptx::prefetch_box(*piece.map, {k_block * plan::kStageBytesOfK, piece.row, walk.tile.group});
-      }
+    for (int k_block = begin; k_block < end && piece.rows > 0; k_block += stride) {
+      ptx::prefetch_box(*piece.map, {k_block * plan::kStageBytesOfK, piece.row, tile.group});
     }
   }
 }
 
-GK_DEVICE void prefetch_maps(const OperandMaps& maps, const OperandShape& shape) {
-  ptx::prefetch_map(maps.whole);
-  if (shape.tail_rows > 0) ptx::prefetch_map(maps.tail);
-}
-
 template <class T>
-GK_DEVICE void load_weights(const Params& params) {
-  prefetch_maps(params.weight_maps[0], params.load.weights);
-  if constexpr (T::kGated) prefetch_maps(params.weight_maps[1], params.load.weights);
-  if (params.load.schedule_is_early && params.load.prefetch_blocks > 0) prefetch_weights<T>(params);
-  if (params.schedule.pairing == Pairing::weights) {
-    stream_operand<T, true, ptx::Delivery::to_pair>(params);
-  } else if (params.load.weights_read_once) {
-    stream_operand<T, true, ptx::Delivery::read_once>(params);
+GK_DEVICE void load_weights(const Params& params, Ring<T>& ring, const Tile& tile, bool is_first) {
+  if constexpr (T::kTransposed) {
+    stream_transposed_weights<T>(params, ring, tile);
   } else {
-    stream_operand<T, true, ptx::Delivery::plain>(params);
+    if (is_first && params.load.prefetch_blocks > 0) prefetch_weights<T>(params, tile);
+    if (params.schedule.pairing == Pairing::weights) {
+      stream_operand<T, true, ptx::Delivery::to_pair>(params, ring, tile);
+    } else if (params.load.weights_read_once) {
+      stream_operand<T, true, ptx::Delivery::read_once>(params, ring, tile);
+    } else {
+      stream_operand<T, true, ptx::Delivery::plain>(params, ring, tile);
+    }
   }
-  if (!(params.knobs & 2)) ptx::admit_successor();
 }
 
 template <class T>
-GK_DEVICE void load_tokens(const Params& params) {
-  prefetch_maps(params.token_maps, params.load.tokens);
-  if (params.epilogue.bulk_boxes) ptx::prefetch_map(params.out_map);
+GK_DEVICE void load_tokens(const Params& params, Ring<T>& ring, const Tile& tile) {
   if (params.schedule.pairing == Pairing::tokens) {
-    stream_operand<T, false, ptx::Delivery::to_pair>(params);
+    stream_operand<T, false, ptx::Delivery::to_pair>(params, ring, tile);
   } else {
-    stream_operand<T, false, ptx::Delivery::plain>(params);
+    stream_operand<T, false, ptx::Delivery::plain>(params, ring, tile);
   }
+}
+
+// By one thread.
+template <class T>
+GK_DEVICE void prefetch_maps(const Params& params) {
+  const auto prefetch = [](const OperandMaps& maps, const OperandShape& shape) {
+    ptx::prefetch_map(maps.whole);
+    if (shape.tail_rows > 0) ptx::prefetch_map(maps.tail);
+  };
+  prefetch(params.weight_maps[0], params.load.weights);
+  prefetch(params.token_maps, params.load.tokens);
+  if constexpr (T::kGated) prefetch(params.weight_maps[1], params.load.weights);
+  if (params.epilogue.bulk_boxes) ptx::prefetch_map(params.out_map);
 }
 
 }  // namespace gk::hopper

@@ -12,12 +12,17 @@ template <class T>
 GK_DEVICE void start_step(float (&sums)[T::kSums], uint32_t location, int warpgroup, int part,
                           int step, bool accumulate) {
   constexpr int kRow = plan::kStageBytesOfK / 16;
-  const uint32_t weights = location + 2 * step, tokens = weights + T::kWeights * kRow;
-  const uint32_t a = T::kSwapped ? weights + (part * T::kWarpgroups + warpgroup) * 64 * kRow
-                                 : tokens + warpgroup * 64 * kRow;
-  const uint32_t b = T::kSwapped ? tokens : weights + part * T::kWidth * kRow;
-  ptx::multiply<T::kTypeA, T::kTypeB>(sums, ptx::describe_operand(a), ptx::describe_operand(b),
-                                      accumulate);
+  const int first_weight =
+      T::kSwapped ? (part * T::kWarpgroups + warpgroup) * 64 : part * T::kWidth;
+  const int first_token = T::kSwapped ? 0 : warpgroup * 64;
+  const uint64_t tokens =
+      ptx::describe_operand(location + (T::kWeights + first_token) * kRow + 2 * step);
+  const uint64_t weights =
+      T::kTransposed ? ptx::describe_transposed(location + (first_weight + 16 * step) * kRow)
+                     : ptx::describe_operand(location + first_weight * kRow + 2 * step);
+  ptx::multiply<T::kTypeA, T::kTypeB, T::kTransposed && T::kSwapped,
+                T::kTransposed && !T::kSwapped>(sums, T::kSwapped ? weights : tokens,
+                                                T::kSwapped ? tokens : weights, accumulate);
 }
 
 // Where a thread finds its first scales of wgmma's rows and columns, within a set.
@@ -133,21 +138,22 @@ GK_DEVICE void multiply_plain_stages(Sums<T>& sums, MathRing<T>& ring, int warpg
   }
   ptx::wait_for_products<0>();
   for (auto& part : sums) ptx::pin(part);
-  ring.release(previous);
+  if (stages > 0) ring.release(previous);
 }
 
 template <class T>
 GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& ring, Seat seat,
-                             const Tile& tile, int stages) {
+                             const Tile& tile) {
 #pragma unroll
   for (auto& part : sums) {
 #pragma unroll
     for (float& sum : part) sum = 0.0f;
   }
   const int warpgroup = T::kWarpgroups == 1 ? 0 : held(seat.warp / 4);
+  int stages = held(tile.k_end - tile.k_begin);
   ring.stage = held(ring.stage);
   ring.phase = held(ring.phase);
-  if ((T::kSwapped ? 0 : 64 * warpgroup) >= held(tile.rows) || (params.knobs & 16)) {
+  if ((T::kSwapped ? 0 : 64 * warpgroup) >= held(tile.rows)) {
     // None of this warpgroup's rows is in use, but the stages still need its release.
 #pragma unroll 1
     for (; stages > 0; --stages, ring.advance()) {

@@ -17,6 +17,7 @@ struct OperandMaps {
 
 struct OperandShape {
   int32_t rows, box_rows, tail_rows;
+  bool is_batched;
 };
 
 // Where an array has two entries, the second is for the up half of a gated product.
@@ -25,8 +26,7 @@ struct LoadParams {
   Scales token_scales;
   Scales weight_scales[2];
   int32_t k;
-  int32_t prefetch_blocks;
-  bool batched_tokens;
+  int32_t prefetch_blocks, prefetch_stride;
   bool token_scales_are_runs;  // fp32, next to each other along the rows, and aligned
   bool weights_read_once;
   bool schedule_is_early;  // the schedule may be read before the predecessor has finished
@@ -54,7 +54,6 @@ struct Params {
   LoadParams load;
   EpilogueParams epilogue;
   int32_t knobs;
-  long long* trace;  // TRACE
   OperandMaps token_maps, weight_maps[2];
   CUtensorMap out_map;
 };

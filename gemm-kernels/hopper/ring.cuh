@@ -10,7 +10,6 @@
 
 namespace gk::hopper {
 
-GK_DEVICE void trace(const Params& p, int i) { if (p.trace) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); p.trace[blockIdx.x * 8 + i] = t; } }  // TRACE
 // Where a block's shared memory holds what.
 template <class T>
 struct Stages {
@@ -29,7 +28,8 @@ struct Stages {
   // By one thread of each warp: a warp sets up barriers one at a time, and slowly.
   GK_DEVICE void init_barriers(const Params& params, int warp) const {
     const bool streamed = T::kStreamsScales && params.load.token_scales_are_runs;
-    const int scale_lanes = (streamed || (params.knobs & 64) ? 1 : smaller(T::kTokens, 32)) + (params.knobs & 128 ? 1 : smaller(T::kWeightScales, 32));
+    const int scale_lanes =
+        (streamed ? 1 : smaller(T::kTokens, 32)) + smaller(T::kWeightScales, 32);
     const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
     const int fills = 2 + (T::kScaleSets ? scale_lanes : 0);
     const int first = params.schedule.splits > 1 ? -plan::kSplitBarriers : 0;
@@ -49,10 +49,13 @@ struct Ring {
   int stage = 0;
   uint32_t phase = 0;
 
-  GK_DEVICE explicit Ring(const Params& params) : first(params.shared), stages(params.shared.stages) {}
+  GK_DEVICE explicit Ring(const Params& params)
+      : first(params.shared), stages(params.shared.stages) {}
 
   GK_DEVICE uint32_t operands() const { return first.operands + stage * T::kStageBytes; }
-  GK_DEVICE uint32_t scales() const { return first.scales + stage * T::kScaleSets * T::kScaleSetBytes; }
+  GK_DEVICE uint32_t scales() const {
+    return first.scales + stage * T::kScaleSets * T::kScaleSetBytes;
+  }
   GK_DEVICE uint32_t filled() const { return first.barriers + 16 * stage; }
   GK_DEVICE void wait_until_empty() const { ptx::wait(filled() + 8, phase ^ 1); }
 
@@ -75,13 +78,18 @@ struct MathRing : Ring<T> {
     // Paired blocks write into each other's stages, so both must hear that a stage is free.
     const bool paired = params.schedule.pairing != Pairing::none;
     const uint32_t emptied = this->first.barriers + 8;
-    first_release = held(lane > paired ? 0 : paired ? ptx::address_in(lane & 1, emptied) : emptied, lane);
+    first_release = held(lane > paired ? 0
+                         : paired      ? ptx::address_in(lane & 1, emptied)
+                                       : emptied,
+                         lane);
     first_location = held(ptx::location_of(this->first.operands));
     this->first.scales = held(this->first.scales);
     this->first.barriers = held(this->first.barriers);
   }
 
-  GK_DEVICE uint32_t location() const { return first_location + this->stage * (T::kStageBytes / 16); }
+  GK_DEVICE uint32_t location() const {
+    return first_location + this->stage * (T::kStageBytes / 16);
+  }
 
   // Asking while a product runs hides the barrier's latency from `wait_until_filled`.
   GK_DEVICE void peek() { seen_filled = ptx::test(this->filled(), this->phase); }
@@ -107,22 +115,6 @@ struct TileWalk {
     item += schedule.clusters;
     return found;
   }
-  GK_DEVICE KRange k_range() const { return schedule.k_range(ptx::cluster_rank()); }
 };
-
-// For loaders. `prepare(tile, range)` reads no global memory and returns the function that does,
-// so the first tile is ready when the predecessor finishes.
-template <class Prepare>
-GK_DEVICE void for_each_tile(const Params& params, Prepare&& prepare) {
-  TileWalk walk{params.schedule};
-  const KRange range = walk.k_range();
-  if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
-  while (walk.next()) {
-    auto load = prepare(walk.tile, range);
-    ptx::wait_for_predecessor();
-    load();
-  }
-  ptx::wait_for_predecessor();
-}
 
 }  // namespace gk::hopper

@@ -12,7 +12,7 @@ struct Traits {
   static constexpr plan::Instance kInstance = plan::kCatalog[kIndex];
 
   static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
-  static constexpr bool kCanSplit = kInstance.can_split();
+  static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
   static constexpr int kWarpgroups = kInstance.warpgroups, kWarps = 4 * kWarpgroups;
   static constexpr int kThreads = kInstance.threads(), kBlocksPerSm = kInstance.blocks_per_sm;
   static constexpr int kParts = kInstance.parts, kWidth = kInstance.width;
@@ -40,7 +40,9 @@ struct Traits {
   static constexpr int kSums = kWidth / 2;
   static constexpr int kLaunchRegisters = 512 / (kBlocksPerSm * (kWarpgroups + 1)) / 8 * 8;
   static constexpr bool kMovesRegisters = (kParts + kInFlight) * kSums + 44 > kLaunchRegisters;
-  static constexpr int kLoaderRegisters = kWarpgroups * kBlocksPerSm > 2 ? 32 : kSwapped ? 56 : 40;
+  static constexpr int kLoaderRegisters = kWarpgroups * kBlocksPerSm > 2                    ? 32
+                                          : (kParts + kInFlight) * kSums > 160 && !kSwapped ? 40
+                                                                                            : 56;
   static constexpr int kMathRegisters =
       (kLaunchRegisters * (kWarpgroups + 1) - kLoaderRegisters) / kWarpgroups / 8 * 8;
 };

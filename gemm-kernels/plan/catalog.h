@@ -34,6 +34,11 @@ constexpr Instance gated(Instance instance) {
   return instance;
 }
 
+constexpr Instance transposed(Instance instance) {
+  instance.transposed = true;
+  return instance;
+}
+
 inline constexpr Instance kCatalog[] = {
     // Few tokens.
     swapped(1, 1, 8, 2, 2, 3),
@@ -43,8 +48,8 @@ inline constexpr Instance kCatalog[] = {
     swapped(1, 1, 32, 2, 2, 2),
     swapped(1, 1, 64, 2, 4, 2),
     swapped(2, 1, 16, 2, 2, 2),
-    swapped(2, 1, 32, 2, 2, 2),
-    swapped(2, 1, 64, 1, 1, 2),
+    swapped(2, 1, 32, 1, 1, 2),
+    swapped(2, 1, 64, 2, 2, 1),
     swapped(2, 2, 96, 1, 1, 1),
     // Some.
     usual(1, 1, 32, 2, 4, 2),
@@ -86,6 +91,10 @@ inline constexpr Instance kCatalog[] = {
     plain(gated(usual(2, 2, 128)), DType::bf16),
     plain(swapped(2, 1, 32, 1, 1, 2), DType::f16),
     plain(usual(2, 2, 128), DType::f16),
+    plain(transposed(swapped(2, 1, 32, 1, 1, 2)), DType::bf16),
+    plain(transposed(usual(2, 2, 128)), DType::bf16),
+    plain(transposed(swapped(2, 1, 32, 1, 1, 2)), DType::f16),
+    plain(transposed(usual(2, 2, 128)), DType::f16),
 };
 
 inline constexpr int kInstanceCount = std::size(kCatalog);

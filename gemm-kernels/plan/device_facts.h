@@ -13,7 +13,7 @@ struct DeviceFacts {
   int shared_bytes_per_sm = 233472;
   double memory_bytes_per_us = 3.35e6;
   // By cluster size: the SMs that such clusters can fill, since none spans two GPCs.
-  std::array<int, kMaxCluster + 1> cluster_sms = {0, 132, 132, 120, 120, 110, 102, 105, 120};
+  std::array<int, kMaxCluster + 1> cluster_sms = {0, 132, 132, 117, 120, 110, 102, 105, 120};
 };
 
 }  // namespace gk::plan

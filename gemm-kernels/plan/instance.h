@@ -29,7 +29,8 @@ struct Instance {
   int unroll = 1;     // stages per step of the main loop; no product is in flight between steps
   Scaling scaling = Scaling::blocks;
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
-  bool gated = false;  // part 0 is the gate and part 1 the up projection
+  bool gated = false;       // part 0 is the gate and part 1 the up projection
+  bool transposed = false;  // the weights, of 16 bits, lie as [K, N]
 
   constexpr int tokens() const { return swapped ? width : 64 * warpgroups; }
   constexpr int weights() const { return parts * (swapped ? 64 * warpgroups : width); }
@@ -47,9 +48,13 @@ struct Instance {
   }
   // The tokens' scales come first, with room to begin up to three rows early.
   constexpr int weight_scale_offset() const { return 4 * (tokens() + 4); }
-  constexpr int scale_set_bytes() const { return weight_scale_offset() + 4 * round_up(weight_scales(), 4); }
+  constexpr int scale_set_bytes() const {
+    return weight_scale_offset() + 4 * round_up(weight_scales(), 4);
+  }
   // Whether the copy engine may bring the tokens' scales. Small tiles cannot hide the fence.
-  constexpr bool streams_scales() const { return !swapped && scale_sets() == 1; }
+  constexpr bool streams_scales() const {
+    return !swapped && scale_sets() == 1 && tokens() * weights() >= 128 * 64;
+  }
 
   // A larger tile's partial sums take longer to exchange than splitting K saves.
   constexpr bool can_split() const {

@@ -16,7 +16,8 @@ constexpr int kBandRows = 2048;
 
 bool serves(const Instance& instance, const Request& request) {
   if (instance.token_type != request.token_type || instance.weight_type != request.weight_type ||
-      instance.gated != request.gated || (request.needs_swapped && !instance.swapped)) {
+      instance.gated != request.gated || instance.transposed != request.transposed ||
+      (request.needs_swapped && !instance.swapped)) {
     return false;
   }
   if (instance.scaling == Scaling::none) return true;
@@ -40,7 +41,8 @@ int staging_per_warp(const Instance& instance, const Choice& choice) {
 
 int staging_bytes(const Instance& instance, const Request& request, const Choice& choice) {
   if (instance.gated && instance.swapped) {
-    return round_up(std::min(instance.tokens(), request.m), choice.splits) * instance.gated_row_bytes();
+    return round_up(std::min(instance.tokens(), request.m), choice.splits) *
+           instance.gated_row_bytes();
   }
   return ceil_div(4 * instance.warpgroups, choice.splits) * staging_per_warp(instance, choice);
 }
@@ -52,7 +54,8 @@ SharedLayout lay_out(const Instance& instance, int budget, int staging, int usef
   const int apart = overlay ? 0 : round_up(staging, 128);
   SharedLayout layout;
   layout.stages =
-      std::min((budget - apart - 8 * kSplitBarriers) / (instance.stage_bytes() + scale_bytes + 16), useful_stages);
+      std::min((budget - apart - 8 * kSplitBarriers) / (instance.stage_bytes() + scale_bytes + 16),
+               useful_stages);
   const int operands = layout.stages * instance.stage_bytes();
   if (overlay && operands < staging) return {};
   layout.staging = overlay ? 0 : operands;
@@ -67,8 +70,10 @@ bool is_allowed(const Choice& choice, const Request& request) {
   const bool paired = choice.pairing != Pairing::none;
   if (choice.splits < 1 || choice.splits > std::min(kMaxCluster, k_blocks_of(request)))
     return false;
-  if (choice.splits > 1 && (paired || request.batch_invariant || !instance.can_split()))
+  if (choice.splits > 1 &&
+      (paired || request.k_groups || request.batch_invariant || !instance.can_split()))
     return false;
+  if (choice.pairing == Pairing::weights && instance.transposed) return false;
   // Half a tile must be whole swizzle atoms of 8 rows.
   if (choice.pairing == Pairing::tokens && instance.tokens() % 16 != 0) return false;
   return serves(instance, request) && choice.share >= 1 && choice.resident >= 1 &&
@@ -99,8 +104,11 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   TileTable& table = schedule.table;
   table.tile_rows = instance.tokens() * (choice.pairing == Pairing::weights ? 2 : 1);
   const int64_t row_tiles = row_tile_bound(request, table.tile_rows);
-  const int64_t items = row_tiles * schedule.col_items;
-  if (items * plan.cluster() > std::numeric_limits<int32_t>::max()) return std::nullopt;
+  const int k_groups = std::max(request.k_groups, 1);
+  if (double(row_tiles) * schedule.col_items * k_groups * plan.cluster() >
+      std::numeric_limits<int32_t>::max())
+    return std::nullopt;
+  const int64_t items = schedule.items = row_tiles * schedule.col_items * k_groups;
   table.capacity = int32_t(row_tiles);
   if (choice.band_tiles <= 0) {
     const int bands = ceil_div(request.groups ? kBandRows : request.m, kBandRows + kBandRows / 4);

@@ -17,6 +17,7 @@ namespace gk::plan {
 struct Request {
   int32_t m = 0, n = 0, k = 0;  // m counts the rows of all groups, or of one in the masked layout
   int32_t groups = 0;           // 0 for a dense product
+  int32_t k_groups = 0;         // that lie along K; `groups` is then 0
   int32_t expected_rows = 0;    // per group
   int32_t max_sms = 0;
   int32_t weights_per_scale = 128;  // how many neighbouring weights are sure to share their scales
@@ -24,6 +25,7 @@ struct Request {
   bool fine_scales = false;
   bool masked = false;
   bool gated = false;
+  bool transposed = false;
   bool needs_swapped = false;
   bool batch_invariant = false;
 

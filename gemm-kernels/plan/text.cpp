@@ -34,6 +34,7 @@ std::string name_of(const Instance& instance) {
     name = name + "." + name_of(instance.weight_type);
   name += kScalings[int(instance.scaling)];
   if (instance.gated) name += "-gated";
+  if (instance.transposed) name += "-transposed";
   if (instance.swapped) name += "-swapped";
   return name + "-" + std::to_string(instance.tokens()) + "x" + std::to_string(instance.weights()) +
          "-p" + std::to_string(instance.parts) + "f" + std::to_string(instance.in_flight);

@@ -40,8 +40,10 @@ GK_DEVICE void send(uint32_t address, uint32_t barrier, float value) {
 
 GK_DEVICE void send_four(uint32_t address, uint32_t barrier, const float* values) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(address),
-      "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+      "[%1];" ::"r"(address),
+      "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
 }
 
 }  // namespace gk::ptx

@@ -39,15 +39,20 @@ GK_DEVICE void prefetch_to_l1(const void* address) {
 
 GK_DEVICE void prefetch_box(const CUtensorMap& map, Box box) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-      "r"(box.byte), "r"(box.row), "r"(box.batch) : "memory");
+               "r"(box.byte), "r"(box.row), "r"(box.batch)
+               : "memory");
 }
 
 template <Delivery kDelivery>
-GK_DEVICE void load_box(uint32_t address, uint32_t barrier, const CUtensorMap& map, Box box, uint64_t policy) {
-#define GK_LOAD_BOX(OPTION, ARGUMENT) \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" OPTION \
-      " [%0], [%2, {%3, %4, %5}], [%1]" ARGUMENT ";" ::"r"(address), \
-      "r"(barrier), "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.batch), "l"(policy), "h"(uint16_t{3}) : "memory")
+GK_DEVICE void load_box(uint32_t address, uint32_t barrier, const CUtensorMap& map, Box box,
+                        uint64_t policy) {
+#define GK_LOAD_BOX(OPTION, ARGUMENT)                                                      \
+  asm volatile(                                                                            \
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" OPTION \
+      " [%0], [%2, {%3, %4, %5}], [%1]" ARGUMENT ";" ::"r"(address),                       \
+      "r"(barrier), "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.batch), "l"(policy),   \
+      "h"(uint16_t{3})                                                                     \
+      : "memory")
   if constexpr (kDelivery == Delivery::plain) GK_LOAD_BOX("", "");
   if constexpr (kDelivery == Delivery::read_once) GK_LOAD_BOX(".L2::cache_hint", ", %6");
   if constexpr (kDelivery == Delivery::to_pair) GK_LOAD_BOX(".multicast::cluster", ", %7");
@@ -55,8 +60,11 @@ GK_DEVICE void load_box(uint32_t address, uint32_t barrier, const CUtensorMap& m
 }
 
 GK_DEVICE void load_bytes(uint32_t address, uint32_t barrier, const void* source, uint32_t bytes) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::"r"(address),
-      "r"(barrier), "l"(source), "r"(bytes) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::
+          "r"(address),
+      "r"(barrier), "l"(source), "r"(bytes)
+      : "memory");
 }
 
 // Earlier ordinary accesses to shared memory take effect before later ones by the copy engine.

@@ -14,6 +14,12 @@ GK_DEVICE uint64_t describe_operand(uint32_t location) {
   return kSwizzle | kEightRows | location;
 }
 
+// Describes 16-bit values whose K is the slow axis, in squares of 64 by 64 with the same swizzle.
+inline constexpr int kSquareBytes = 64 * 128;
+GK_DEVICE uint64_t describe_transposed(uint32_t location) {
+  return describe_operand(location | kSquareBytes / 16 << 16);
+}
+
 GK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 GK_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -45,7 +51,7 @@ GK_DEVICE uint32_t transpose_fragment(uint32_t pair) {
   return pair;
 }
 
-// True in one lane of a converged warp.
+// True in one lane of a converged warp, and always in the same one.
 GK_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
@@ -91,12 +97,17 @@ GK_DEVICE bool elect_one() {
                #N TYPES " {" GK_NAMES_##N "}, %0, %1, p, 1, 1" TAIL "; }"               \
                : "+l"(a), "+l"(b), "+r"(accumulate), GK_REGS_##N)
 
+#define GK_WGMMA_16BIT(N, TYPES)                                                        \
+  if constexpr (kTransposeA) GK_WGMMA(N, TYPES, ", 1, 0");                              \
+  else if constexpr (kTransposeB) GK_WGMMA(N, TYPES, ", 0, 1");                         \
+  else GK_WGMMA(N, TYPES, ", 0, 0")
+
 // d = a @ b.T, plus d if `accumulate`, for 64 rows of a, N rows of b and 32 bytes of K.
 #define GK_DEFINE_MULTIPLY(N)                                                           \
-  template <DType kA, DType kB>                                                         \
+  template <DType kA, DType kB, bool kTransposeA, bool kTransposeB>                     \
   GK_DEVICE void multiply(float (&d)[N / 2], uint64_t a, uint64_t b, int accumulate) {  \
-    if constexpr (kA == DType::bf16) GK_WGMMA(N, "k16.f32.bf16.bf16", ", 0, 0");        \
-    else if constexpr (kA == DType::f16) GK_WGMMA(N, "k16.f32.f16.f16", ", 0, 0");      \
+    if constexpr (kA == DType::bf16) GK_WGMMA_16BIT(N, "k16.f32.bf16.bf16");            \
+    else if constexpr (kA == DType::f16) GK_WGMMA_16BIT(N, "k16.f32.f16.f16");          \
     else if constexpr (kA == DType::e4m3 && kB == kA) GK_WGMMA(N, "k32.f32.e4m3.e4m3", ""); \
     else if constexpr (kA == DType::e4m3) GK_WGMMA(N, "k32.f32.e4m3.e5m2", "");         \
     else if constexpr (kB == DType::e4m3) GK_WGMMA(N, "k32.f32.e5m2.e4m3", "");         \

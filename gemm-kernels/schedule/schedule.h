@@ -14,10 +14,23 @@ struct Tile {
   int32_t row;
   int32_t rows;  // in use; not positive where a block only loads for its partner
   int32_t col;
+  int32_t k_begin, k_end;  // in stages
 };
 
-struct KRange {
-  int32_t begin, end;
+// The ends of groups that lie along K, in units of `stages_each` stages. They may be wrong.
+struct KEnds {
+  const void* data;
+  int64_t stride;
+  int32_t stages_each;
+  bool are_64bit;
+
+  GK_HOST_DEVICE int32_t stage_of(int32_t group, int32_t stages) const {
+    if (group < 0) return 0;
+    const int64_t end = are_64bit ? static_cast<const int64_t*>(data)[group * stride]
+                                  : static_cast<const int32_t*>(data)[group * stride];
+    return smaller<int64_t>(smaller<int64_t>(larger<int64_t>(end, 0), stages) * stages_each,
+                            stages);
+  }
 };
 
 // Cluster c takes the work items c, c + clusters, and so on. An item is one tile, or two if paired.
@@ -25,28 +38,41 @@ struct Schedule {
   TileTable table;  // without `bands`, there is one group of `rows` rows
   int32_t rows;
   int32_t block_rows, block_cols;
-  int32_t col_items;
+  int32_t col_items, items;
   int32_t clusters;
   int32_t k_blocks, splits;
   Pairing pairing;
-  Divisor by_col_items, by_band_tiles, by_tile_rows, by_splits;
+  Divisor by_col_items, by_band_tiles, by_tile_rows, by_splits, by_group_items;
+  KEnds k_ends;  // with `data`, all the tiles come once for each group
 
   void prepare_divisors() {
     by_col_items = Divisor(col_items);
     by_band_tiles = Divisor(table.band_tiles);
     by_tile_rows = Divisor(table.tile_rows);
     by_splits = Divisor(splits);
+    by_group_items = Divisor(table.capacity * col_items);
   }
 
   GK_HOST_DEVICE Band dense_band(uint32_t entry) const {
     const int32_t first_tile = entry - by_band_tiles.remainder(entry);
     const int32_t first_row = first_tile * table.tile_rows;
-    return {0, first_row, smaller(rows - first_row, table.band_tiles * table.tile_rows), first_tile};
+    return {0, first_row, smaller(rows - first_row, table.band_tiles * table.tile_rows),
+            first_tile};
   }
 
   // False once `item` is past the last one.
   GK_HOST_DEVICE bool find(uint32_t item, int32_t rank, Tile& tile) const {
-    if (item >= uint32_t(table.capacity * col_items)) return false;
+    if (item >= uint32_t(items)) return false;
+    int32_t k_group = 0, k_begin = 0, k_end = k_blocks;
+    if (k_ends.data) {
+      k_group = by_group_items.quotient(item);
+      item = by_group_items.remainder(item);
+      k_begin = k_ends.stage_of(k_group - 1, k_blocks);
+      k_end = larger(k_begin, k_ends.stage_of(k_group, k_blocks));
+    } else if (splits > 1) {
+      k_begin = by_splits.quotient(k_blocks * rank);
+      k_end = by_splits.quotient(k_blocks * (rank + 1));
+    }
     const uint32_t entry = by_col_items.quotient(item);
     const Band band = table.bands ? table.bands[entry] : dense_band(entry);
     if (band.rows <= 0) return false;
@@ -58,14 +84,13 @@ struct Schedule {
     int32_t rows_before = (within - col_item * band_tiles) * table.tile_rows;
     if (pairing == Pairing::weights) rows_before += rank * block_rows;
     const int32_t col_tile = pairing == Pairing::tokens ? 2 * col_item + rank : col_item;
-    tile = {band.group, band.first_row + rows_before, smaller(band.rows - rows_before, block_rows),
-            col_tile * block_cols};
+    tile = {band.group + k_group,
+            band.first_row + rows_before,
+            smaller(band.rows - rows_before, block_rows),
+            col_tile * block_cols,
+            k_begin,
+            k_end};
     return true;
-  }
-
-  GK_HOST_DEVICE KRange k_range(int32_t rank) const {
-    if (splits == 1) return {0, k_blocks};
-    return {int32_t(by_splits.quotient(k_blocks * rank)), int32_t(by_splits.quotient(k_blocks * (rank + 1)))};
   }
 };
 

@@ -38,7 +38,8 @@ void set_sms(int sms) {
   device = {};
   if (sms == device.sms) return;
   device.sms = sms;
-  for (int size = 1; size <= plan::kMaxCluster; ++size) device.cluster_sms[size] = sms / size * size;
+  for (int size = 1; size <= plan::kMaxCluster; ++size)
+    device.cluster_sms[size] = sms / size * size;
 }
 
 // Asks for the types and scales that instance `like` serves. The planner's pick comes first.
@@ -50,9 +51,10 @@ int ask(int like, int m, int n, int k, int groups, int masked, int max_sms, int 
   request.expected_rows = groups == 0 ? 0 : masked ? m : ceil_div(m, groups);
   request.batch_invariant = batch_invariant;
   request.token_type = instance.token_type, request.weight_type = instance.weight_type;
-  request.gated = instance.gated;
+  request.gated = instance.gated, request.transposed = instance.transposed;
   request.fine_scales = instance.scaling == plan::Scaling::fine;
-  request.weights_per_scale = instance.scaling == plan::Scaling::rows && !instance.swapped ? 1 : 128;
+  request.weights_per_scale =
+      instance.scaling == plan::Scaling::rows && !instance.swapped ? 1 : 128;
   plans = plan::candidates(request, device);
   plans.insert(plans.begin(), plan::best_plan(request, device));
   return plans.size();
@@ -69,12 +71,29 @@ void facts(int index, int64_t* out) {
   const plan::Plan& plan = plans[index];
   const plan::Instance& instance = plan::kCatalog[plan.choice.instance];
   const plan::SharedLayout& shared = plan.shared;
-  for (const int64_t value : std::initializer_list<int64_t>{
-           plan.choice.instance, plan.blocks(), plan.cluster(), plan.choice.splits, plan.choice.share,
-           instance.swapped, instance.warpgroups, instance.width, instance.in_flight, instance.tokens(),
-           instance.weights(), instance.columns(), instance.scale_sets() * instance.scale_set_bytes(),
-           plan.schedule.k_blocks, shared.stages, shared.slots, shared.staging, shared.scales,
-           shared.barriers, shared.total, instance.gated, shared.staging_per_warp}) {
+  for (const int64_t value :
+       std::initializer_list<int64_t>{plan.choice.instance,
+                                      plan.blocks(),
+                                      plan.cluster(),
+                                      plan.choice.splits,
+                                      plan.choice.share,
+                                      instance.swapped,
+                                      instance.warpgroups,
+                                      instance.width,
+                                      instance.in_flight,
+                                      instance.tokens(),
+                                      instance.weights(),
+                                      instance.columns(),
+                                      instance.scale_sets() * instance.scale_set_bytes(),
+                                      plan.schedule.k_blocks,
+                                      shared.stages,
+                                      shared.slots,
+                                      shared.staging,
+                                      shared.scales,
+                                      shared.barriers,
+                                      shared.total,
+                                      instance.gated,
+                                      shared.staging_per_warp}) {
     *out++ = value;
   }
 }
@@ -93,11 +112,12 @@ int64_t walk(int index, const int32_t* counts, int32_t* out, int64_t room) {
   int64_t count = 0;
   for (int block = 0; block < plan.blocks(); ++block) {
     const int rank = block % plan.cluster();
-    const KRange range = schedule.k_range(rank);
     Tile tile;
-    for (uint32_t item = block / plan.cluster(); schedule.find(item, rank, tile); item += schedule.clusters) {
+    for (uint32_t item = block / plan.cluster(); schedule.find(item, rank, tile);
+         item += schedule.clusters) {
       if (count == room) return -1;
-      const int32_t visit[] = {block, tile.group, tile.row, tile.rows, tile.col, range.begin, range.end};
+      const int32_t visit[] = {block,    tile.group,   tile.row,  tile.rows,
+                               tile.col, tile.k_begin, tile.k_end};
       std::copy(std::begin(visit), std::end(visit), out + 7 * count++);
     }
   }

@@ -142,7 +142,9 @@ def test_every_instance_has_a_plan_that_fits(planner, shape):
 @pytest.mark.parametrize("m", [1, 100, 5000])
 def test_a_cap_on_sms_bounds_the_blocks(planner, m, max_sms):
     for like in planner.instances:
-        assert max(plan.blocks for plan in planner.ask(like, m, 576, 7168, max_sms=max_sms)) <= max_sms
+        assert (
+            max(plan.blocks for plan in planner.ask(like, m, 576, 7168, max_sms=max_sms)) <= max_sms
+        )
 
 
 def test_batch_invariant_plans_never_split_k(planner):
