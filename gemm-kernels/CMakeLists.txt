@@ -55,7 +55,7 @@ if(GEMM_KERNELS_CUDA)
     set_source_files_properties(${sources} PROPERTIES
       COMPILE_OPTIONS "-gencode=arch=compute_${architecture},code=sm_${architecture}")
   endfunction()
-  add_cuda_sources(90 cublaslt cuda moe quantize)
+  add_cuda_sources(90 cublaslt cuda moe portable quantize)
   add_cuda_sources(90a hopper)
 
   target_compile_definitions(gemm_kernels PRIVATE CUDA_KERNEL)

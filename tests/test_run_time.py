@@ -162,7 +162,7 @@ def test_a_cap_on_sms_changes_the_plan_until_it_is_lifted(gk, data):
     assert 0 < int(re.search(r"blocks=(\d+)", capped)[1]) <= 8
     assert capped != free and gk.plan(a, b) == free
 
-    with gk.configure():
+    with gk.configure(max_sms=None):
         gk.configure(max_sms=8)
         assert gk.plan(a, b) == capped
     assert gk.plan(a, b) == free

@@ -152,6 +152,10 @@ class Moe final : public Operation {
     };
     lower(0, shared_.gate, shared_.gate_bias);
     lower(1, shared_.up, shared_.up_bias);
+    if (quantized_apart) return;
+    shared_.gate_up = gate_up.operand();
+    shared_.gate_up_bias = bias.row_per_batch();
+    shared_.interleaved = interleaved;
   }
 
   View x_, ids_, weights_, out_;

@@ -128,6 +128,10 @@ struct MoeProblem {
   Matrix weights;             // [1, T, top_k], any plain float type
   Matrix out;                 // [1, T, H]
   Gate gating;
+  // Both halves as one, unless they were quantised apart.
+  Operand gate_up;           // [E, 2I, H]
+  Matrix gate_up_bias;       // [E, 1, 2I]
+  bool interleaved = false;  // the halves' rows alternate; otherwise the gate's come first
 };
 
 }  // namespace gk

@@ -5,6 +5,7 @@
 //   + S * I * size of a weight           the gated values
 //   + 4 * S * (K blocks of H and of I)   the scales of both, for FP8 experts
 //   + 8 * S * I                          only if the gate is not fused into the first product
+//   + 4 * S * I                          only if `down` has a scale for each element of a row
 //   + at most 16 * S + 12 * E            positions and the sort
 //   + 16 for each row tile               of each product: at most S / tile rows + E
 // and a copy of any weights whose layout the copy engine cannot read.
@@ -15,6 +16,7 @@
 #include "cuda/copy.h"
 #include "cuda/product.h"
 #include "moe/steps.h"
+#include "portable/gemm.h"
 
 namespace gk::cuda {
 namespace {
@@ -33,9 +35,6 @@ void require_at_most(int64_t count, int64_t limit, const char* what) {
 void require_supported(const MoeProblem& problem) {
   if (problem.gate.values.type == DType::f32) {
     refuse("no float32 gate_up and down; use bfloat16, float16 or FP8");
-  }
-  if (problem.gate.scales.col_shift == 0 || problem.down.scales.col_shift == 0) {
-    refuse("gate_up and down with scales that cover at least 32 elements of a row");
   }
   require_at_most(problem.down.values.batches, kMaxMoeExperts, "experts");
   require_at_most(problem.ids.cols, kMaxMoeTopK, "expert_ids per token");
@@ -73,19 +72,62 @@ bool has_fused_blocks(const Operand& inner) {
          inner.values.cols <= 1 << smaller(shift, kFusedShift);
 }
 
-// One gated product that writes `inner`, or else the gate's and the up product, into fp32.
-std::vector<Product> prepare_first_products(const MoeProblem& p, const Operand& tokens,
-                                            const Operand& inner, Call& call) {
+// The one gated product that writes `inner`, if there is a kernel for it.
+std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
+                                     const Operand& inner, Call& call) {
   const GemmProblem fused = by_expert(tokens, p.gate, p.gate_bias, inner.values);
   GatedHalf half = {p.up, p.up_bias, p.gating, inner.scales};
   if (half.out_scales.present()) half.out_scales.col_shift = kFusedShift;
-  if (has_fused_blocks(inner) && can_fuse_gate(fused, half)) return {prepare(fused, half, call)};
+  // Transposed weights are read in place by plain products only, and an interleaved half does not
+  // show that they are transposed.
+  GemmProblem whole = fused;
+  if (p.gate_up.values.present()) whole.b = p.gate_up;
+  if (!has_fused_blocks(inner) || !can_fuse_gate(whole, half)) return std::nullopt;
+  return prepare(fused, half, call);
+}
 
-  const auto prepare_half = [&](const Operand& weights, const Matrix& bias) {
-    const Matrix out = take_matrix(DType::f32, 1, inner.values.rows, inner.values.cols, call);
-    return prepare(by_expert(tokens, weights, bias, out), std::nullopt, call);
+struct Unfused {
+  std::vector<GemmProblem> products;
+  GateInputs results;
+};
+
+// Plain products into fp32. One over both halves is a launch less, and can read weights in place
+// where neither half alone has a unit stride.
+Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call) {
+  const auto product = [&](const Operand& weights, const Matrix& bias) {
+    const Matrix out = take_matrix(DType::f32, 1, tokens.values.rows, weights.values.rows, call);
+    return by_expert(tokens, weights, bias, out);
   };
-  return {prepare_half(p.gate, p.gate_bias), prepare_half(p.up, p.up_bias)};
+  if (!p.gate_up.values.present()) {
+    const GemmProblem gate = product(p.gate, p.gate_bias), up = product(p.up, p.up_bias);
+    return {{gate, up}, {gate.out, up.out}};
+  }
+  const GemmProblem both = product(p.gate_up, p.gate_up_bias);
+  Matrix gate = both.out;
+  gate.cols /= 2;
+  gate.col_stride = p.interleaved ? 2 : 1;
+  Matrix up = gate;
+  const size_t distance = sizeof(float) * (p.interleaved ? 1 : gate.cols);
+  up.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(gate.data) + distance);
+  return {{both}, {gate, up}};
+}
+
+// For layers with a product that our tensor-core kernels do not take. Each product goes through
+// `gemm`, and lays out its own tiles.
+void run_product_by_product(const MoeProblem& p, const Operand& tokens, const GemmProblem& down,
+                            Call& call) {
+  const SortedSlots sorted = sort_and_scatter(p, tokens, {}, call);
+  const auto multiply = [&](GemmProblem product) {
+    product.groups.indices.data = sorted.ends;
+    gemm(product, call);
+  };
+  if (down.a.values.cols > 0) {  // or else each expert gives its bias
+    const Unfused first = unfused_products(p, tokens, call);
+    for (const GemmProblem& product : first.products) multiply(product);
+    apply_gate(p.gating, first.results, down.a, call);
+  }
+  multiply(down);
+  sum_slots(p, down.out, sorted.positions, false, call);
 }
 
 }  // namespace
@@ -101,15 +143,19 @@ void moe(const MoeProblem& problem, Call& call) {
   const Operand tokens = input_for(problem.gate, results, call);
   const Operand inner = input_for(
       problem.down, take_matrix(problem.down.values.type, 1, slots, inner_size, call), call);
-  GemmProblem down = by_expert(inner, problem.down, problem.down_bias, results);
-  if (inner_size == 0) {  // each expert gives its bias
-    const SortedSlots sorted = sort_and_scatter(problem, tokens, {}, call);
-    down.groups.indices.data = sorted.ends;
-    gemm(down, call);
-    return sum_slots(problem, results, sorted.positions, false, call);
+  const GemmProblem down = by_expert(inner, problem.down, problem.down_bias, results);
+  if (inner_size == 0 || portable::is_needed_for(problem.gate) ||
+      portable::is_needed_for(problem.down)) {
+    return run_product_by_product(problem, tokens, down, call);
   }
 
-  const std::vector<Product> first = prepare_first_products(problem, tokens, inner, call);
+  const std::optional<Product> fused = prepare_fused(problem, tokens, inner, call);
+  const Unfused unfused = fused ? Unfused{} : unfused_products(problem, tokens, call);
+  std::vector<Product> first;
+  if (fused) first.push_back(*fused);
+  for (const GemmProblem& product : unfused.products) {
+    first.push_back(prepare(product, std::nullopt, call));
+  }
   Product last = prepare(down, std::nullopt, call);
   last.table_is_early = true;
   std::vector<TileTable> tables = {last.table};
@@ -117,9 +163,7 @@ void moe(const MoeProblem& problem, Call& call) {
 
   const SortedSlots sorted = sort_and_scatter(problem, tokens, tables, call);
   for (const Product& product : first) launch(product, call);
-  if (!first[0].gated) {
-    apply_gate(problem.gating, first[0].problem.out, first[1].problem.out, inner, call);
-  }
+  if (!fused) apply_gate(problem.gating, unfused.results, inner, call);
   launch(last, call);
   sum_slots(problem, results, sorted.positions, true, call);
 }

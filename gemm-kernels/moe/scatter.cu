@@ -50,6 +50,23 @@ GK_DEVICE void write_scale_copies(const QuantizeTarget& target, int64_t col, flo
   }
 }
 
+// With a scale for each element, every value is a block of its own.
+GK_DEVICE void write_single_copies(const QuantizeTarget& target, int64_t col, Chunk chunk,
+                                   const int* positions, int top_k) {
+  const Matrix& rows = target.out.values;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    const float scale = target.scale(magnitude_bits(chunk.values[i]));
+    chunk.values[i] *= 1.0f / scale;
+#pragma unroll 1
+    for (int choice = 0; choice < top_k && col + i < rows.cols; ++choice) {
+      const int position = positions[choice];
+      if (position != kNowhere) *target.scale_of_block(0, position, col + i) = scale;
+    }
+  }
+  if (col < rows.cols) write_copies<1>(rows, col, chunk, positions, top_k);
+}
+
 template <class Source, class Order>
 __global__ void __launch_bounds__(kTableThreads)
     scatter_tokens(const __grid_constant__ ScatterParams<Source, Order> p) {
@@ -66,8 +83,10 @@ __global__ void __launch_bounds__(kTableThreads)
   p.order.find_positions(first_slot, positions);
   __syncthreads();
   const Chunk chunk = p.source.unpack(fetched);
-  if (is_fp8(rows.type)) {
-    const int shift = job.target.out.scales.col_shift;
+  const int shift = job.target.out.scales.col_shift;
+  if (!Source::kWhole && shift == 0) {
+    write_single_copies(job.target, at.col, chunk, positions, top_k);
+  } else if (is_fp8(rows.type)) {
     const float scale = job.target.scale(
         shift == kWholeAxis
             ? block_max(amax_to_row_end(p.source, {0, at.row, threadIdx.x * kChunk}, rows.cols))
@@ -89,7 +108,7 @@ template <class Order>
 void scatter(const Matrix& x, const Order& order, const ScatterJob& job, const Call& call) {
   const LaunchShape shape = {job.table_count + job.tiling.blocks(), kTableThreads,
                              order.shared_bytes()};
-  with_source(x, true, [&]<class Source>(const Source& source) {
+  with_source(x, job.target.out.scales.col_shift > 0, [&]<class Source>(const Source& source) {
     launch_kernel(scatter_tokens<Source, Order>, shape,
                   ScatterParams<Source, Order>{source, order, job}, call);
   });

@@ -28,9 +28,14 @@ struct SortedSlots {
 SortedSlots sort_and_scatter(const MoeProblem& problem, const Operand& rows,
                              std::span<const TileTable> tables, Call& call);
 
-// out = gated(gate, up), quantised if it is FP8. All three come from `take_matrix`.
-void apply_gate(const Gate& gating, const Matrix& gate, const Matrix& up, const Operand& out,
-                const Call& call);
+// The fp32 results of the first products: a matrix from `take_matrix` each, or the two halves of
+// one, side by side or with alternating columns.
+struct GateInputs {
+  Matrix gate, up;
+};
+
+// out = gated(gate, up), quantised if it is FP8. `out` comes from `take_matrix`.
+void apply_gate(const Gate& gating, const GateInputs& inputs, const Operand& out, Call& call);
 
 // Adds each token's rows of `results`, times their weights, into `problem.out`. Positions are early
 // under the same condition as a product's table. Absent results give zeros.
