@@ -54,6 +54,23 @@ def _masked(gk, data, m):
     return Call(function, (data.operand((4, m, K)), data.weight((4, N, K)), counts))
 
 
+def _quantize_transposed(gk, data, m):
+    def function(x, offsets):
+        casts = gk._transposed.quantize_transposed(x, offsets, straight=True)
+        return casts.block_ends, *casts.transposed, *casts.straight
+
+    offsets = data.put(torch.randint(m // 8, m, [4]).sort().values.int())
+    return Call(function, (data.normal((m, N)), offsets))
+
+
+def _k_grouped(gk, data):
+    def function(a, b, block_ends):
+        return gk._transposed.k_grouped_gemm(a, b, block_ends, BF16)
+
+    block_ends = data.put(torch.randint(1, K // 128, [3]).sort().values.int())
+    return Call(function, (data.operand((40, K)), data.operand((N, K)), block_ends))
+
+
 def _route(gk, data, m):
     def function(logits, bias):
         return gk.route(logits, 4, scoring="sigmoid", bias=bias, num_groups=4, top_groups=2)
@@ -80,6 +97,8 @@ CALLS = {
     "grouped_gemm": lambda gk, data: _grouped(gk, data, 200),
     "grouped_gemm in bf16": lambda gk, data: _grouped(gk, data, 40, BF16),
     "grouped_gemm, masked": lambda gk, data: _masked(gk, data, 40),
+    "quantize_transposed": lambda gk, data: _quantize_transposed(gk, data, 200),
+    "k_grouped_gemm": _k_grouped,
     "route": lambda gk, data: _route(gk, data, 37),
     "moe, few tokens": lambda gk, data: _moe(gk, data, 4),
     "moe, many tokens": lambda gk, data: _moe(gk, data, 600),

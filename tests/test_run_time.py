@@ -53,7 +53,7 @@ def test_inference_mode(gk, data, name):
     assert_same_bits(result, call())
 
 
-@every_call
+@pytest.mark.parametrize("name", [n for n in CALLS if not n.startswith(("linear", "route", "moe"))])
 def test_a_gradient_is_refused_rather_than_lost(gk, data, name):
     call = CALLS[name](gk, data)
     expected = call()

@@ -37,20 +37,67 @@ Layout scale_layout(const View& x, int64_t block_rows, int64_t block_cols) {
   return layout;
 }
 
+// New FP8 data with its fp32 scales.
+struct NewOperand {
+  NewOperand(const Layout& layout, int32_t type, int64_t block_rows, int64_t block_cols,
+             const View& neighbour)
+      : data(allocate(layout, type, neighbour)),
+        data_view("data", data),
+        scale(allocate(scale_layout(data_view, block_rows, block_cols), kTorchTypes[GK_FLOAT32],
+                       neighbour)),
+        scale_view("scale", scale),
+        fields{sizeof fields, data_view, scale_view, int32_t(block_rows), int32_t(block_cols)} {}
+  NewOperand(const NewOperand&) = delete;
+
+  const Tensor data;
+  const View data_view;
+  const Tensor scale;
+  const View scale_view;
+  const gk_operand fields;
+};
+
 std::tuple<Tensor, Tensor> quantize(const Tensor& x, int64_t bits, int64_t block_rows,
                                     int64_t block_cols) {
   const Mode mode{bits};
   const View input("x", x);
-  const Tensor data = allocate(Layout(input), result_type(mode, input), input);
-  const Tensor scale =
-      allocate(scale_layout(input, block_rows, block_cols), kTorchTypes[GK_FLOAT32], input);
-  const View data_view("data", data), scale_view("scale", scale);
-  gk_operand out = operand(data_view, scale_view);
-  out.block_rows = block_rows;
-  out.block_cols = block_cols;
+  const NewOperand out(Layout(input), result_type(mode, input), block_rows, block_cols, input);
   invoke(gk_quantize, gk_quantize_workspace_size,
-         {.x = input, .out = &out, .power_of_two = mode.variant()}, mode, input);
-  return {data, scale};
+         {.x = input,
+          .out = &out.fields,
+          .power_of_two = mode.variant(),
+          .amax_floor = mode.high_floor() ? 1e-4 : 0.0},
+         mode, input);
+  return {out.data, out.scale};
+}
+
+// Gives the transposed data and scales, the untransposed ones if the mode's switch is set, and the
+// block ends if there are offsets. What is not asked for is empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> quantize_transposed(const Tensor& x,
+                                                                       int64_t bits,
+                                                                       int64_t block_rows,
+                                                                       const MaybeTensor& offsets) {
+  constexpr int64_t kBlock = 128;
+  const Mode mode{bits};
+  const View input("x", x), groups("offsets", offsets);
+  const int rank = input->rank;
+  const int64_t rows = input.size(rank - 2);
+  const int64_t blocks = offsets ? rows / kBlock + groups.size(0) + 1 : blocks_along(rows, kBlock);
+  Layout padded(input, blocks * kBlock);
+  if (rank >= 2) padded.sizes[rank - 2] = input.size(rank - 1);
+  padded.pack(rank);
+  const int32_t type = result_type(mode, input);
+  const NewOperand transposed(padded, type, block_rows, kBlock, input);
+  const NewOperand out(mode.variant() ? Layout(input) : Layout(0), type, 1, kBlock, input);
+  const Tensor ends = allocate(Layout(groups.size(0)), kTorchTypes[GK_INT32], input);
+  const View ends_view("block_ends", ends);
+  invoke(gk_quantize_transposed, gk_quantize_transposed_workspace_size,
+         {.x = input,
+          .transposed = &transposed.fields,
+          .out = mode.variant() ? &out.fields : nullptr,
+          .offsets = groups,
+          .block_ends = offsets ? static_cast<const gk_tensor*>(ends_view) : nullptr},
+         mode, input);
+  return {transposed.data, transposed.scale, out.data, out.scale, ends};
 }
 
 Tensor dequantize(const Tensor& q, const MaybeTensor& q_scale, int64_t bits) {
@@ -127,24 +174,35 @@ Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& weight_s
   return out;
 }
 
+struct Operands {
+  Operands(const Tensor& a_data, const MaybeTensor& a_scales, const Tensor& b_data,
+           const MaybeTensor& b_scales)
+      : a("a", a_data),
+        a_scale("a.scale", a_scales),
+        b("b", b_data),
+        b_scale("b.scale", b_scales) {}
+  Operands(const Operands&) = delete;
+
+  const View a, a_scale, b, b_scale;
+  const gk_operand left = operand(a, a_scale), right = operand(b, b_scale);
+};
+
 // The mode's switch zeroes unused rows.
 void grouped_gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale,
                       const Tensor& b, const MaybeTensor& b_scale, int64_t bits,
                       const MaybeTensor& offsets, const MaybeTensor& counts,
                       int64_t expected_rows) {
   const Mode mode{bits};
-  const View a_view("a", a), a_scale_view("a.scale", a_scale);
-  const View b_view("b", b), b_scale_view("b.scale", b_scale);
-  const gk_operand left = operand(a_view, a_scale_view), right = operand(b_view, b_scale_view);
+  const Operands operands(a, a_scale, b, b_scale);
   invoke(gk_grouped_gemm, gk_grouped_gemm_workspace_size,
-         {.a = &left,
-          .b = &right,
+         {.a = &operands.left,
+          .b = &operands.right,
           .out = View("out", out),
           .offsets = View("offsets", offsets),
           .counts = View("counts", counts),
           .expected_rows = expected_rows,
           .zero_unused = mode.variant()},
-         mode, a_view);
+         mode, operands.a);
 }
 
 Tensor grouped_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
@@ -153,6 +211,36 @@ Tensor grouped_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b
   const View left("a", a), right("b", b);
   const Tensor out = allocate(Layout(left, right.size(1)), result_type({bits}, left), left);
   grouped_gemm_out(out, a, a_scale, b, b_scale, bits, offsets, counts, expected_rows);
+  return out;
+}
+
+void grouped_gemm_in_runs(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale,
+                          const Tensor& b, const MaybeTensor& b_scale, int64_t bits,
+                          const Tensor& row_groups, int64_t run_rows) {
+  const Operands operands(a, a_scale, b, b_scale);
+  invoke(gk_grouped_gemm, gk_grouped_gemm_workspace_size,
+         {.a = &operands.left,
+          .b = &operands.right,
+          .out = View("out", out),
+          .row_groups = View("row_groups", row_groups),
+          .run_rows = run_rows},
+         {bits}, operands.a);
+}
+
+Tensor k_grouped_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
+                      const MaybeTensor& b_scale, int64_t bits, const Tensor& block_ends,
+                      const MaybeTensor& c) {
+  const Operands operands(a, a_scale, b, b_scale);
+  const View ends("block_ends", block_ends);
+  const Layout layout(ends.size(0), operands.a.size(0), operands.b.size(0));
+  const Tensor out = allocate(layout, result_type({bits}, operands.a), operands.a);
+  invoke(gk_k_grouped_gemm, gk_k_grouped_gemm_workspace_size,
+         {.a = &operands.left,
+          .b = &operands.right,
+          .out = View("out", out),
+          .block_ends = ends,
+          .c = View("c", c)},
+         {bits}, operands.a);
   return out;
 }
 
@@ -220,7 +308,13 @@ Tensor moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_sc
 // An op, so that a compiled backward pass fails when it runs rather than when it is traced.
 Tensor refuse_backward(const Tensor&) {
   raise("NotImplementedError",
-        "gemm-kernels has no backward pass; detach its inputs, or call it under torch.no_grad()");
+        "gemm-kernels has no backward pass for an input that requires grad: only linear, moe and "
+        "route have one, of the first order, and not for FP8 data or scales; freeze or detach that "
+        "input");
+}
+
+std::tuple<int64_t, bool> current_settings() {
+  return {settings.max_sms.load(), settings.dependent_launch.load()};
 }
 
 // Each of these returns the earlier value.
@@ -249,6 +343,9 @@ std::tuple<std::string, std::string> plans() { return {last_plans.chosen, last_p
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def("quantize(Tensor x, int flags, int block_rows, int block_cols) -> (Tensor, Tensor)");
+  ops.def(
+      "quantize_transposed(Tensor x, int flags, int block_rows, Tensor? offsets) -> (Tensor, "
+      "Tensor, Tensor, Tensor, Tensor)");
   ops.def("dequantize(Tensor q, Tensor? q_scale, int flags) -> Tensor");
   ops.def("gemm(" OPERANDS ") -> Tensor");
   ops.def("gemm_fused(" OPERANDS ", " EPILOGUE ") -> Tensor");
@@ -258,6 +355,9 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "Tensor? input_scale) -> Tensor");
   ops.def("grouped_gemm(" OPERANDS ", " GROUPS ") -> Tensor");
   ops.def("grouped_gemm_out(Tensor(a!) out, " OPERANDS ", " GROUPS ") -> ()");
+  ops.def("grouped_gemm_in_runs(Tensor(a!) out, " OPERANDS
+          ", Tensor row_groups, int run_rows) -> ()");
+  ops.def("k_grouped_gemm(" OPERANDS ", Tensor block_ends, Tensor? c) -> Tensor");
   ops.def(
       "route(Tensor logits, int top_k, int flags, Tensor? bias, int num_groups, int top_groups, "
       "float scale) -> (Tensor, Tensor)");
@@ -266,6 +366,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
       "Tensor expert_ids, Tensor expert_weights, int flags, Tensor? gate_up_bias, "
       "Tensor? down_bias, float[]? activation) -> Tensor");
   ops.def("refuse_backward(Tensor gradient) -> Tensor");
+  ops.def("current_settings() -> (int, bool)");
   ops.def("exchange_max_sms(int value) -> int");
   ops.def("exchange_dependent_launch(bool value) -> bool");
   ops.def("exchange_forced_plan(str text) -> str");
@@ -275,6 +376,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
 // One key for every device, so that the core can say why it does not serve one.
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
   ops.impl("quantize", TORCH_BOX(&quantize));
+  ops.impl("quantize_transposed", TORCH_BOX(&quantize_transposed));
   ops.impl("dequantize", TORCH_BOX(&dequantize));
   ops.impl("gemm", TORCH_BOX(&gemm));
   ops.impl("gemm_fused", TORCH_BOX(&gemm_fused));
@@ -282,9 +384,12 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd
   ops.impl("linear", TORCH_BOX(&linear));
   ops.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
   ops.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
+  ops.impl("grouped_gemm_in_runs", TORCH_BOX(&grouped_gemm_in_runs));
+  ops.impl("k_grouped_gemm", TORCH_BOX(&k_grouped_gemm));
   ops.impl("route", TORCH_BOX(&route));
   ops.impl("moe", TORCH_BOX(&moe));
   ops.impl("refuse_backward", TORCH_BOX(&refuse_backward));
+  ops.impl("current_settings", TORCH_BOX(&current_settings));
   ops.impl("exchange_max_sms", TORCH_BOX(&exchange_max_sms));
   ops.impl("exchange_dependent_launch", TORCH_BOX(&exchange_dependent_launch));
   ops.impl("exchange_forced_plan", TORCH_BOX(&exchange_forced_plan));

@@ -17,10 +17,13 @@ thread_local char last_error[1024];
 thread_local std::string last_plan, last_candidates;
 
 const Backend& backend_for(const Reader& reader) {
-  static constexpr Backend kCpu{cpu::quantize, cpu::dequantize, cpu::gemm, cpu::route, cpu::moe};
+  static constexpr Backend kCpu{cpu::quantize, cpu::quantize_transposed, cpu::dequantize,
+                                cpu::gemm,     cpu::gemm_in_runs,        cpu::route,
+                                cpu::moe};
   if (reader.device_type() == GK_CPU) return kCpu;
 #ifdef CUDA_KERNEL
-  static constexpr Backend kCuda{cuda::quantize, cuda::dequantize, cuda::gemm, cuda::route,
+  static constexpr Backend kCuda{cuda::quantize, cuda::quantize_transposed, cuda::dequantize,
+                                 cuda::gemm,     cuda::gemm_in_runs,        cuda::route,
                                  cuda::moe};
   return kCuda;
 #else

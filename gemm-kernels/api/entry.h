@@ -10,8 +10,10 @@ namespace gk::api {
 
 struct Backend {
   void (*quantize)(const QuantizeProblem&, Call&);
+  void (*quantize_transposed)(const TransposeProblem&, Call&);
   void (*dequantize)(const DequantizeProblem&, Call&);
   void (*gemm)(const GemmProblem&, Call&);
+  void (*gemm_in_runs)(const RunsProblem&, Call&);
   void (*route)(const RouteProblem&, Call&);
   void (*moe)(const MoeProblem&, Call&);
 };

@@ -1,10 +1,17 @@
 // gk_grouped_gemm.
+#include <utility>
+
 #include "api/entry.h"
 #include "api/operand.h"
 #include "api/overlap.h"
 
 namespace gk::api {
 namespace {
+
+int64_t read_run_rows(const gk_grouped_gemm_args& args) {
+  if (args.run_rows < 0) bad_value("run_rows is ", args.run_rows, ", but must be 0 or more");
+  return args.run_rows ? args.run_rows : 128;
+}
 
 class GroupedGemm final : public Operation {
  public:
@@ -13,12 +20,7 @@ class GroupedGemm final : public Operation {
         b_(read_operand(reader_, {"b", "b.scale"}, args.b)),
         out_(reader_.required("out", args.out, kFloats)) {
     const bool masked = args.counts != nullptr;
-    if (masked == (args.offsets != nullptr)) {
-      bad_value(masked ? "both offsets and counts are" : "neither offsets nor counts is",
-                " given; pass exactly one of them");
-    }
-    const View indices = masked ? reader_.required("counts", args.counts, kIndexTypes)
-                                : reader_.required("offsets", args.offsets, kIndexTypes);
+    const View indices = read_indices(args);
     require_matching_types(b_.data, a_.data);
     require_rank(a_.data, masked ? 3 : 2, masked ? "[G, M, K] with counts" : "[T, K] with offsets");
     require_rank(b_.data, 3, "[G, N, K]");
@@ -26,7 +28,12 @@ class GroupedGemm final : public Operation {
     const int64_t groups = b_.data.shape.sizes[0], n = b_.data.shape.sizes[1];
     require_shape(b_.data, {groups, n, a.last()}, "[G, N, K]", {&a_.data});
     if (masked) require_shape(a_.data, {groups, a.last(1), a.last()}, "[G, M, K]", {&b_.data});
-    require_shape(indices, {groups}, "[G]", {&b_.data});
+    if (args.row_groups) {
+      require_shape(indices, {a.sizes[0]}, "[T]", {&a_.data});
+      run_rows_ = smaller(read_run_rows(args), larger<int64_t>(a.sizes[0], 1));
+    } else {
+      require_shape(indices, {groups}, "[G]", {&b_.data});
+    }
     a_.find_block();
     b_.find_block();
     require_shape(out_, a.with_last(n), masked ? "[G, M, N]" : "[T, N]", {&a_.data, &b_.data});
@@ -45,13 +52,34 @@ class GroupedGemm final : public Operation {
     problem.b = b_.operand();
     problem.out = out_.matrix();
     problem.groups = groups_;
-    backend.gemm(problem, call);
+    if (run_rows_ == 0) return backend.gemm(problem, call);
+    if (problem.b.values.batches == 0) return;
+    Matrix firsts = std::exchange(problem.groups.indices, {});
+    firsts.cols = ceil_div(firsts.cols, run_rows_);
+    firsts.col_stride *= run_rows_;
+    backend.gemm_in_runs({problem, firsts, run_rows_}, call);
   }
 
  private:
+  View read_indices(const gk_grouped_gemm_args& args) {
+    if (args.row_groups) {
+      if (args.offsets || args.counts || args.zero_unused) {
+        bad_value("row_groups cannot go with offsets, counts or zero_unused");
+      }
+      return reader_.required("row_groups", args.row_groups, kIndexTypes);
+    }
+    if ((args.counts != nullptr) == (args.offsets != nullptr)) {
+      bad_value(args.counts ? "both offsets and counts are" : "neither offsets nor counts is",
+                " given; pass exactly one of them");
+    }
+    return args.counts ? reader_.required("counts", args.counts, kIndexTypes)
+                       : reader_.required("offsets", args.offsets, kIndexTypes);
+  }
+
   OperandView a_, b_;
   View out_;
   Groups groups_;
+  int64_t run_rows_ = 0;  // without row_groups
 };
 
 }  // namespace

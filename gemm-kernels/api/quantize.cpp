@@ -1,4 +1,6 @@
 // gk_quantize and gk_dequantize.
+#include <limits>
+
 #include "api/entry.h"
 #include "api/overlap.h"
 #include "api/slices.h"
@@ -6,12 +8,19 @@
 namespace gk::api {
 namespace {
 
+float read_amax_floor(double given) {
+  if (given == 0.0) return kAmaxFloor;
+  if (given >= 1e-30 && given <= std::numeric_limits<float>::max()) return given;
+  bad_value("amax_floor is ", given, ", but must be a finite float of at least 1e-30, or 0");
+}
+
 class Quantize final : public Operation {
  public:
   explicit Quantize(const gk_quantize_args& args)
       : x_(reader_.required("x", args.x, kPlainFloats)),
         out_(read_operand(reader_, {"out", "out.scale"}, args.out, kFp8, DType::f32)),
-        power_of_two_(args.power_of_two != 0) {
+        power_of_two_(args.power_of_two != 0),
+        amax_floor_(read_amax_floor(args.amax_floor)) {
     require_rows(x_, "[..., K]");
     require_shape(out_.data, x_.shape, "[..., K]", {&x_});
     if (!out_.scale.present()) bad_value("out.scale is NULL, but quantize writes the scales there");
@@ -28,7 +37,9 @@ class Quantize final : public Operation {
     if (x_.elements == 0) return;
     const Slices slices({&x_}, &out_, /*use_batches=*/true);
     slices.for_each(call, [&](int64_t slice) {
-      backend.quantize({slices.matrix(x_, slice), slices.operand(slice), power_of_two_}, call);
+      backend.quantize({slices.matrix(x_, slice), slices.operand(slice), power_of_two_,
+                        /*fixed_scales=*/false, amax_floor_},
+                       call);
     });
   }
 
@@ -36,6 +47,7 @@ class Quantize final : public Operation {
   View x_;
   OperandView out_;
   bool power_of_two_;
+  float amax_floor_;
 };
 
 class Dequantize final : public Operation {

@@ -70,6 +70,18 @@ struct QuantizeProblem {
   float amax_floor = kAmaxFloor;
 };
 
+// Quantises x.T, and x too if `out` is present. Each group of x's rows is padded with zeros to
+// whole blocks, and the rows after the last offset, or all of them, are one more group.
+struct TransposeProblem {
+  static constexpr int kShift = 7, kBlock = 1 << kShift;
+
+  Matrix x;            // [B, R, C]
+  Operand transposed;  // [B, C, P], in blocks of 1 x 128 or 128 x 128, with fp32 scales
+  Operand out;         // [B, R, C], in blocks of 1 x 128
+  Matrix offsets;      // [1, 1, G], as for Groups::Kind::offsets; B is then 1
+  Matrix block_ends;   // [1, 1, G], i32: written as the indices of Groups::Kind::along_k
+};
+
 struct DequantizeProblem {
   Operand x;
   Matrix out;
@@ -102,6 +114,13 @@ struct GemmProblem {
   float alpha = 1.0f, beta = 1.0f;
   Activation activation = Activation::none;
   Groups groups;
+};
+
+// A grouped product whose rows come in runs, each of which names its group, in any order.
+struct RunsProblem {
+  GemmProblem product;  // with Groups::Kind::offsets, but no indices
+  Matrix groups;        // [1, 1, runs], i32 or i64; a run with no valid group is skipped
+  int64_t run_rows;     // the last run may be shorter
 };
 
 struct RouteProblem {

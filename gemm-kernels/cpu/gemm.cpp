@@ -40,6 +40,16 @@ struct RowRange {
   int64_t batch, group, first, end;
 };
 
+// The part of K that is summed over.
+struct Depth {
+  int64_t first, end;
+};
+
+// Groups along K share the one batch of each operand.
+int64_t batch_in(const Operand& operand, int64_t batch) {
+  return operand.values.batches == 1 ? 0 : batch;
+}
+
 class Multiplier {
  public:
   explicit Multiplier(const GemmProblem& problem)
@@ -50,12 +60,14 @@ class Multiplier {
         b_(pitch_ * smaller(problem.a.values.cols, kTileDepth)),
         sums_(height_ * pitch_) {}
 
-  void multiply(const RowRange& range) {
+  void multiply(const RowRange& range) { multiply(range, {0, problem_.a.values.cols}); }
+
+  void multiply(const RowRange& range, Depth summed) {
     for (int64_t row = range.first; row < range.end; row += kTileRows) {
       const RowRange rows{range.batch, range.group, row, smaller(range.end, row + kTileRows)};
       for (int64_t col = 0; col < problem_.out.cols; col += kTileCols) {
         const int64_t cols = smaller(kTileCols, problem_.out.cols - col);
-        sum_tile(rows, col, cols);
+        sum_tile(rows, summed, col, cols);
         finish_tile(rows, col, cols);
       }
     }
@@ -63,17 +75,18 @@ class Multiplier {
 
  private:
   // Patches reach past the tile's edge into stale values, and those sums are never read.
-  void sum_tile(const RowRange& range, int64_t first_col, int64_t cols) {
-    const int64_t rows = range.end - range.first, total_depth = problem_.a.values.cols;
+  void sum_tile(const RowRange& range, Depth summed, int64_t first_col, int64_t cols) {
+    const int64_t rows = range.end - range.first;
     std::fill_n(sums_.begin(), round_up(rows, kPatchRows) * pitch_, 0.0f);
-    for (int64_t k = 0; k < total_depth; k += kTileDepth) {
-      const int64_t depth = smaller(kTileDepth, total_depth - k);
+    for (int64_t k = summed.first; k < summed.end; k += kTileDepth) {
+      const int64_t depth = smaller(kTileDepth, summed.end - k);
       for (int64_t row = 0; row < rows; ++row) {
-        load(problem_.a, {range.batch, range.first + row, k, depth}, &a_[row * depth]);
+        load(problem_.a, {batch_in(problem_.a, range.batch), range.first + row, k, depth},
+             &a_[row * depth]);
       }
       for (int64_t col = 0; col < cols; ++col) {
         float values[kTileDepth];
-        load(problem_.b, {range.group, first_col + col, k, depth}, values);
+        load(problem_.b, {batch_in(problem_.b, range.group), first_col + col, k, depth}, values);
         float* column = &b_[col / kPatchCols * kPatchCols * depth + col % kPatchCols];
         for (int64_t i = 0; i < depth; ++i) column[i * kPatchCols] = values[i];
       }
@@ -114,11 +127,15 @@ void zero_rows_from(const Matrix& out, int64_t batch, int64_t first_row) {
                [&](const Run& run) { store(out, run, zeros); });
 }
 
+void report_plan(Call& call) {
+  if (call.report) *call.report += "cpu\n";
+  if (call.candidates) *call.candidates += "cpu\n";
+}
+
 }  // namespace
 
 void gemm(const GemmProblem& problem, Call& call) {
-  if (call.report) *call.report += "cpu\n";
-  if (call.candidates) *call.candidates += "cpu\n";
+  report_plan(call);
   if (call.dry_run) return;
 
   const Groups& groups = problem.groups;
@@ -127,6 +144,16 @@ void gemm(const GemmProblem& problem, Call& call) {
   if (groups.kind == Groups::Kind::none) return multiplier.multiply({0, 0, 0, rows});
 
   int64_t start = 0;
+  if (groups.kind == Groups::Kind::along_k) {
+    constexpr int64_t kBlock = TransposeProblem::kBlock;
+    const int64_t k = problem.a.values.cols, blocks = ceil_div(k, kBlock);
+    for (int64_t group = 0; group < groups.indices.cols; ++group) {
+      const int64_t end = std::clamp<int64_t>(load_index(groups.indices, 0, group), 0, blocks);
+      multiplier.multiply({group, group, 0, rows}, {start * kBlock, smaller(end * kBlock, k)});
+      start = end;
+    }
+    return;
+  }
   for (int64_t group = 0; group < groups.indices.cols; ++group) {
     const int64_t end = std::clamp(load_index(groups.indices, 0, group), start, rows);
     if (groups.kind == Groups::Kind::masked) {
@@ -139,6 +166,18 @@ void gemm(const GemmProblem& problem, Call& call) {
   }
   if (groups.kind == Groups::Kind::offsets && groups.zero_unused) {
     zero_rows_from(problem.out, 0, start);
+  }
+}
+
+void gemm_in_runs(const RunsProblem& problem, Call& call) {
+  report_plan(call);
+  if (call.dry_run) return;
+  Multiplier multiplier(problem.product);
+  for (int64_t run = 0; run < problem.groups.cols; ++run) {
+    const int64_t group = load_index(problem.groups, 0, run), first = run * problem.run_rows;
+    if (group < 0 || group >= problem.product.b.values.batches) continue;
+    multiplier.multiply(
+        {0, group, first, smaller(first + problem.run_rows, problem.product.out.rows)});
   }
 }
 

@@ -18,8 +18,10 @@ class DeviceGuard {
 };
 
 void quantize(const QuantizeProblem& problem, Call& call);
+void quantize_transposed(const TransposeProblem& problem, Call& call);
 void dequantize(const DequantizeProblem& problem, Call& call);
 void gemm(const GemmProblem& problem, Call& call);  // dense and grouped
+void gemm_in_runs(const RunsProblem& problem, Call& call);
 void route(const RouteProblem& problem, Call& call);
 void moe(const MoeProblem& problem, Call& call);
 

@@ -118,12 +118,33 @@ typedef struct gk_quantize_args {
   const gk_tensor* x;    /* [..., K]: float32, float16 or bfloat16 */
   const gk_operand* out; /* FP8 data of x's sizes and float32 scales; both are written */
   int64_t power_of_two;  /* round each scale up to a power of two */
+  double amax_floor;     /* in place of 1e-30, which is also the least; 0 for that */
 } gk_quantize_args;
 
 GK_API gk_status gk_quantize_workspace_size(const gk_quantize_args* args, const gk_options* options,
                                             size_t* size);
 GK_API gk_status gk_quantize(const gk_quantize_args* args, const gk_options* options,
                              void* workspace, size_t workspace_size, void* stream);
+
+/* Quantises x.T as gk_quantize would, and optionally x from the same read, for a backward pass.
+ * x's rows are padded with zeros to whole blocks of 128, so P is R rounded up.
+ *
+ * With `offsets`, each group of rows is padded on its own, the rows after the last offset follow as
+ * one more group, and zeros fill the rest of P = 128 * (floor(R / 128) + G + 1). */
+typedef struct gk_quantize_transposed_args {
+  size_t struct_size;
+  const gk_tensor* x;           /* [R, C], or [B, R, C] without offsets: plain floats */
+  const gk_operand* transposed; /* [..., C, P], written: blocks of 1 x 128 or 128 x 128 */
+  const gk_operand* out;        /* x's sizes, optional, written: blocks of 1 x 128 */
+  const gk_tensor* offsets;     /* [G], optional, as for gk_grouped_gemm */
+  const gk_tensor* block_ends;  /* [G], int32, written with offsets: for gk_k_grouped_gemm */
+} gk_quantize_transposed_args;
+
+GK_API gk_status gk_quantize_transposed_workspace_size(const gk_quantize_transposed_args* args,
+                                                       const gk_options* options, size_t* size);
+GK_API gk_status gk_quantize_transposed(const gk_quantize_transposed_args* args,
+                                        const gk_options* options, void* workspace,
+                                        size_t workspace_size, void* stream);
 
 /* out = data * scale */
 typedef struct gk_dequantize_args {
@@ -176,23 +197,46 @@ GK_API gk_status gk_linear_workspace_size(const gk_linear_args* args, const gk_o
 GK_API gk_status gk_linear(const gk_linear_args* args, const gk_options* options, void* workspace,
                            size_t workspace_size, void* stream);
 
-/* Multiplies each group's rows of `a` by its own b[g].T. Give either `offsets` or `counts`: [G],
- * int32 or int64, on the tensors' device. Values out of range are clamped. */
+/* Multiplies each group's rows of `a` by its own b[g].T. Give one of `offsets`, `counts` and
+ * `row_groups`: int32 or int64, on the tensors' device. Offsets and counts are [G], and are clamped
+ * to the rows that exist.
+ *
+ * `row_groups` is [T], for groups that are padded to runs of `run_rows` rows and lie in any order.
+ * A run's first row gives its group, and a run with no group in [0, G) is skipped. */
 typedef struct gk_grouped_gemm_args {
   size_t struct_size;
-  const gk_operand* a;      /* [T, K] with offsets; [G, M, K] with counts */
-  const gk_operand* b;      /* [G, N, K] */
-  const gk_tensor* out;     /* [T, N] or [G, M, N] */
-  const gk_tensor* offsets; /* the row of `a` at which each group ends */
-  const gk_tensor* counts;  /* how many of its M rows each group uses */
-  int64_t expected_rows;    /* per group, a hint for the planner */
-  int64_t zero_unused;      /* write zeros to the rows that no group holds, instead of nothing */
+  const gk_operand* a;         /* [T, K], or [G, M, K] with counts */
+  const gk_operand* b;         /* [G, N, K] */
+  const gk_tensor* out;        /* [T, N] or [G, M, N] */
+  const gk_tensor* offsets;    /* the row of `a` at which each group ends */
+  const gk_tensor* counts;     /* how many of its M rows each group uses */
+  int64_t expected_rows;       /* per group, a hint for the planner */
+  int64_t zero_unused;         /* write zeros to the rows that no group holds, instead of nothing */
+  const gk_tensor* row_groups; /* the group of each row; not with zero_unused */
+  int64_t run_rows;            /* 0 for 128 */
 } gk_grouped_gemm_args;
 
 GK_API gk_status gk_grouped_gemm_workspace_size(const gk_grouped_gemm_args* args,
                                                 const gk_options* options, size_t* size);
 GK_API gk_status gk_grouped_gemm(const gk_grouped_gemm_args* args, const gk_options* options,
                                  void* workspace, size_t workspace_size, void* stream);
+
+/* out[g] = a[:, K_g] @ b[:, K_g].T + c[g]: the weight gradients of a grouped product.
+ * K_g is the blocks of 128 from block_ends[g - 1], or 0, up to block_ends[g]. Both are clamped to
+ * the blocks that exist, and a group with none sums to zero. */
+typedef struct gk_k_grouped_gemm_args {
+  size_t struct_size;
+  const gk_operand* a;         /* [M, K] */
+  const gk_operand* b;         /* [N, K] */
+  const gk_tensor* out;        /* [G, M, N]: float32, float16 or bfloat16 */
+  const gk_tensor* block_ends; /* [G]: int32 or int64 */
+  const gk_tensor* c;          /* [G, M, N], optional; may be the same view as out */
+} gk_k_grouped_gemm_args;
+
+GK_API gk_status gk_k_grouped_gemm_workspace_size(const gk_k_grouped_gemm_args* args,
+                                                  const gk_options* options, size_t* size);
+GK_API gk_status gk_k_grouped_gemm(const gk_k_grouped_gemm_args* args, const gk_options* options,
+                                   void* workspace, size_t workspace_size, void* stream);
 
 /* Picks the top_k experts of each token by scoring(logits) + bias, from the best groups. */
 typedef struct gk_route_args {

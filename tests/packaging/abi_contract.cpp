@@ -243,6 +243,25 @@ int main() {
     call.tensor(args.out, GK_FLOAT32, {kRows, kCols});
     call.tensor(args.offsets, GK_INT32, {kExperts});
   });
+  CHECK_OPERATION(grouped_gemm, {
+    call.operand(args.a, {kRows, kDepth});
+    call.operand(args.b, {kExperts, kCols, kDepth});
+    call.tensor(args.out, GK_FLOAT32, {kRows, kCols});
+    call.tensor(args.row_groups, GK_INT32, {kRows});
+  });
+  CHECK_OPERATION(quantize_transposed, {
+    call.tensor(args.x, GK_FLOAT32, {kRows, kDepth});
+    call.operand(args.transposed, {kDepth, 128 * (kExperts + 1)});
+    call.operand(args.out, {kRows, kDepth});
+    call.tensor(args.offsets, GK_INT32, {kExperts});
+    call.tensor(args.block_ends, GK_INT32, {kExperts});
+  });
+  CHECK_OPERATION(k_grouped_gemm, {
+    call.operand(args.a, {kRows, kDepth});
+    call.operand(args.b, {kCols, kDepth});
+    call.tensor(args.out, GK_FLOAT32, {kExperts, kRows, kCols});
+    call.tensor(args.block_ends, GK_INT32, {kExperts});
+  });
   CHECK_OPERATION(route, {
     call.tensor(args.logits, GK_FLOAT32, {kRows, kExperts});
     call.tensor(args.expert_ids, GK_INT32, {kRows, kTop});

@@ -17,8 +17,9 @@ struct Mode {
   gk_dtype out_type() const { return bits & 0xff; }      // 0 for the op's default
   int32_t function() const { return bits >> 8 & 0xff; }  // a gk_activation or a gk_scoring
   bool batch_invariant() const { return bits >> 16 & 1; }
-  bool plan_only() const { return bits >> 17 & 1; }  // run nothing, and fill `last_plans`
-  bool variant() const { return bits >> 18 & 1; }    // the op's own switch
+  bool plan_only() const { return bits >> 17 & 1; }   // run nothing, and fill `last_plans`
+  bool variant() const { return bits >> 18 & 1; }     // the op's own switch
+  bool high_floor() const { return bits >> 24 & 1; }  // quantize with DeepGEMM's least amax
 };
 
 struct Settings {

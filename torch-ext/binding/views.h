@@ -108,6 +108,9 @@ struct Layout {
   int64_t sizes[GK_MAX_RANK], strides[GK_MAX_RANK];
 
   explicit Layout(int64_t length) : rank(1), sizes{length}, strides{1} {}
+  Layout(int64_t batches, int64_t rows, int64_t cols) : rank(3), sizes{batches, rows, cols} {
+    pack(rank);
+  }
   explicit Layout(const View& model) : rank(model->rank) {
     std::copy_n(model->sizes, rank, sizes);
     pack(rank);

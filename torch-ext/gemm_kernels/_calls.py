@@ -1,4 +1,4 @@
-"""Calls an op, with Python's exception classes and a backward pass that fails.
+"""Calls an op, with Python's exception classes and a backward pass that fails where there is none.
 
 The ops have no autograd kernels, which would cost every call host time. Only a call that autograd
 would have recorded pays for a node in the graph.
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from ._errors import translated
+from ._modes import FP8_TYPES
 from ._ops import ops
 
 
@@ -25,15 +26,23 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refusal = _run(ops.refuse_backward.default, (gradient,))
+        refusal = run(ops.refuse_backward.default, gradient)
         return (None, *[refusal.to(dtype).expand(shape) for shape, dtype in ctx.forms])
 
 
-def _run(op: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
+def run(op: Callable[..., Any], *arguments: object) -> Any:
+    """Runs an op unseen by autograd."""
     try:
         return op(*arguments)
     except RuntimeError as error:
         raise translated(error) from None
+
+
+def any_requires_grad(*values: object) -> bool:
+    for value in values:  # noqa: SIM110, since a generator costs host time
+        if isinstance(value, Tensor) and value.requires_grad:
+            return True
+    return False
 
 
 def without_backward(result: Tensor, inputs: Iterable[object]) -> Tensor:
@@ -45,9 +54,17 @@ def without_backward(result: Tensor, inputs: Iterable[object]) -> Tensor:
     return tied
 
 
+def differentiable(
+    function: Any, options: tuple[Any, ...], tensors: tuple[Any, ...], frozen: tuple[Any, ...]
+) -> Tensor:
+    """Applies an autograd function. A gradient is refused to `frozen`, and to any FP8 tensor."""
+    fp8 = [value for value in tensors if isinstance(value, Tensor) and value.dtype in FP8_TYPES]
+    return without_backward(function.apply(options, *tensors), (*frozen, *fp8))
+
+
 def call(op: Callable[..., Any], *arguments: object) -> Any:
     """Runs an op that returns a tensor or a tuple of them."""
-    result = _run(op, arguments)
+    result = run(op, *arguments)
     if is_grad_enabled():
         for value in arguments:
             if isinstance(value, Tensor) and value.requires_grad:
@@ -65,7 +82,7 @@ def call_into(op: Callable[..., Any], out: Tensor, out_dtype: object, *arguments
         raise TypeError(f"out_dtype is {out_dtype}, but out has dtype {out.dtype}; leave one out")
     if out.requires_grad and out.is_leaf and is_grad_enabled():
         raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
-    _run(op, (out, *arguments))
+    run(op, out, *arguments)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)  # a graph that saved the old values must know
     if is_grad_enabled():

@@ -36,6 +36,17 @@ def _quantize(x: Tensor, mode: int, block_rows: int, block_cols: int) -> tuple[T
     return _result(x, mode, x.shape[-1:]), scale
 
 
+def _quantize_transposed(
+    x: Tensor, mode: int, block_rows: int, offsets: Tensor | None
+) -> tuple[Tensor, ...]:
+    *batches, rows, cols = x.shape
+    groups = 0 if offsets is None else offsets.shape[0]
+    blocks = _blocks_along(rows, 128) if offsets is None else rows // 128 + groups + 1
+    transposed = _quantize(x.new_empty((*batches, cols, 128 * blocks)), mode, block_rows, 128)
+    straight = _quantize(x if mode & _modes.VARIANT else x.new_empty(0), mode, 1, 128)
+    return (*transposed, *straight, x.new_empty(groups, dtype=torch.int32))
+
+
 def _dequantize(q: Tensor, q_scale: Tensor | None, mode: int) -> Tensor:
     return _result(q, mode, q.shape[-1:])
 
@@ -50,6 +61,12 @@ def _linear(x: Tensor, weight: Tensor, weight_scale: Any, mode: int, *_: Any) ->
 
 def _grouped_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
     return _result(a, mode, b.shape[1:2])
+
+
+def _k_grouped_gemm(
+    a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, block_ends: Tensor, c: Any
+) -> Tensor:
+    return _result(a.expand(block_ends.shape[0], -1, -1), mode, b.shape[:1])
 
 
 def _route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -71,6 +88,7 @@ def _no_result(*_: Any) -> None:
 
 _FAKES: dict[str, Callable[..., Any]] = {
     "quantize": _quantize,
+    "quantize_transposed": _quantize_transposed,
     "dequantize": _dequantize,
     "gemm": _gemm,
     "gemm_fused": _gemm,
@@ -78,6 +96,8 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "grouped_gemm": _grouped_gemm,
     "grouped_gemm_out": _no_result,
+    "grouped_gemm_in_runs": _no_result,
+    "k_grouped_gemm": _k_grouped_gemm,
     "route": _route,
     "moe": _moe,
     "refuse_backward": _refuse_backward,

@@ -13,6 +13,7 @@ TYPE_MASK = 0xFF
 BATCH_INVARIANT = 1 << 16
 PLAN_ONLY = 1 << 17
 VARIANT = 1 << 18  # the op's own switch
+HIGH_FLOOR = 1 << 24  # quantize with DeepGEMM's least amax
 
 # The codes are those of gemm_kernels.h.
 PLAIN_TYPES: Codes = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}

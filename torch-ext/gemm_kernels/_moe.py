@@ -3,37 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from . import _modes
-from ._calls import call
+from ._activations import GatedActivation
+from ._calls import any_requires_grad, differentiable, run
+from ._moe_backward import Layer, Settings, moe_gradients
 from ._ops import ops
-from ._quantized import Operand, split_weight
+from ._quantized import Operand, split, split_weight
 
 _moe = ops.moe.default
 _INTERLEAVED = _modes.VARIANT
-
-
-class GatedActivation(NamedTuple):
-    """How an expert combines its gate and up values. A limit or cap of None is not applied.
-
-    With `g = min(gate, gate_limit)` and `cap(x, c) = c * tanh(x / c)`, the result is
-    `min(f(g), activated_limit) * (clamp(cap(up, up_cap), -up_limit, up_limit) + up_offset)`.
-    For "silu", `f(g) = cap(g, gate_cap) * sigmoid(alpha * g)`. "gelu", "gelu_tanh" and "relu" take
-    no `alpha` or `gate_cap`.
-    """
-
-    name: str = "silu"
-    alpha: float = 1.0
-    gate_limit: float | None = None
-    activated_limit: float | None = None
-    up_limit: float | None = None
-    up_offset: float = 0.0
-    gate_cap: float | None = None
-    up_cap: float | None = None
 
 
 def _numbers(activation: GatedActivation) -> list[float]:
@@ -66,7 +49,7 @@ def run_moe(
     compute_dtype: torch.dtype | None = None,
     batch_invariant: bool = False,
 ) -> Tensor:
-    """`moe`, with further bits of the mode."""
+    """`moe` with further bits of the mode, and unseen by autograd."""
     numbers = None
     if isinstance(activation, GatedActivation):
         numbers = _numbers(activation)
@@ -77,10 +60,42 @@ def run_moe(
     )
     first = split_weight("gate_up", gate_up, compute_dtype)
     second = split_weight("down", down, compute_dtype)
-    result: Tensor = call(
+    result: Tensor = run(
         _moe, x, *first, *second, expert_ids, expert_weights, mode, gate_up_bias, down_bias, numbers
     )
     return result
+
+
+class _Moe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], *tensors: Any) -> Tensor:
+        activation, interleaved, compute_dtype, batch_invariant = options
+        layer = Layer(*tensors)
+        result = run_moe(
+            0,
+            layer.x,
+            (layer.gate_up, layer.gate_up_scale),
+            (layer.down, layer.down_scale),
+            layer.expert_ids,
+            layer.expert_weights,
+            activation,
+            interleaved,
+            layer.gate_up_bias,
+            layer.down_bias,
+            compute_dtype,
+            batch_invariant,
+        )
+        if isinstance(activation, str):
+            activation = GatedActivation(activation)
+        ctx.settings = Settings(activation, interleaved, compute_dtype)
+        ctx.save_for_backward(*tensors)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1:7]
+        gradients = moe_gradients(gradient, Layer(*ctx.saved_tensors), ctx.settings, wanted)
+        return (None, *gradients, None, None, None)
 
 
 def moe(
@@ -103,6 +118,15 @@ def moe(
     `down` is `[E, H, I]`. `expert_ids` and `expert_weights` are `[..., top_k]`, and an id outside
     `[0, E)` adds nothing. The result has `x`'s shape and type.
     """
-    tensors = (x, gate_up, down, expert_ids, expert_weights)
     biases = (gate_up_bias, down_bias)
+    if is_grad_enabled():
+        (first, first_scale), (second, second_scale) = (
+            split("gate_up", gate_up),
+            split("down", down),
+        )
+        layer = (x, first, second, expert_weights, *biases, first_scale, second_scale, expert_ids)
+        if any_requires_grad(*layer):
+            options = (activation, interleaved, compute_dtype, batch_invariant)
+            return differentiable(_Moe, options, layer, frozen=(first_scale, second_scale))
+    tensors = (x, gate_up, down, expert_ids, expert_weights)
     return run_moe(0, *tensors, activation, interleaved, *biases, compute_dtype, batch_invariant)

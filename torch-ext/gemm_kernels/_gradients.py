@@ -1,0 +1,93 @@
+"""The gradients of `x @ weight.T`, for one weight or for one to each group of rows."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from . import _modes
+from ._calls import call
+from ._grouped import grouped_gemm
+from ._ops import ops
+from ._quantized import Operand, dequantize, quantize, split
+from ._transposed import k_grouped_gemm, padded_transposes, quantize_transposed
+
+_gemm = ops.gemm.default
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x[None].flatten(0, -2)
+
+
+def _multiply(a: Operand, b: Operand, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
+    if offsets is not None:
+        return grouped_gemm(a, b, offsets, out_dtype=dtype)
+    mode = _modes.product_mode(None, dtype, False)
+    result: Tensor = call(_gemm, *split("a", a), *split("b", b), mode)
+    return result
+
+
+def _frozen_operands(
+    gradient: Tensor, data: Tensor, scale: Tensor | None
+) -> tuple[Operand, Operand]:
+    if scale is None or scale.numel() == 1:
+        return quantize(gradient), (data.mT, scale)
+    if scale.shape[-2] != data.shape[-2]:
+        return quantize(gradient), (data.mT, scale.mT)
+    # Transposed, a scale for each row changes at every step of the sum, which FP8 products cannot.
+    return gradient.bfloat16(), dequantize((data, scale)).mT
+
+
+def input_gradient(
+    gradient: Tensor, weight: Operand, in_fp8: bool, offsets: Tensor | None = None
+) -> Tensor:
+    """`gradient @ weight`. `in_fp8` casts a plain weight, as `compute_dtype` does."""
+    data, scale = split("weight", weight)
+    operands: tuple[Operand, Operand]
+    if data.dtype in _modes.FP8_TYPES:
+        operands = _frozen_operands(gradient, data, scale)
+    elif in_fp8:
+        operands = quantize(gradient), _cast_transpose(data)
+    else:
+        operands = gradient, data.mT
+    return _multiply(*operands, gradient.dtype, offsets)
+
+
+def _cast_transpose(weight: Tensor) -> Operand:
+    """The transpose of the forward pass's FP8 weight, to the bit."""
+    data, scale = quantize_transposed(weight, block_rows=128).transposed
+    return data[..., : weight.shape[-2]], scale
+
+
+def plain_weight_gradient(
+    gradient: Tensor, x: Tensor, dtype: torch.dtype, offsets: Tensor | None = None
+) -> Tensor:
+    """`gradient.T @ x`, of each group if there are offsets."""
+    if offsets is None:
+        return _multiply(gradient.t(), x.t(), dtype)
+    return k_grouped_gemm(*padded_transposes(gradient, x, offsets), dtype)
+
+
+def product_gradients(
+    gradient: Tensor,
+    x: Tensor | None,
+    weight: Operand,
+    in_fp8: bool,
+    wants_input: bool,
+    offsets: Tensor | None = None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The input's gradient if it is wanted, and the weight's if the input `x` is given."""
+    data = split("weight", weight)[0]
+    if x is None or not in_fp8:
+        return (
+            input_gradient(gradient, weight, in_fp8, offsets) if wants_input else None,
+            None if x is None else plain_weight_gradient(gradient, x, data.dtype, offsets),
+        )
+    casts = quantize_transposed(gradient, offsets, straight=wants_input)
+    of_input = None
+    if wants_input:
+        of_input = _multiply(casts.straight, _cast_transpose(data), gradient.dtype, offsets)
+    operands = casts.transposed, quantize_transposed(x, offsets).transposed
+    if offsets is None:
+        return of_input, _multiply(*operands, data.dtype)
+    return of_input, k_grouped_gemm(*operands, casts.block_ends, data.dtype)
