@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import dense, experts, overheads, plain
+from . import dense, experts, overheads, plain, training
 from .base import Suite
 
-SUITES: dict[str, Suite[Any]] = dense.SUITES | overheads.SUITES | plain.SUITES | experts.SUITES
+SUITES: dict[str, Suite[Any]] = (
+    dense.SUITES | overheads.SUITES | plain.SUITES | experts.SUITES | training.SUITES
+)
