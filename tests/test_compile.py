@@ -30,15 +30,20 @@ def writing_calls(gk, data):
     def grouped(a, b, offsets, out):
         return gk.grouped_gemm(a, b, offsets, out=out)
 
+    def in_runs(a, b, groups, out):
+        gk.deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, groups)
+        return out
+
     a, b, stack = data.operand((9, 256)), data.weight((128, 256)), data.weight((2, 128, 256))
     return {
         "gemm into out": Call(gemm, (a, b, data.normal((9, 128)))),
         "gemm into c": Call(accumulate, (a, b, data.normal((9, 128)))),
         "grouped into out": Call(grouped, (a, stack, data.indices([2, 7]), data.normal((9, 128)))),
+        "runs into out": Call(in_runs, (a, stack, data.indices([1] * 9), data.normal((9, 128)))),
     }
 
 
-WRITING_CALLS = ["gemm into out", "gemm into c", "grouped into out"]
+WRITING_CALLS = ["gemm into out", "gemm into c", "grouped into out", "runs into out"]
 
 
 @pytest.mark.parametrize("name", CALLS)

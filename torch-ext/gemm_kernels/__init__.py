@@ -1,6 +1,6 @@
 """Low-precision matrix products and mixture-of-experts layers."""
 
-from . import _fakes, _tuning  # noqa: F401
+from . import _fakes, _tuning, deep_gemm  # noqa: F401
 from ._activations import GatedActivation
 from ._dense import gemm, linear
 from ._expert_parallel import expert_parallel_moe
@@ -14,6 +14,7 @@ __all__ = [
     "GatedActivation",
     "Quantized",
     "configure",
+    "deep_gemm",
     "dequantize",
     "expert_parallel_moe",
     "gemm",

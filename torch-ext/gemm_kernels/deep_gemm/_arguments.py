@@ -1,0 +1,108 @@
+"""Turns DeepGEMM's arguments into the native ones, and native errors into its terms."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Optional, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .._modes import FP8_TYPES, PLAIN_TYPES
+from .._quantized import split
+
+Pair = tuple[Tensor, Optional[Tensor]]
+Recipe = Optional[Sequence[int]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FP8, BF16, PLAIN = tuple(FP8_TYPES), (torch.bfloat16,), tuple(PLAIN_TYPES)
+
+# Keywords that other releases of DeepGEMM spell differently.
+_SPELLINGS = {"m_indices": "grouped_layout", "ks_tensor": "grouped_layout", "ks_cpu": "ks"}
+_NAMES = {
+    "out": "d",
+    "counts": "masked_m",
+    "row_groups": "grouped_layout",
+    "offsets": "grouped_layout",
+}
+
+
+def product(function: Function) -> Function:
+    """As in DeepGEMM, autograd does not see the call."""
+
+    @functools.wraps(function)
+    def adapted(*arguments: Any, **keywords: Any) -> Any:
+        keywords = {_SPELLINGS.get(key, key): value for key, value in keywords.items()}
+        try:
+            if not torch.is_grad_enabled():
+                return function(*arguments, **keywords)
+            with torch.no_grad():
+                return function(*arguments, **keywords)
+        except (TypeError, ValueError) as error:
+            message = re.sub(r"\w+", lambda word: _NAMES.get(word[0], word[0]), str(error))
+            raise type(error)(message) from None
+
+    return cast(Function, adapted)
+
+
+def named(name: str, function: Function) -> Function:
+    function.__name__ = function.__qualname__ = name
+    return product(function)
+
+
+def tensor(name: str, value: object, rank: int | None = None) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} has type {type(value).__name__}, but must be a tensor")
+    if rank is not None and value.dim() != rank:
+        raise ValueError(f"{name} has shape {list(value.shape)}, but must have {rank} axes")
+    return value
+
+
+def operand(
+    name: str,
+    value: object,
+    dtypes: Sequence[torch.dtype],
+    rank: int | None,
+    transposed: bool = False,
+) -> Pair:
+    """The data and the scale, with their last two axes swapped if `transposed`."""
+    data, scale = split(name, value)
+    if tensor(name, data, rank).dtype not in dtypes:
+        raise TypeError(
+            f"{name} has dtype {data.dtype}, but must be {' or '.join(map(str, dtypes))}"
+        )
+    if scale is not None:
+        tensor(name + ".scale", scale)
+    if not transposed:
+        return data, scale
+    return data.mT, scale if scale is None or scale.dim() < 2 else scale.mT
+
+
+def require_block(name: str, shape: Sequence[int], scale: Tensor, block: Sequence[int]) -> None:
+    if len(block) != 2 or min(block) < 1:
+        raise ValueError(
+            f"the recipe gives {name} the block {tuple(block)}, but it needs two sizes"
+        )
+    wanted = [*shape[:-2], *((size + side - 1) // side for size, side in zip(shape[-2:], block))]
+    if list(scale.shape) != wanted:
+        raise ValueError(
+            f"{name} has shape {list(scale.shape)}, but the recipe's blocks of {block[0]} x "
+            f"{block[1]} need {wanted} for data of shape {list(shape)}, with K last"
+        )
+
+
+def require_recipe(
+    a: Pair, b: Pair, recipe: Recipe, recipe_a: Recipe = None, recipe_b: Recipe = None
+) -> None:
+    """The scales' shapes tell the blocks, so a recipe only has to agree with them."""
+    if recipe is not None:
+        if recipe_a is not None or recipe_b is not None or len(recipe) != 3:
+            raise ValueError(
+                f"recipe is {recipe}, but must be three sizes, or None beside recipe_a and recipe_b"
+            )
+        recipe_a, recipe_b = (recipe[0], recipe[2]), (recipe[1], recipe[2])
+    for name, (data, scale), block in (("a.scale", a, recipe_a), ("b.scale", b, recipe_b)):
+        if block is not None and scale is not None:
+            require_block(name, data.shape, scale, block)

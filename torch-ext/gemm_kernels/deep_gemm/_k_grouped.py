@@ -1,0 +1,129 @@
+"""Products whose groups lie along K. Their sizes are on the host, so each is a product of views."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .._dense import gemm
+from .._errors import UnsupportedError
+from .._modes import require_count
+from .._quantized import Operand
+from ._arguments import BF16, FP8, Pair, operand, product, require_block, tensor
+from .utils.math import ceil_div
+
+Sizes = Sequence[int]
+
+
+def _require_sizes(ks: Sizes | None, d: Tensor, c: Tensor | None, use_psum_layout: bool) -> Sizes:
+    if ks is None or use_psum_layout:
+        raise UnsupportedError("ks must list the groups' sizes, and use_psum_layout must be False")
+    if not isinstance(ks, (list, tuple)):
+        raise TypeError(f"ks has type {type(ks).__name__}, but must be a list of ints")
+    if len(ks) != tensor("d", d, 3).shape[0]:
+        raise ValueError(f"ks has {len(ks)} sizes, but d has {d.shape[0]} matrices")
+    if c is not None and tensor("c", c).shape != d.shape:
+        raise ValueError(f"c has shape {list(c.shape)}, but must be like d, {list(d.shape)}")
+    for k in ks:
+        require_count("a size in ks", k, least=0)
+    return ks
+
+
+def _scales(
+    name: str, scale: Tensor | None, rows: int, ks: Sizes, block: Sizes
+) -> Sequence[Tensor | None]:
+    if scale is None:
+        return [None] * len(ks)
+    blocks = [ceil_div(k, block[1]) for k in ks]
+    require_block(name + ".scale", (rows, block[1] * sum(blocks)), scale, block)
+    return scale.split(blocks, dim=1)
+
+
+def _side_by_side(name: str, given: Pair, rows: int, ks: Sizes, block: Sizes) -> list[Pair]:
+    data, scale = given
+    if data.shape != (rows, sum(ks)):
+        raise ValueError(
+            f"{name} has shape {list(data.mT.shape)}, but ks and d need {[sum(ks), rows]}"
+        )
+    return list(zip(data.split(list(ks), dim=1), _scales(name, scale, rows, ks, block)))
+
+
+def _one_after_another(name: str, given: Pair, rows: int, ks: Sizes, block: Sizes) -> list[Pair]:
+    data, scale = given
+    if data.numel() != rows * sum(ks):
+        raise ValueError(f"{name} has {data.numel()} elements, but ks and d need {rows * sum(ks)}")
+    parts = data.flatten().split([rows * k for k in ks])
+    matrices = [part.view(rows, k) for part, k in zip(parts, ks)]
+    return list(zip(matrices, _scales(name, scale, rows, ks, block)))
+
+
+def _multiply(
+    layout: str,
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks: Sizes,
+    c: Tensor | None,
+    recipe: Sizes = (1, 1, 128),
+) -> None:
+    if len(recipe) != 3 or min(recipe) < 1:
+        raise ValueError(f"recipe is {recipe}, but must be three sizes, such as (1, 1, 128)")
+    if not ks:
+        return
+    take_apart = _one_after_another if layout == "nt" else _side_by_side
+    lefts = take_apart("a", a, d.shape[1], ks, (recipe[0], recipe[2]))
+    rights = take_apart("b", b, d.shape[2], ks, (recipe[1], recipe[2]))
+    for group, (left, right) in enumerate(zip(lefts, rights)):
+        if ks[group] > 0 or c is not d:
+            gemm(left, right, c=None if c is None else c[group], out=d[group])
+
+
+@product
+def k_grouped_fp8_gemm_nt_contiguous(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    ks: Sizes | None,
+    grouped_layout: Tensor | None,
+    c: Tensor | None = None,
+    recipe: Sizes = (1, 1, 128),
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+) -> None:
+    """`d[g] = a_g @ b_g.T + c[g]`. `a` is flat, and holds the `[M, ks[g]]` matrices in turn."""
+    ks = _require_sizes(ks, d, c, use_psum_layout)
+    _multiply("nt", operand("a", a, FP8, None), operand("b", b, FP8, None), d, ks, c, recipe)
+
+
+@product
+def k_grouped_fp8_gemm_tn_contiguous(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    ks: Sizes | None,
+    grouped_layout: Tensor | None,
+    c: Tensor | None = None,
+    recipe: Sizes = (1, 1, 128),
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+) -> None:
+    """`d[g] = a_g.T @ b_g + c[g]`, where `a_g` and `b_g` are the next `ks[g]` rows of each."""
+    ks = _require_sizes(ks, d, c, use_psum_layout)
+    _multiply("tn", operand("a", a, FP8, 2, True), operand("b", b, FP8, 2, True), d, ks, c, recipe)
+
+
+@product
+def k_grouped_bf16_gemm_tn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    ks: Sizes | None,
+    grouped_layout: Tensor | None,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+) -> None:
+    """Like `k_grouped_fp8_gemm_tn_contiguous`, for bf16."""
+    ks = _require_sizes(ks, d, c, use_psum_layout)
+    _multiply("tn", operand("a", a, BF16, 2, True), operand("b", b, BF16, 2, True), d, ks, c)

@@ -1,0 +1,144 @@
+"""Products in which each group of rows meets its own matrix."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from .._calls import call_into
+from .._grouped import grouped_gemm
+from .._modes import require_count
+from .._ops import ops
+from .._quantized import Operand
+from ._arguments import BF16, FP8, Pair, Recipe, operand, product, require_recipe, tensor
+from .utils.layout import get_mk_alignment_for_contiguous_layout
+from .utils.math import align
+
+_in_runs = ops.grouped_gemm_in_runs.default
+
+
+def _contiguous(
+    a: Pair, b: Pair, d: Tensor, layout: Tensor, is_psum: bool, expected_m: int | None = None
+) -> None:
+    alignment = get_mk_alignment_for_contiguous_layout()
+    d, layout = tensor("d", d), tensor("grouped_layout", layout)
+    if not is_psum:
+        call_into(_in_runs, d, None, *a, *b, 0, layout, alignment)
+        return
+    if expected_m is not None:
+        require_count("expected_m_for_psum_layout", expected_m, least=0)
+    # Each group takes its own padding, so that the next one starts where it should.
+    grouped_gemm(a, b, align(layout, alignment), expected_rows=expected_m, out=d)
+
+
+def _masked(a: Pair, b: Pair, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
+    require_count("expected_m", expected_m, least=0)
+    counts = tensor("masked_m", masked_m)
+    grouped_gemm(a, b, counts=counts, expected_rows=expected_m, out=tensor("d", d))
+
+
+@product
+def m_grouped_fp8_fp4_gemm_nt_contiguous(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """Multiplies the padded groups of rows of `a` `[M, K]` by their matrices of `b` `[G, N, K]`.
+
+    `grouped_layout` holds each row's group or, with `use_psum_layout`, where each group ends.
+    """
+    left, right = operand("a", a, FP8, 2), operand("b", b, FP8, 3)
+    require_recipe(left, right, recipe, recipe_a, recipe_b)
+    _contiguous(left, right, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
+
+
+@product
+def m_grouped_fp8_fp4_gemm_nn_contiguous(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    """Like the "nt" form, for `b` `[G, K, N]`."""
+    left, right = operand("a", a, FP8, 2), operand("b", b, FP8, 3, transposed=True)
+    require_recipe(left, right, recipe, recipe_a, recipe_b)
+    _contiguous(left, right, d, grouped_layout, use_psum_layout)
+
+
+@product
+def m_grouped_fp8_fp4_gemm_nt_masked(
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """Multiplies the first `masked_m[g]` rows of each `a[g]` by `b[g].T`."""
+    left, right = operand("a", a, FP8, 3), operand("b", b, FP8, 3)
+    require_recipe(left, right, recipe, recipe_a, recipe_b)
+    _masked(left, right, d, masked_m, expected_m)
+
+
+@product
+def m_grouped_bf16_gemm_nt_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+) -> None:
+    """Like `m_grouped_fp8_gemm_nt_contiguous`, for bf16."""
+    left, right = operand("a", a, BF16, 2), operand("b", b, BF16, 3)
+    _contiguous(left, right, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
+
+
+@product
+def m_grouped_bf16_gemm_nn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    grouped_layout: Tensor,
+    compiled_dims: str = "nk",
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+) -> None:
+    """Like the "nt" form, for `b` `[G, K, N]`."""
+    left, right = operand("a", a, BF16, 2), operand("b", b, BF16, 3, transposed=True)
+    _contiguous(left, right, d, grouped_layout, use_psum_layout)
+
+
+@product
+def m_grouped_bf16_gemm_nt_masked(
+    a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = "nk"
+) -> None:
+    """Like `m_grouped_fp8_gemm_nt_masked`, for bf16."""
+    _masked(operand("a", a, BF16, 3), operand("b", b, BF16, 3), d, masked_m, expected_m)
+
+
+m_grouped_fp8_gemm_nt_contiguous = m_grouped_fp8_fp4_gemm_nt_contiguous
+m_grouped_fp8_gemm_nn_contiguous = m_grouped_fp8_fp4_gemm_nn_contiguous
+m_grouped_fp8_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_fp4_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked

@@ -1,0 +1,83 @@
+"""DeepGEMM's layouts for scales and groups. The products here take scales with any strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._modes import choose, require_count
+from .._arguments import require_block, tensor
+from .math import align, pack_ue8m0_to_int
+
+_USUAL_ALIGNMENT = 128
+_alignment = _USUAL_ALIGNMENT
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    """Each group of the contiguous layout starts at a multiple of this many rows."""
+    return _alignment
+
+
+def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
+    global _alignment
+    require_count("new_value", new_value)
+    _alignment = new_value
+
+
+def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+    return _USUAL_ALIGNMENT
+
+
+def get_tma_aligned_size(mn: int, element_size: int) -> int:
+    """`mn` elements, rounded up to a multiple of 16 bytes."""
+    return align(mn, choose("element_size", element_size, {1: 16, 2: 8, 4: 4, 8: 2, 16: 1}))
+
+
+def _require_scales(sf: Tensor) -> Tensor:
+    if tensor("sf", sf).dtype != torch.float32:
+        raise TypeError(f"sf has dtype {sf.dtype}, but must be torch.float32")
+    if sf.dim() not in (2, 3):
+        raise ValueError(f"sf has shape {list(sf.shape)}, but must have 2 or 3 axes")
+    return sf
+
+
+def _column_major(sf: Tensor) -> Tensor:
+    pitch = get_tma_aligned_size(sf.shape[-2], 4)
+    strides = (pitch * sf.shape[-1], 1, pitch)[-sf.dim() :]
+    return sf if sf.stride() == strides else sf.new_empty_strided(sf.shape, strides).copy_(sf)
+
+
+def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
+    """`sf` with contiguous columns that start at multiples of 16 bytes; a copy if it must be."""
+    return _column_major(_require_scales(sf))
+
+
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor) -> Tensor:
+    """The exponents of `sf`, four to an int32, in that layout."""
+    return _column_major(pack_ue8m0_to_int(F.pad(_require_scales(sf), (0, -sf.shape[-1] % 4))))
+
+
+def transform_sf_into_required_layout(
+    sf: Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+) -> Tensor:
+    """Checks `sf` against the recipe, and lays it out as the products read it fastest."""
+    if len(recipe) != (2 if is_sfa is None else 3):
+        raise ValueError(f"recipe is {recipe}, but must be two sizes, or three with is_sfa")
+    block = (recipe[0 if is_sfa or is_sfa is None else 1], recipe[-1])
+    shape = (mn, k) if num_groups is None else (num_groups, mn, k)
+    require_block("sf", shape, _require_scales(sf), block)
+    return _column_major(sf) if block[0] == 1 else sf
+
+
+get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+get_col_major_tma_aligned_tensor = get_mn_major_tma_aligned_tensor
