@@ -56,7 +56,8 @@ def _capped(x: Tensor, cap: float | None) -> Tensor:
 
 
 def _through_cap(gradient: Tensor, capped: Tensor, cap: float | None) -> Tensor:
-    return gradient * (1 - (capped / cap).square()) if cap else gradient
+    # Not `square`, which autocast would widen to fp32.
+    return gradient * (1 - (capped / cap) * (capped / cap)) if cap else gradient
 
 
 def _at_most(x: Tensor, limit: float | None) -> Tensor:
