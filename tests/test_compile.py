@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .calls import CALLS, Call
 from .checks import assert_same_bits
 from .data import BF16
+from .models import support
+from .reference import relative_error
 
 pytestmark = pytest.mark.compile
 
@@ -124,3 +126,51 @@ def test_opcheck(gk, data, name, monkeypatch):
     assert recorder.calls
     for op, args, kwargs in recorder.calls:
         torch.library.opcheck(op, args, kwargs, rtol=0, atol=0)
+
+
+def check_one_graph_serves(model, backend):
+    function = compiled(model, backend, dynamic=True)
+    for turn, shape in enumerate([(2, 7), (2, 3), (3, 16), (2, 131)]):
+        ids = support.tokens(model.device, *shape)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            result = support.logits(function, ids)
+        if backend == "inductor":  # it rounds the other steps differently, and FP8 then does too
+            assert relative_error(result, support.logits(model, ids)) < 0.1
+        else:
+            assert_same_bits(result, support.logits(model, ids))
+
+
+def test_one_graph_serves_a_converted_model_at_every_token_count(gk, data):
+    model = support.small_model("gpt_oss", data.device, num_hidden_layers=1)
+    gk.convert_model(model)
+    check_one_graph_serves(model, "aot_eager")
+
+
+def test_one_graph_serves_a_patched_model_at_every_token_count(gk, tmp_path):
+    torch.manual_seed(0)
+    _, model = support.loaded_fp8_model("qwen3_moe", tmp_path, num_hidden_layers=1)
+    gk.patch_model(model)
+    check_one_graph_serves(model, "inductor")
+
+
+def test_the_stand_ins_for_the_triton_kernels_compile(gk, data):
+    weight, block = data.weight((4, 256, 256)), [128, 128]
+
+    def products(x, ids, offsets):
+        return (
+            gk.matmul_2d(x, weight[0][0], weight[1][0], block, torch.float32),
+            gk.matmul_batched(x, *weight, ids, block),
+            gk.matmul_grouped(x, *weight, offsets, None, block),
+        )
+
+    function = compiled(products)
+    for turn, rows in enumerate([9, 20]):
+        inputs = (
+            data.normal((rows, 256)),
+            data.put(torch.randint(5, [rows])),
+            data.indices([1, 4, 4, 8]),
+        )
+        for tensor in inputs[:2]:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            assert_same_bits(function(*inputs), products(*inputs))

@@ -1,26 +1,40 @@
 """Low-precision matrix products and mixture-of-experts layers."""
 
-from . import _fakes, _tuning, deep_gemm  # noqa: F401
+from . import _fakes, _tuning, deep_gemm, layers  # noqa: F401
 from ._activations import GatedActivation
+from ._convert import convert_model
 from ._dense import gemm, linear
 from ._expert_parallel import expert_parallel_moe
+from ._finegrained import matmul_2d, matmul_batched, matmul_grouped
 from ._grouped import grouped_gemm
+from ._modules import FP8Experts, FP8Linear
 from ._moe import moe
+from ._patch import patch_model
 from ._planning import configure, plan
 from ._quantized import Quantized, dequantize, quantize
 from ._route import route
+from ._survey import ModelReport
 
 __all__ = [
+    "FP8Experts",
+    "FP8Linear",
     "GatedActivation",
+    "ModelReport",
     "Quantized",
     "configure",
+    "convert_model",
     "deep_gemm",
     "dequantize",
     "expert_parallel_moe",
     "gemm",
     "grouped_gemm",
+    "layers",
     "linear",
+    "matmul_2d",
+    "matmul_batched",
+    "matmul_grouped",
     "moe",
+    "patch_model",
     "plan",
     "quantize",
     "route",

@@ -1,0 +1,1 @@
+"""Tokens per second through transformers' decoder layers: `python -m benchmarks.models`."""

@@ -1,0 +1,65 @@
+"""How FP8 checkpoints store scales, and what the products need in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Optional
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from ._quantized import Operand
+
+# A checkpoint's `weight_block_size`: rows and columns, or None for one scale per matrix.
+BlockSize = Optional[Sequence[int]]
+
+BLOCK_SIDES = (1, 32, 64, 128)
+
+
+def block_count(size: int, side: int) -> int:
+    return (size + side - 1) // side
+
+
+def stored_weight(data: Tensor, scale: Tensor, block_size: BlockSize) -> tuple[Tensor, Tensor]:
+    """A frozen operand. transformers marks FP8 parameters as trainable, but never trains them."""
+    # The products read the block off the scale's shape, and could take another block for this one.
+    if block_size is not None and not (block_size[0] == block_size[1] == 128):
+        for side, size in zip(block_size, data.shape[-2:]):
+            if side not in BLOCK_SIDES and side < size:
+                raise ValueError(
+                    f"block_size is {tuple(block_size)}, but each side must be 1, 32, 64, 128 "
+                    "or the whole axis"
+                )
+    if scale.dtype is torch.uint8:
+        scale = scale.view(torch.float8_e8m0fnu)
+    if is_grad_enabled() and (data.requires_grad or scale.requires_grad):
+        return data.detach(), scale.detach()
+    return data, scale
+
+
+def has_scaled_halves(data: Tensor, scale: Tensor, block_size: BlockSize) -> bool:
+    """Whether the blocks of a stack start anew at the middle row, as gate and up rows may.
+
+    Where the scale's shape allows both, they run across all rows, as transformers has it.
+    """
+    if scale.dim() != 3 or data.dim() != 3 or data.shape[1] % 2:
+        return False
+    rows, count = data.shape[1], scale.shape[1]
+    if block_size is None:
+        return count == 2
+    side = block_size[0]
+    return count != block_count(rows, side) and count == 2 * block_count(rows // 2, side)
+
+
+def scale_for_each_row(scale: Tensor, rows: int, block_size: BlockSize) -> Tensor:
+    """Repeats scales `[..., row blocks, k]`, for blocks that no product could otherwise follow."""
+    side = rows if block_size is None else min(block_size[0], rows)
+    return scale.float().repeat_interleave(side, -2)[..., :rows, :]
+
+
+def stored_gate_up(data: Tensor, scale: Tensor, block_size: BlockSize) -> Operand:
+    """`gate_up` as `moe` takes it."""
+    data, scale = stored_weight(data, scale, block_size)
+    if has_scaled_halves(data, scale, block_size):
+        scale = scale.unflatten(1, (2, -1))
+    return data, scale
