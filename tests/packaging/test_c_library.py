@@ -9,8 +9,31 @@ import pytest
 from tools.manifest import ROOT
 from tools.toolchain import find_cuda
 
-from .c_library import check_contract, check_example, check_linkage
+from .c_library import STRICT_C, check_contract, check_example, check_linkage
 from .support import need, need_programs, run
+
+# The query reaches cuBLASLt before it needs a GPU.
+PLAIN_QUERY = """
+#include <gemm_kernels.h>
+#include <stdio.h>
+
+int main(void) {
+  static float values[3][64];
+  const int64_t sizes[] = {8, 8};
+  gk_tensor t[3];
+  for (int i = 0; i < 3; ++i) {
+    t[i] = (gk_tensor){sizeof *t, values[i], GK_FLOAT32, GK_CUDA, 0, 2, sizes, NULL};
+  }
+  const gk_operand a = {.struct_size = sizeof a, .data = &t[0]};
+  const gk_operand b = {.struct_size = sizeof b, .data = &t[1]};
+  const gk_gemm_args args = {.struct_size = sizeof args, .a = &a, .b = &b, .out = &t[2]};
+  size_t size;
+  if (gk_gemm_workspace_size(&args, NULL, &size) != GK_UNSUPPORTED) return 1;
+  puts(gk_last_error());
+  for (int i = 0; i < 3; ++i) t[i].device_type = GK_CPU;
+  return gk_gemm_workspace_size(&args, NULL, &size);
+}
+"""
 
 
 def built(backend):
@@ -33,17 +56,41 @@ def test_broken_calls_are_refused(tmp_path):
     check_contract(built("cpu"), tmp_path)
 
 
+def link_to_the_cuda_library(source, program, *more):
+    prefix = built("cuda")
+    flags = ["-std=c99", *STRICT_C.split(), f"-I{prefix}/include", source, *more]
+    flags += [f"-L{prefix}/lib", "-lgemm_kernels", f"-Wl,-rpath,{prefix}/lib"]
+    run("gcc", *flags, "-o", program)
+    return program
+
+
 @pytest.fixture
 def cuda_example(tmp_path):
     need_programs("nvcc")
-    prefix, cuda, program = built("cuda"), find_cuda(), tmp_path / "example"
-    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-DEXAMPLE_CUDA", f"-I{prefix}/include"]
-    flags += ["-idirafter", cuda.home / "include", ROOT / "examples/c/example.c"]
-    flags += [f"-L{prefix}/lib", "-lgemm_kernels", f"-Wl,-rpath,{prefix}/lib"]
-    run(
-        "gcc", *flags, cuda.library("libcudart_static.a"), "-ldl", "-lrt", "-pthread", "-o", program
-    )
-    return program
+    cuda = find_cuda()
+    flags = ["-DEXAMPLE_CUDA", "-idirafter", cuda.home / "include"]
+    flags += [cuda.library("libcudart_static.a"), "-ldl", "-lrt", "-pthread"]
+    return link_to_the_cuda_library(ROOT / "examples/c/example.c", tmp_path / "example", *flags)
+
+
+@pytest.fixture
+def without_cublaslt(tmp_path):
+    """An environment in which an empty file hides any cuBLASLt that is installed."""
+    need_programs("nvcc")
+    (tmp_path / f"libcublasLt.so.{find_cuda().version[0]}").touch()
+    return {"LD_LIBRARY_PATH": tmp_path}
+
+
+def test_a_missing_cublaslt_is_named(without_cublaslt, tmp_path):
+    (tmp_path / "query.c").write_text(PLAIN_QUERY)
+    program = link_to_the_cuda_library(tmp_path / "query.c", tmp_path / "query")
+    assert "need cuBLASLt" in run(program, env=without_cublaslt)
+
+
+@pytest.mark.gpu
+def test_only_plain_products_need_cublaslt(cuda_example, without_cublaslt):
+    output = run(cuda_example, env=without_cublaslt, fails=True)
+    assert "FP8 product on the GPU: ok" in output and "need cuBLASLt" in output
 
 
 def test_the_cuda_example_reports_a_missing_gpu(cuda_example):

@@ -1,5 +1,6 @@
 """Publishing, and loading through the real `kernels`, against a Hub on a loopback port."""
 
+import importlib.metadata
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 
 from tools.files import read_folder
 from tools.load import find_variant
+from tools.manifest import ROOT
 
 from .support import BACKEND, BUILD, MAIN_JOB, need_loader, run, tool
 
@@ -37,13 +39,29 @@ def test_a_published_kernel_loads_online_and_then_from_the_cache(hub, env, tmp_p
     assert hub.requests == []
 
 
-def test_a_lock_file_holds_its_commit_after_the_branch_moves(hub, env, tmp_path, other_version):
-    from kernels._rust import KernelDependency, KernelLock, KernelLocks, KernelVersion
+def write_lock(hub, folder):
+    """As docs/publishing.md tells users to."""
+    lock = re.search(r"```json\n(.*?)```", (ROOT / "docs/publishing.md").read_text(), re.S)[1]
+    lock = lock.replace("YOUR-NAME/gemm-kernels", REPO).replace("COMMIT", hub.branches[REPO]["v1"])
+    (folder / "kernels.lock").write_text(lock)
 
+
+def test_a_locked_kernel_is_downloaded_and_then_loads_offline(hub, env, tmp_path):
     tool("publish", REPO, "--build", BUILD, env=env)
-    kernel = KernelDependency(REPO, KernelVersion.Version(1))
-    locks = KernelLocks({kernel: KernelLock(hub.branches[REPO]["v1"])})
-    (tmp_path / "kernels.lock").write_text(locks.to_json())
+    write_lock(hub, tmp_path)
+    [script] = importlib.metadata.entry_points(group="console_scripts", name="kernels")
+    command = f"import {script.module} as cli; cli.{script.attr}()"
+    run(sys.executable, "-c", command, "download", ".", env=env, cwd=tmp_path)
+
+    hub.requests.clear()
+    load = f"kernels.load_kernel({REPO!r}, lockfile=pathlib.Path('kernels.lock'), "
+    run_main_job(load, env, tmp_path)
+    assert hub.requests == []
+
+
+def test_a_lock_file_holds_its_commit_after_the_branch_moves(hub, env, tmp_path, other_version):
+    tool("publish", REPO, "--build", BUILD, env=env)
+    write_lock(hub, tmp_path)
     tool("publish", REPO, "--build", other_version, env=env)
 
     script = f"""{MAIN_JOB}
