@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .calls import CALLS, Call
 from .checks import assert_same_bits
-from .data import BF16
+from .data import BF16, Data
 from .models import support
 from .reference import relative_error
 
@@ -111,6 +111,14 @@ class OpRecorder(TorchDispatchMode):
 ONE_CALL_OF_EACH_OP = [name for name in CALLS if "many" not in name] + WRITING_CALLS
 
 
+def ops_of(gk, data, name):
+    call = CALLS[name](gk, data) if name in CALLS else writing_calls(gk, data)[name]
+    with OpRecorder() as recorder:
+        call()
+    assert recorder.calls
+    return recorder.calls
+
+
 @pytest.mark.parametrize("name", ONE_CALL_OF_EACH_OP)
 def test_opcheck(gk, data, name, monkeypatch):
     allclose = torch.allclose
@@ -120,12 +128,17 @@ def test_opcheck(gk, data, name, monkeypatch):
         return allclose(*(t.float() if t.element_size() == 1 else t for t in tensors), **options)
 
     monkeypatch.setattr(torch, "allclose", allclose_with_fp8)
-    call = CALLS[name](gk, data) if name in CALLS else writing_calls(gk, data)[name]
-    with OpRecorder() as recorder:
-        call()
-    assert recorder.calls
-    for op, args, kwargs in recorder.calls:
+    for op, args, kwargs in ops_of(gk, data, name):
         torch.library.opcheck(op, args, kwargs, rtol=0, atol=0)
+
+
+def test_opcheck_reaches_every_op_that_computes(gk):
+    calls = [call for name in ONE_CALL_OF_EACH_OP for call in ops_of(gk, Data("cpu"), name)]
+    checked = {op._schema.name for op, _, _ in calls}
+    prefix = calls[0][0].namespace + "::"
+    schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith(prefix)]
+    with_tensors = {schema.name for schema in schemas if "Tensor" in str(schema)}
+    assert with_tensors - checked == {prefix + "refuse_backward"}  # which only raises
 
 
 def check_one_graph_serves(model, backend):
@@ -151,6 +164,32 @@ def test_one_graph_serves_a_patched_model_at_every_token_count(gk, tmp_path):
     _, model = support.loaded_fp8_model("qwen3_moe", tmp_path, num_hidden_layers=1)
     gk.patch_model(model)
     check_one_graph_serves(model, "inductor")
+
+
+def test_one_graph_passes_gradients_through_the_modules(gk):
+    torch.manual_seed(0)
+    data = Data("cpu")
+    _, gate_up, down, _, _ = data.layer(1, 256, 128, experts=4, top_k=2)
+    grouped = support.their_linear(data.weight((256, 128)), groups=2)
+    modules = torch.nn.ModuleList(
+        [torch.nn.Linear(256, 256), grouped, support.their_experts(gate_up, down)]
+    )
+    gk.convert_model(modules)
+    assert gk.patch_model(modules).changed == ["1", "2"]
+
+    def layer(x, ids, weights):
+        mixed = modules[1](modules[0](x).unflatten(1, (2, 128))).flatten(1)
+        return modules[2](mixed, ids, weights)
+
+    function = compiled(layer, dynamic=True)
+    for turn, tokens in enumerate([5, 19]):
+        x, (ids, weights) = data.normal((tokens, 256)), data.routing(tokens, 4, 2)
+        leaves = [x.requires_grad_(), weights.requires_grad_(), modules[0].bias]
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            ours, eager = (
+                torch.autograd.grad(f(x, ids, weights).sum(), leaves) for f in (function, layer)
+            )
+        assert_same_bits(ours, eager)
 
 
 def test_the_stand_ins_for_the_triton_kernels_compile(gk, data):

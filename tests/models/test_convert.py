@@ -117,6 +117,38 @@ def test_what_cannot_be_converted_is_left_alone_with_a_reason(gk):
     assert_same_bits(model.state_dict(), before)
 
 
+def test_a_mixer_that_reads_its_weights_keeps_them(gk):
+    config = support.transformers().MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
+    model = support.transformers().MambaForCausalLM(config)
+    assert (
+        "reads the weight" in gk.convert_model(model).left_alone["backbone.layers.0.mixer.dt_proj"]
+    )
+    assert logits(model, tokens("cpu")).isfinite().all()
+
+
+def test_an_interrupted_conversion_leaves_a_model_that_saves_and_can_be_finished(gk, tmp_path):
+    class FailingQuantizer(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.calls += "quantize" in op.name()
+            if self.calls == 6:  # between the two stacks of the first experts
+                raise KeyboardInterrupt
+            return op(*args, **(kwargs or {}))
+
+    model, ids = small_model("qwen3_moe"), tokens("cpu")
+    whole = copy.deepcopy(model)
+    gk.convert_model(whole)
+    with pytest.raises(KeyboardInterrupt), FailingQuantizer():
+        gk.convert_model(model)
+    model.save_pretrained(tmp_path)
+    loaded = support.load_fp8(tmp_path, experts_implementation="eager")
+    assert len(gk.patch_model(loaded).changed) == 4
+    assert_same_bits(logits(loaded, ids), logits(model, ids))
+    gk.convert_model(model)
+    assert_same_bits(logits(model, ids), logits(whole, ids))
+
+
 def test_skip_matches_whole_parts_of_a_name(gk):
     model = small_model("deepseek_v3")
     report = gk.convert_model(model, skip=["layers.0", "experts", "q_*_proj"])

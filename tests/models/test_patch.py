@@ -1,12 +1,13 @@
 """`patch_model` and the Hub layers, on transformers' own FP8 modules."""
 
 import copy
+import os
 
 import pytest
 import torch
 from torch import nn
 
-from tools.load import BUILD
+from tools.load import BUILD, load_package
 
 from .. import reference
 from ..checks import MOE_TOLERANCE, assert_close, assert_same_bits, expect
@@ -167,6 +168,28 @@ def test_wrappers_for_devices_and_expert_parallelism_reach_the_kernels(gk, data)
     assert_same_bits(
         patched(gk, experts)(x, ids, weights), 2 * gk.moe(x, gate_up, down, ids, weights)
     )
+
+
+def run_rank(rank, folder, plain, ids):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    store = torch.distributed.FileStore(str(folder / "store"), 2)
+    torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    plan = support.transformers().distributed.DistributedConfig(tp_size=2, ep_size=2, tp_plan={})
+    model = support.load_fp8(folder, distributed_config=plan)
+    assert len(model.model.layers[0].mlp.experts.down_proj.to_local()) == 2
+    assert "model.layers.0.mlp.experts" in load_package().patch_model(model).changed
+    support.assert_as_close_as_simulated(model, plain, ids)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers would want a GPU for each rank")
+def test_experts_that_transformers_spreads_over_two_ranks(tmp_path):
+    if not hasattr(support.transformers().distributed.DistributedConfig, "ep_size"):
+        pytest.skip("this transformers sets expert parallelism up in another way")
+    torch.manual_seed(0)
+    plain = support.small_model("qwen3_moe")
+    support.write_fp8_checkpoint(plain, tmp_path)
+    torch.multiprocessing.spawn(run_rank, (tmp_path, plain, tokens("cpu", 8, 32)), 2)
 
 
 def test_kernelize_takes_the_hub_layers(gk, data, tmp_path, monkeypatch):

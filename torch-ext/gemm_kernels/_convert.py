@@ -45,17 +45,21 @@ def convert_model(
             report.changed.append(name)
     if report.changed:
         require_compatible(model, block_size)
-    for done, name in enumerate(report.changed):
-        module = modules[name]
-        (_convert_linear if isinstance(module, nn.Linear) else _convert_experts)(module, block_size)
-        _survey.set_forward(module, type(module).forward)
-        if verbose:
-            _show_progress(done + 1, len(report.changed))
-    if report.changed:
-        describe_as_fp8(model, block_size)
+        try:
+            _convert_each([modules[name] for name in report.changed], block_size, verbose)
+        finally:  # a model that is converted in part works, and must save as what it is
+            describe_as_fp8(model, block_size)
     if verbose:
         print(report, file=sys.stderr)
     return report
+
+
+def _convert_each(modules: list[nn.Module], block_size: BlockSize, verbose: bool) -> None:
+    for done, module in enumerate(modules, 1):
+        (_convert_linear if isinstance(module, nn.Linear) else _convert_experts)(module, block_size)
+        _survey.set_forward(module, type(module).forward)
+        if verbose:
+            _show_progress(done, len(modules))
 
 
 def _show_progress(done: int, total: int) -> None:
@@ -73,7 +77,7 @@ def _spared(model: nn.Module) -> dict[nn.Module, str]:
         if "experts" in children:
             for router in filter(None, map(children.get, _ROUTER_NAMES)):
                 reasons |= dict.fromkeys(router.modules(), "a router")
-        if isinstance(parent, nn.TransformerEncoderLayer):
+        if isinstance(parent, nn.TransformerEncoderLayer) or "dt_proj" in children:  # as Mamba's
             reasons |= dict.fromkeys(children.values(), "its parent reads the weight directly")
         for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
             for pattern in getattr(parent, attribute, None) or ():
