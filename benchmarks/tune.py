@@ -20,8 +20,9 @@ from tools.load import load_package
 from . import shapes
 from .checks import RowCheck, dense_check, grouped_check
 from .operands import rotation_calls
-from .shapes import Dense, Grouped
+from .shapes import Dense, Grouped, Moe
 from .suites.base import Bench
+from .suites.experts import moe_call
 from .timing import Contender, race
 
 _FINALISTS = 6
@@ -46,14 +47,14 @@ def settings(plan: str) -> dict[str, int]:
     return found
 
 
-def is_plausible(plan: str, rows: int) -> bool:
+def is_plausible(plan: str, rows: int, grouped: bool = False) -> bool:
     """Leaves out plans that are too slow to be worth the GPU's time."""
     plan_has = settings(plan)
     tokens, blocks = plan_has["tokens"], plan_has["blocks"]
-    if not min(rows, 512) / 4 <= tokens <= max(2.7 * rows, 16):
+    if not min(rows, 512) / 4 <= tokens <= max(2.7 * rows, 64 if grouped else 16):
         return False
     if plan_has["splits"] > 1:
-        return 48 <= blocks <= 140 * max(plan_has["share"], 2)
+        return 48 <= blocks <= 140 * max(plan_has["share"], 4 if grouped else 2)
     return "pairing=weights" not in plan or rows > tokens
 
 
@@ -86,9 +87,26 @@ def grouped_product(bench: Bench, case: Grouped) -> Product:
         grouped_check(a, b, counts),
         2,
         bench.gk.plan(a, b, offsets=offsets),
-        [plan for plan in plans if is_plausible(plan, case.rows)],
+        [plan for plan in plans if is_plausible(plan, case.rows, grouped=True)],
         bench.l2_flush(),
     )
+
+
+def moe_products(bench: Bench, case: Moe) -> Iterator[Product]:
+    """Each of the layer's two products, timed as part of the whole layer."""
+    arguments, check = moe_call(bench, case)
+    picks, plans = bench.gk._tuning.moe_plans(*arguments)
+    for name, pick in zip(("gate and up", "down"), picks, strict=True):
+        own = [plan for plan in plans if ("gated" in plan) == ("gated" in pick)]
+        yield Product(
+            f"{case} {name}",
+            lambda call: bench.gk.moe(*arguments),
+            check,
+            2,
+            pick,
+            [plan for plan in own if is_plausible(plan, max(case.counts()), grouped=True)],
+            bench.l2_flush(),
+        )
 
 
 def time_plans(gk: Any, product: Product, plans: Iterable[str], rounds: int) -> dict[str, float]:
@@ -96,7 +114,7 @@ def time_plans(gk: Any, product: Product, plans: Iterable[str], rounds: int) -> 
 
     def contender(plan: str) -> Contender:
         def run(call: int) -> Tensor:
-            with gk._tuning.forced(plan):
+            with gk._tuning.forced(f"{plan};auto"):
                 return product.run(call)
 
         return Contender(run, product.check)
@@ -135,6 +153,9 @@ def products(bench: Bench, pattern: str) -> Iterator[Product]:
     for case in shapes.GROUPED:
         if re.search(pattern, str(case)):
             yield grouped_product(bench, case)
+    for layer in shapes.MOE:
+        if re.search(pattern, str(layer)):
+            yield from moe_products(bench, layer)
 
 
 def main() -> None:

@@ -82,18 +82,20 @@ def _expert_shapes(case: Moe) -> list[tuple[int, int, int]]:
     return [(case.experts, 2 * case.inner, case.hidden), (case.experts, case.hidden, case.inner)]
 
 
-def _layer(bench: Bench, case: Moe) -> tuple[Contender, list[Scaled]]:
+def moe_call(bench: Bench, case: Moe) -> tuple[tuple[Any, ...], RowCheck]:
+    """The arguments of `moe`, and the check of its result."""
     gate_up, down = (bench.scaled(data) for data in bench.pooled(_expert_shapes(case), E4M3))
     x = bench.values((case.tokens, case.hidden), torch.bfloat16)
     ids = case.expert_ids().to(bench.device)
     weights = bench.values(ids.shape, torch.float32).softmax(-1)
     rows = sample(case.tokens, 3)
     expected = reference.moe(x[rows], gate_up, down, ids[rows], weights[rows])
-    check = RowCheck(rows, expected, _MOE_TOLERANCE)
-    return Contender(lambda call: bench.gk.moe(x, gate_up, down, ids, weights), check), [
-        gate_up,
-        down,
-    ]
+    return (x, gate_up, down, ids, weights), RowCheck(rows, expected, _MOE_TOLERANCE)
+
+
+def _layer(bench: Bench, case: Moe) -> tuple[Contender, tuple[Scaled, ...]]:
+    arguments, check = moe_call(bench, case)
+    return Contender(lambda call: bench.gk.moe(*arguments), check), arguments[1:3]
 
 
 def moe(bench: Bench, case: Moe) -> Iterator[Row]:

@@ -1,25 +1,33 @@
-// The fast epilogue of the usual orientation. Each warp converts its 16 rows in registers and hands
-// them to the copy engine through slots of its own, so no warp waits for another.
+// The fast epilogue of the usual orientation. Each warp converts its 16 rows in registers, and
+// hands them to the copy engine through a slot in shared memory.
 #pragma once
 
 #include "hopper/row_epilogue.cuh"
 #include "hopper/traits.cuh"
+#include "ptx/barrier.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace gk::hopper {
 
-// A warp's staging memory. A slot holds one part's 16 rows in 16 bits, or 8 of them in fp32.
+// A warp's staging memory. A slot holds one part's 16 rows in 16 bits, or 8 of them in fp32, and
+// the next warp's slot follows it.
 template <class T>
 struct Slots {
   uint32_t first;
   int count;
   int next = 0;
 
+  GK_DEVICE bool must_wait() const { return next == 0; }
+  GK_DEVICE uint32_t take() {
+    const uint32_t slot = first + next * T::kWarps * T::kSlotBytes;
+    next = next + 1 == count ? 0 : next + 1;
+    return slot;
+  }
+
   GK_DEVICE uint32_t acquire() {
-    if (next == count) next = 0;
-    if (next == 0) ptx::wait_for_store_reads();
+    if (must_wait()) ptx::wait_for_store_reads();
     __syncwarp();
-    return first + next++ * T::kSlotBytes;
+    return take();
   }
 };
 
@@ -82,23 +90,26 @@ GK_DEVICE void stage_quantized(const EpilogueParams& params, const float (&sums)
   }
 }
 
+// The copy engine's queue is short, and a warp that finds it full stalls. So where another tile
+// follows, a warpgroup's four slots leave as one box.
+template <class T>
+GK_DEVICE void sync_box(const EpilogueParams& params, Seat seat) {
+  !T::kGated&& params.box_rows == 64 ? ptx::sync_warpgroup(seat.warp / 4) : __syncwarp();
+}
+
 // The map's box is 16 bytes wider than a part. That pads the slot's rows against bank conflicts,
 // and the copy engine drops the excess as out of bounds.
 template <class T>
-GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, int lane) {
+GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, bool owns_box, Seat seat) {
   const EpilogueParams& epilogue = params.epilogue;
   const int cols = smaller(T::kWidth, int(epilogue.out.cols) - rows.first_col);
   ptx::order_before_copy_engine();
-  __syncwarp();
-  const bool owns_all_rows = rows.count == 16 || !params.schedule.table.bands;
-  if (epilogue.bulk_boxes && cols == T::kWidth && owns_all_rows) {
-    if (ptx::elect_one()) {
-      ptx::store_box(params.out_map, rows.address, uint32_t(rows.first_col) / T::kWidth,
-                     rows.first_row, epilogue.out.batches > 1 ? rows.group : 0);
-    }
-    ptx::commit_stores();
-  } else {
-    store_rows(epilogue, rows, cols, lane);
+  sync_box<T>(epilogue, seat);
+  if (!owns_box || cols < T::kWidth) {
+    store_rows(epilogue, rows, cols, seat.lane);
+  } else if ((16 * seat.warp & (epilogue.box_rows - 1)) == 0 && ptx::elect_one()) {
+    ptx::store_box(params.out_map, rows.address, uint32_t(rows.first_col) / T::kWidth,
+                   rows.first_row, epilogue.out.batches > 1 ? rows.group : 0);
   }
 }
 
@@ -108,15 +119,28 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
   const EpilogueParams& epilogue = params.epilogue;
   constexpr bool kQuantizes = T::kGated && is_fp8(T::kTypeA);
   constexpr int kRowBytes = T::kWidth * (kQuantizes ? 1 : 2) + 16;
-  const int count = smaller(tile.rows - 16 * seat.warp, 16);
-  if (count <= 0) return;
+  const int box_rows = larger(epilogue.box_rows, 16);
+  const int rows_from_box = tile.rows - (16 * seat.warp & -box_rows);
+  if (rows_from_box <= 0) return;
+  // A box stops at the end of the output, but would run into the next group.
+  const bool owns_box =
+      epilogue.box_rows > 0 && (rows_from_box >= box_rows || !params.schedule.table.bands);
 
 #pragma unroll
   for (int part = 0; part < T::kColumns / T::kWidth; ++part) {
     const int first_col = tile.col + part * T::kWidth;
-    if (first_col >= epilogue.out.cols) return;
-    const StagedRows rows{slots.acquire(),           kRowBytes, count, tile.group,
-                          tile.row + 16 * seat.warp, first_col};
+    if (first_col >= epilogue.out.cols) break;
+    if (slots.must_wait()) {
+      if (part > 0) ptx::commit_stores();
+      ptx::wait_for_store_reads();
+      sync_box<T>(epilogue, seat);
+    }
+    const StagedRows rows{slots.take(),
+                          kRowBytes,
+                          smaller(tile.rows - 16 * seat.warp, 16),
+                          tile.group,
+                          tile.row + 16 * seat.warp,
+                          first_col};
     if (epilogue.has_column_terms) {
 #pragma unroll
       for (int half = 0; half < (T::kGated ? 2 : 1); ++half) {
@@ -143,8 +167,9 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
     } else {
       stage_16bit<T, DType::f16>(sums[part], rows, seat.lane);
     }
-    store_slot<T>(params, rows, seat.lane);
+    store_slot<T>(params, rows, owns_box, seat);
   }
+  ptx::commit_stores();
 }
 
 }  // namespace gk::hopper

@@ -6,29 +6,31 @@
 #include "hopper/loader.cuh"
 #include "hopper/mainloop.cuh"
 #include "hopper/scale_loader.cuh"
+#include "hopper/tile_walk.cuh"
 
 namespace gk::hopper {
 
+// Whole warps run these loops. With its lanes apart, a warp would poll a barrier instead of
+// sleeping on it, and react some 200 cycles later.
 template <class T>
 GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
   Ring<T> ring(params);
-  TileWalk walk{params.schedule};
+  TileWalk<T> walk(params, T::kWarps + warp);
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
-  for (bool is_first = true; walk.next(); is_first = false) {
+  while (walk.next()) {
     if (warp == 0) {
-      if (ptx::elect_one()) load_weights<T>(params, ring, walk.tile, is_first);
+      load_weights<T>(params, ring, walk.tile, walk.is_first());
     } else if (warp == 1) {
-      if (ptx::elect_one()) load_tokens<T>(params, ring, walk.tile);
+      load_tokens<T>(params, ring, walk.tile);
     } else if constexpr (T::kScaleSets > 0) {
       if (warp == 2) {
         gather_scales<T, true>(params, ring, walk.tile, lane);
       } else if (T::kStreamsScales && params.load.token_scales_are_runs) {
-        if (ptx::elect_one()) stream_token_scales<T>(params, ring, walk.tile);
+        stream_token_scales<T>(params, ring, walk.tile);
       } else {
         gather_scales<T, false>(params, ring, walk.tile, lane);
       }
     }
-    __syncwarp();
   }
   ptx::wait_for_predecessor();
   if (warp == 0 && !(params.knobs & 2)) ptx::admit_successor();
@@ -40,11 +42,13 @@ GK_DEVICE void run_math(const Params& params, Seat seat) {
   MathRing<T> ring(params, seat.lane);
   if (seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
   Epilogue<T> epilogue(params, seat);
-  TileWalk walk{params.schedule};
+  TileWalk<T> walk(params, seat.warp);
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
   while (__any_sync(~0u, walk.next())) {
-    ptx::wait_for_predecessor();
-    if (!(params.knobs & 3)) ptx::admit_successor();
+    if (walk.is_first()) {
+      ptx::wait_for_predecessor();
+      if (!(params.knobs & 3)) ptx::admit_successor();
+    }
     const auto begun = epilogue.begin(walk.tile);
     Sums<T> sums;
     multiply_tile<T>(params, sums, ring, seat, walk.tile);

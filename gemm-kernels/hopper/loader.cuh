@@ -1,4 +1,4 @@
-// The warps that load the operands: one for the weights and one for the tokens, a thread each.
+// The warps that load the operands: one for the weights and one for the tokens.
 // With few rows a stage is due every few hundred cycles, so their loops hold nothing but the copy,
 // and they wait for the predecessor only once all else is worked out.
 #pragma once
@@ -48,8 +48,7 @@ GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& t
 #pragma unroll 1
   for (int byte = tile.k_begin * plan::kStageBytesOfK; byte < end; byte += plan::kStageBytesOfK) {
     ring.wait_until_empty();
-    ptx::arrive_expecting(ring.filled(), bytes);
-    if (own.rows > 0) {
+    if (own.rows > 0 && ptx::elect_one()) {
       ptx::load_box<kDelivery>(ring.operands() + offset, ring.filled(), *own.map,
                                {byte, own.row, batch}, policy);
       if constexpr (kHalved && !kPaired) {
@@ -57,6 +56,7 @@ GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& t
                                  {byte, other.row, batch}, policy);
       }
     }
+    if (ptx::elect_one()) ptx::arrive_expecting(ring.filled(), bytes);
     ring.advance();
   }
 }
@@ -72,12 +72,13 @@ GK_DEVICE void stream_transposed_weights(const Params& params, Ring<T>& ring, co
 #pragma unroll 1
   for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block, ring.advance()) {
     ring.wait_until_empty();
-    ptx::arrive_expecting(ring.filled(), squares * ptx::kSquareBytes);
+    if (ptx::elect_one()) ptx::arrive_expecting(ring.filled(), squares * ptx::kSquareBytes);
 #pragma unroll 1
     for (int i = 0; i < squares; ++i) {
-      ptx::load_box<ptx::Delivery::plain>(ring.operands() + i * ptx::kSquareBytes, ring.filled(),
-                                          params.weight_maps[0].whole,
-                                          {2 * (tile.col + 64 * i), 64 * k_block, batch}, 0);
+      if (ptx::elect_one())
+        ptx::load_box<ptx::Delivery::plain>(ring.operands() + i * ptx::kSquareBytes, ring.filled(),
+                                            params.weight_maps[0].whole,
+                                            {2 * (tile.col + 64 * i), 64 * k_block, batch}, 0);
     }
   }
 }
@@ -96,7 +97,8 @@ GK_DEVICE void prefetch_weights(const Params& params, const Tile& tile) {
     const Piece piece = piece_of<T, true>(params, tile, half);
 #pragma unroll 1
     for (int k_block = begin; k_block < end && piece.rows > 0; k_block += stride) {
-      ptx::prefetch_box(*piece.map, {k_block * plan::kStageBytesOfK, piece.row, tile.group});
+      if (ptx::elect_one())
+        ptx::prefetch_box(*piece.map, {k_block * plan::kStageBytesOfK, piece.row, tile.group});
     }
   }
 }
@@ -136,7 +138,7 @@ GK_DEVICE void prefetch_maps(const Params& params) {
   prefetch(params.weight_maps[0], params.load.weights);
   prefetch(params.token_maps, params.load.tokens);
   if constexpr (T::kGated) prefetch(params.weight_maps[1], params.load.weights);
-  if (params.epilogue.bulk_boxes) ptx::prefetch_map(params.out_map);
+  if (params.epilogue.box_rows > 0) ptx::prefetch_map(params.out_map);
 }
 
 }  // namespace gk::hopper

@@ -7,19 +7,21 @@
 
 namespace gk::hopper {
 
+inline constexpr int kRowLocations = plan::kStageBytesOfK / 16;
+
 // Starts one part's product over the `step`th 32 bytes of K of the stage at `location`.
 template <class T>
 GK_DEVICE void start_step(float (&sums)[T::kSums], uint32_t location, int warpgroup, int part,
                           int step, bool accumulate) {
-  constexpr int kRow = plan::kStageBytesOfK / 16;
   const int first_weight =
       T::kSwapped ? (part * T::kWarpgroups + warpgroup) * 64 : part * T::kWidth;
   const int first_token = T::kSwapped ? 0 : warpgroup * 64;
   const uint64_t tokens =
-      ptx::describe_operand(location + (T::kWeights + first_token) * kRow + 2 * step);
+      ptx::describe_operand(location + (T::kWeights + first_token) * kRowLocations + 2 * step);
   const uint64_t weights =
-      T::kTransposed ? ptx::describe_transposed(location + (first_weight + 16 * step) * kRow)
-                     : ptx::describe_operand(location + first_weight * kRow + 2 * step);
+      T::kTransposed
+          ? ptx::describe_transposed(location + (first_weight + 16 * step) * kRowLocations)
+          : ptx::describe_operand(location + first_weight * kRowLocations + 2 * step);
   ptx::multiply<T::kTypeA, T::kTypeB, T::kTransposed && T::kSwapped,
                 T::kTransposed && !T::kSwapped>(sums, T::kSwapped ? weights : tokens,
                                                 T::kSwapped ? tokens : weights, accumulate);
@@ -39,7 +41,10 @@ struct ScalePlaces {
         held((T::kSwapped ? T::kWeightScaleOffset : tokens) + 4 * (16 * seat.warp + seat.lane / 4),
              seat.lane);
     columns = T::kSwapped ? 0 : T::kWeightScaleOffset;
-    if constexpr (kPerColumn) columns = held(columns + 8 * (seat.lane % 4), seat.lane);
+    if constexpr (kPerColumn) columns += 8 * (seat.lane % 4);
+    // A scale known to be the same in all lanes would stall the warp on its way to a uniform
+    // register.
+    if constexpr (kPerColumn || T::kReadsAhead) columns += opaque_zero(seat.lane);
   }
 };
 
@@ -77,46 +82,93 @@ struct ProductScales {
   }
 };
 
+// What a thread takes from a stage into registers, while it still adds up the stage before.
+template <class T>
+struct Ahead {
+  static_assert(!T::kReadsAhead || (T::kUnroll == 1 && T::kScaleSets == 1));
+  ProductScales<T> scales[T::kParts];
+  uint4 tokens[4];  // the warp's 16, by step
+  uint32_t token_place;
+
+  GK_DEVICE explicit Ahead(Seat seat) {
+    if constexpr (T::kHoldsTokens) {
+      const int row = 16 * seat.warp + seat.lane % 16, chunk = seat.lane / 16 ^ seat.lane % 8;
+      token_place = held(T::kTokenOffset + row * plan::kStageBytesOfK + 16 * chunk, seat.lane);
+    }
+  }
+
+  GK_DEVICE void read(const MathRing<T>& ring, const ScalePlaces<T>& places) {
+    if constexpr (T::kHoldsTokens) {
+      const uint32_t first = ring.operands() + token_place;
+#pragma unroll
+      for (int step = 0; step < 4; ++step) tokens[step] = ptx::load_fragments(first ^ 32 * step);
+    }
+#pragma unroll
+    for (int part = 0; part < T::kParts; ++part) scales[part].read(ring.scales(), places, part);
+  }
+};
+
 // FP8 tensor cores accumulate with few bits, so each product starts from zero and is then added to
 // the sums in fp32, with its scales. Up to kInFlight products run while an earlier one is added.
 template <class T, int kStages>
 GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
-                                      const ScalePlaces<T>& places, int warpgroup) {
+                                      const ScalePlaces<T>& places, Ahead<T>& ahead,
+                                      int warpgroup) {
   constexpr int kPerStage = T::kScaleSets * T::kParts, kProducts = kStages * kPerStage;
   constexpr int kInFlight = smaller(T::kInFlight, kProducts), kSteps = 4 / T::kScaleSets;
   float products[kInFlight][T::kSums];
   ProductScales<T> scales[kInFlight] = {};
   int stages[kStages] = {};
 
-  static_for<kProducts + kInFlight>([&](auto turn) {
-    constexpr int kNext = decltype(turn)::value, kOldest = kNext - kInFlight;
-    float (&product)[T::kSums] = products[kNext % kInFlight];
-    if constexpr (kOldest >= 0) {
-      ptx::wait_for_products<smaller(kInFlight, kProducts - kOldest) - 1>();
-      ptx::pin(product);
-      if constexpr (kOldest % kPerStage == kPerStage - 1) ring.release(stages[kOldest / kPerStage]);
-      scales[kNext % kInFlight].add(sums[kOldest % T::kParts], product);
-      ptx::pin(sums[kOldest % T::kParts]);
-    }
-    if constexpr (kNext < kProducts) {
-      constexpr int kSet = kNext % kPerStage / T::kParts, kPart = kNext % T::kParts;
-      if constexpr (kNext % kPerStage == 0) ring.wait_until_filled();
-      const uint32_t location = ring.location();
-      stages[kNext / kPerStage] = ring.stage;
-      scales[kNext % kInFlight].read(ring.scales() + kSet * T::kScaleSetBytes, places, kPart);
-      ptx::begin_products();
-      // A step is issued only as the one before it ends, so all other work goes between them.
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        start_step<T>(product, location, warpgroup, kPart, kSet * kSteps + step, step > 0);
-        if (step == kSteps - 1) ptx::commit_products();
-        if (step == kSteps / 2 && kNext % kPerStage == kPerStage - 1) {
-          ring.advance();
-          ring.peek();
-        }
+  for (int next = 0; next < kProducts + kInFlight; ++next) {
+    const int oldest = next - kInFlight, set = next % kPerStage / T::kParts,
+              part = next % T::kParts;
+    float (&product)[T::kSums] = products[next % kInFlight];
+    ProductScales<T>& own_scales = scales[next % kInFlight];
+    if (oldest >= 0) {
+      ptx::wait_for_products(smaller(kInFlight, kProducts - oldest) - 1);
+      ptx::pin(product);
+      if (oldest % kPerStage == kPerStage - 1) {
+        ring.release(stages[oldest / kPerStage]);
+        // The additions hide this read. If the next stage was not there yet, it is read again.
+        if constexpr (T::kReadsAhead) ahead.read(ring, places);
+      }
+      own_scales.add(sums[oldest % T::kParts], product);
+      ptx::pin(sums[oldest % T::kParts]);
+    }
+    if (next >= kProducts) continue;
+
+    if (next % kPerStage == 0 && !ring.seen_filled) {
+      ring.wait_until_filled();
+      if constexpr (T::kReadsAhead) ahead.read(ring, places);
+    }
+    const uint32_t location = ring.location();
+    stages[next / kPerStage] = ring.stage;
+    if constexpr (T::kReadsAhead) {
+      own_scales = ahead.scales[part];
+    } else {
+      own_scales.read(ring.scales() + set * T::kScaleSetBytes, places, part);
+    }
+    ptx::begin_products();
+    // A step is issued only as the one before it ends, so all other work goes between them.
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (T::kHoldsTokens) {
+        ptx::multiply_held(
+            product, ahead.tokens[step],
+            ptx::describe_operand(location + part * T::kWidth * kRowLocations + 2 * step),
+            step > 0);
+      } else {
+        start_step<T>(product, location, warpgroup, part, set * kSteps + step, step > 0);
+      }
+      if (step == kSteps - 1) ptx::commit_products();
+      if (step == kSteps / 2 && next % kPerStage == kPerStage - 1) {
+        ring.advance();
+        ring.peek();
       }
     }
-  });
+  }
 }
 
 // 16-bit products accumulate in fp32 by themselves.
@@ -132,28 +184,28 @@ GK_DEVICE void multiply_plain_stages(Sums<T>& sums, MathRing<T>& ring, int warpg
     for (int i = 0; i < 4 * T::kParts; ++i)
       start_step<T>(sums[i / 4], ring.location(), warpgroup, i / 4, i % 4, true);
     ptx::commit_products();
-    ptx::wait_for_products<1>();
+    ptx::wait_for_products(1);
     if (done > 0) ring.release(previous);
     previous = ring.stage;
   }
-  ptx::wait_for_products<0>();
+  ptx::wait_for_products(0);
   for (auto& part : sums) ptx::pin(part);
   if (stages > 0) ring.release(previous);
 }
 
 template <class T>
+GK_DEVICE void clear(Sums<T>& sums) {
+#pragma unroll
+  for (int i = 0; i < T::kParts * T::kSums; ++i) sums[i / T::kSums][i % T::kSums] = 0.0f;
+}
+
+template <class T>
 GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& ring, Seat seat,
                              const Tile& tile) {
-#pragma unroll
-  for (auto& part : sums) {
-#pragma unroll
-    for (float& sum : part) sum = 0.0f;
-  }
-  const int warpgroup = T::kWarpgroups == 1 ? 0 : held(seat.warp / 4);
+  const int warpgroup = T::kWarpgroups == 1 ? 0 : seat.warp / 4;
   int stages = held(tile.k_end - tile.k_begin);
-  ring.stage = held(ring.stage);
-  ring.phase = held(ring.phase);
-  if ((T::kSwapped ? 0 : 64 * warpgroup) >= held(tile.rows)) {
+  if constexpr (T::kSwapped) ring.stage = held(ring.stage), ring.phase = held(ring.phase);
+  if ((T::kSwapped ? 0 : 64 * warpgroup) >= held(tile.rows) || stages == 0) {
     // None of this warpgroup's rows is in use, but the stages still need its release.
 #pragma unroll 1
     for (; stages > 0; --stages, ring.advance()) {
@@ -161,18 +213,30 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
       __syncwarp();
       ring.release(ring.stage);
     }
+    // Opaque, or the compiler would clear the sums before the branch, for every tile.
+#pragma unroll
+    for (int i = 0; i < T::kParts * T::kSums; ++i)
+      asm volatile("mov.b32 %0, 0;" : "=f"(sums[i / T::kSums][i % T::kSums]));
   } else if constexpr (T::kScaleSets == 0) {
+    clear<T>(sums);
     multiply_plain_stages<T>(sums, ring, warpgroup, stages);
   } else {
     const ScalePlaces<T> places(params, tile, seat);
+    Ahead<T> ahead(seat);
+    ring.seen_filled = false;
+    clear<T>(sums);
     if constexpr (T::kUnroll > 1) {
 #pragma unroll 1
       for (; stages % T::kUnroll; --stages)
-        multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
+        multiply_scaled_stages<T, 1>(sums, ring, places, ahead, warpgroup);
+    } else if constexpr (T::kParts * T::kSums >= 64 && T::kScaleSets == 1) {
+      // Apart from the loop, the first stage adds to constants, so no register has to be cleared.
+      multiply_scaled_stages<T, 1>(sums, ring, places, ahead, warpgroup);
+      --stages;
     }
 #pragma unroll 1
     for (; stages > 0; stages -= T::kUnroll)
-      multiply_scaled_stages<T, T::kUnroll>(sums, ring, places, warpgroup);
+      multiply_scaled_stages<T, T::kUnroll>(sums, ring, places, ahead, warpgroup);
   }
 }
 

@@ -93,27 +93,10 @@ struct MathRing : Ring<T> {
 
   // Asking while a product runs hides the barrier's latency from `wait_until_filled`.
   GK_DEVICE void peek() { seen_filled = ptx::test(this->filled(), this->phase); }
-  GK_DEVICE void wait_until_filled() {
-    if (!seen_filled) ptx::wait(this->filled(), this->phase);
-    seen_filled = false;
-  }
+  GK_DEVICE void wait_until_filled() const { ptx::wait(this->filled(), this->phase); }
 
   GK_DEVICE void release(int stage) const {
     if (first_release) ptx::arrive_in_cluster(first_release + 16 * stage);
-  }
-};
-
-// Steps through the tiles of this block.
-struct TileWalk {
-  const Schedule& schedule;
-  uint32_t item = ptx::cluster_index();
-  Tile tile = {};
-
-  // Moves to the first tile, or to the next.
-  GK_DEVICE bool next() {
-    const bool found = schedule.find(item, ptx::cluster_rank(), tile);
-    item += schedule.clusters;
-    return found;
   }
 };
 

@@ -136,7 +136,6 @@ GK_DEVICE void store_rows(const EpilogueParams& params, const StagedRows& rows, 
     ptx::store_bytes(element_of(params.out, rows.group, rows.first_row + row, rows.first_col),
                      rows.address + row * rows.row_bytes, cols * size_of(params.out.type));
   }
-  ptx::commit_stores();
 }
 
 template <int kCols, int kBatch>
@@ -149,6 +148,7 @@ GK_DEVICE void finish_rows(const EpilogueParams& params, const StagedRows& rows,
     ptx::order_before_copy_engine();
     __syncwarp();
     store_rows(params, rows, cols, lane);
+    ptx::commit_stores();
   }
 }
 

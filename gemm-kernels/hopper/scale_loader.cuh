@@ -21,7 +21,7 @@ GK_DEVICE void gather_scales(const Params& params, Ring<T>& ring, const Tile& ti
   constexpr int kCount = kOfWeights ? T::kWeightScales : T::kTokens;
   constexpr int kPerLane = ceil_div(kCount, 32);
   constexpr int kPerHalf = kOfWeights && T::kGated ? kCount / 2 : kCount;
-  if (lane >= kCount || tile.k_begin == tile.k_end) return;
+  if (tile.k_begin == tile.k_end) return;
 
   const LoadParams& load = params.load;
   const Scales* halves = kOfWeights ? load.weight_scales : &load.token_scales;
@@ -52,12 +52,12 @@ GK_DEVICE void gather_scales(const Params& params, Ring<T>& ring, const Tile& ti
             T::kScaleSets == 1 ? k_block : smaller(128 * k_block + 32 * set, load.k - 1) >> k_shift;
 #pragma unroll
         for (int i = 0; i < kPerLane; ++i) {
-          if (kCount > 32 && 32 * i + 32 > kCount && lane + 32 * i >= kCount) continue;
+          if (32 * i + 32 > kCount && lane + 32 * i >= kCount) continue;
           copy(ring.scales() + set * T::kScaleSetBytes + place + 128 * i,
                rows[i] + index * k_stride);
         }
       }
-      arrive(ring.filled());
+      if (kCount >= 32 || lane < kCount) arrive(ring.filled());
     }
   };
   ptx::wait_for_predecessor();
@@ -73,7 +73,7 @@ GK_DEVICE void gather_scales(const Params& params, Ring<T>& ring, const Tile& ti
   }
 }
 
-// By one thread, where a stage's token scales are one run in memory. The copy engine needs 16-byte
+// Where a stage's token scales are one run in memory. The copy engine needs 16-byte
 // alignment, so the run begins up to three rows early.
 template <class T>
 GK_DEVICE void stream_token_scales(const Params& params, Ring<T>& ring, const Tile& tile) {
@@ -90,8 +90,8 @@ GK_DEVICE void stream_token_scales(const Params& params, Ring<T>& ring, const Ti
     ring.wait_until_empty();
     // A warp's reads of the old scales can still be queued when its release arrives.
     ptx::order_before_copy_engine();
-    ptx::arrive_expecting(ring.filled(), bytes);
-    if (bytes > 0) ptx::load_bytes(ring.scales(), ring.filled(), run, bytes);
+    if (bytes > 0 && ptx::elect_one()) ptx::load_bytes(ring.scales(), ring.filled(), run, bytes);
+    if (ptx::elect_one()) ptx::arrive_expecting(ring.filled(), bytes);
   }
 }
 

@@ -1,8 +1,6 @@
 // An entry of the catalog, as constants that device code can use.
 #pragma once
 
-#include <utility>
-
 #include "plan/catalog.h"
 
 namespace gk::hopper {
@@ -13,6 +11,7 @@ struct Traits {
 
   static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
   static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
+  static constexpr bool kHoldsTokens = kInstance.holds_tokens, kReadsAhead = kInstance.reads_ahead;
   static constexpr int kWarpgroups = kInstance.warpgroups, kWarps = 4 * kWarpgroups;
   static constexpr int kThreads = kInstance.threads(), kBlocksPerSm = kInstance.blocks_per_sm;
   static constexpr int kParts = kInstance.parts, kWidth = kInstance.width;
@@ -64,15 +63,7 @@ GK_DEVICE Value held(Value value, int source = 0) {
   return __shfl_sync(~0u, value, source);
 }
 
-template <class Body, int... kIndices>
-GK_DEVICE void for_each_of(Body&& body, std::integer_sequence<int, kIndices...>) {
-  (body(std::integral_constant<int, kIndices>{}), ...);
-}
-
-// A loop whose index can be a template argument.
-template <int kCount, class Body>
-GK_DEVICE void static_for(Body&& body) {
-  for_each_of(body, std::make_integer_sequence<int, kCount>{});
-}
+// As far as the compiler knows, this differs from lane to lane.
+GK_DEVICE int opaque_zero(int lane) { return held(lane, lane) - lane; }
 
 }  // namespace gk::hopper

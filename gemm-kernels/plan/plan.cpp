@@ -36,7 +36,7 @@ int64_t row_tile_bound(const Request& request, int tile_rows) {
 
 int staging_per_warp(const Instance& instance, const Choice& choice) {
   const int shares = (choice.splits - 1) * 16 * instance.parts * instance.width * 4;
-  return std::max(choice.slots * instance.slot_bytes(), shares);
+  return std::max(instance.slot_bytes(), shares);
 }
 
 int staging_bytes(const Instance& instance, const Request& request, const Choice& choice) {
@@ -44,7 +44,8 @@ int staging_bytes(const Instance& instance, const Request& request, const Choice
     return round_up(std::min(instance.tokens(), request.m), choice.splits) *
            instance.gated_row_bytes();
   }
-  return ceil_div(4 * instance.warpgroups, choice.splits) * staging_per_warp(instance, choice);
+  return ceil_div(4 * instance.warpgroups, choice.splits) * choice.slots *
+         staging_per_warp(instance, choice);
 }
 
 // Fits as many stages as are useful beside the staging memory, or beneath it if `overlay`.
@@ -52,16 +53,18 @@ SharedLayout lay_out(const Instance& instance, int budget, int staging, int usef
                      bool overlay) {
   const int scale_bytes = instance.scale_sets() * instance.scale_set_bytes();
   const int apart = overlay ? 0 : round_up(staging, 128);
+  const int queue_bytes = instance.threads() / 32 * kQueueBytes;
   SharedLayout layout;
-  layout.stages =
-      std::min((budget - apart - 8 * kSplitBarriers) / (instance.stage_bytes() + scale_bytes + 16),
-               useful_stages);
+  layout.stages = std::min((budget - apart - queue_bytes - 8 * kSplitBarriers) /
+                               (instance.stage_bytes() + scale_bytes + 16),
+                           useful_stages);
   const int operands = layout.stages * instance.stage_bytes();
   if (overlay && operands < staging) return {};
   layout.staging = overlay ? 0 : operands;
   layout.scales = operands + apart;
   layout.barriers = layout.scales + layout.stages * scale_bytes + 8 * kSplitBarriers;
-  layout.total = layout.barriers + 16 * layout.stages;
+  layout.queues = layout.barriers + 16 * layout.stages;
+  layout.total = layout.queues + queue_bytes;
   return layout;
 }
 
@@ -128,7 +131,7 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   schedule.clusters = int32_t(request.groups && turns > 1 ? room : ceil_div(items, turns));
 
   if (choice.slots <= 0) plan.choice.slots = instance.columns() / instance.width;
-  if (instance.swapped) plan.choice.slots = 1;
+  if (instance.swapped || choice.splits > 1) plan.choice.slots = 1;
   const int budget = device.shared_bytes_per_sm / choice.share - kReservedSharedBytes;
   const int staging = staging_bytes(instance, request, plan.choice);
   const int64_t loads = turns * ceil_div(schedule.k_blocks, choice.splits);

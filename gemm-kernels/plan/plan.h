@@ -34,12 +34,14 @@ struct Request {
 
 // Before the barriers of the stages come those that count the shares of a split K.
 inline constexpr int kSplitBarriers = 4;
+// Each warp keeps a queue of its next tiles.
+inline constexpr int kQueueBytes = 128;
 
 // Byte offsets in a block's shared memory, which begins with the stages' operands.
 struct SharedLayout {
   int32_t stages = 0;
   int32_t slots = 0, staging_per_warp = 0;
-  int32_t staging = 0, scales = 0, barriers = 0, total = 0;
+  int32_t staging = 0, scales = 0, barriers = 0, queues = 0, total = 0;
 
   // A block with a single tile is done with its stages before it stages any result.
   GK_HOST_DEVICE bool staging_overlays_stages() const { return staging == 0; }

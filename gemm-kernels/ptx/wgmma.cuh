@@ -23,9 +23,12 @@ GK_DEVICE uint64_t describe_transposed(uint32_t location) {
 GK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 GK_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int kLeftInFlight>
-GK_DEVICE void wait_for_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeftInFlight) : "memory");
+// The count, at most 3, must be a constant once loops are unrolled.
+GK_DEVICE void wait_for_products(int left_in_flight) {
+  if (left_in_flight == 0) asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  if (left_in_flight == 1) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  if (left_in_flight == 2) asm volatile("wgmma.wait_group.sync.aligned 2;" ::: "memory");
+  if (left_in_flight == 3) asm volatile("wgmma.wait_group.sync.aligned 3;" ::: "memory");
 }
 
 // Stops the compiler from moving uses of these registers across a fence or a wait.
@@ -114,6 +117,20 @@ GK_DEVICE bool elect_one() {
     else GK_WGMMA(N, "k32.f32.e5m2.e5m2", "");                                          \
   }
 
+// The same for e4m3 with `a` in registers, which A names.
+#define GK_DEFINE_MULTIPLY_HELD(N, A)                                                   \
+  GK_DEVICE void multiply_held(float (&d)[N / 2], const uint4& a, uint64_t b, int accumulate) { \
+    uint64_t unused = 0;                                                                \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" \
+                 #N "k32.f32.e4m3.e4m3 {" GK_NAMES_##N "}, {" A "}, %1, p, 1, 1; }"     \
+                 : "+l"(unused), "+l"(b), "+r"(accumulate), GK_REGS_##N                 \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                             \
+  }
+
+GK_DEFINE_MULTIPLY_HELD(64, "%35, %36, %37, %38")
+GK_DEFINE_MULTIPLY_HELD(96, "%51, %52, %53, %54")
+GK_DEFINE_MULTIPLY_HELD(112, "%59, %60, %61, %62")
+GK_DEFINE_MULTIPLY_HELD(128, "%67, %68, %69, %70")
 GK_DEFINE_MULTIPLY(8)
 GK_DEFINE_MULTIPLY(16)
 GK_DEFINE_MULTIPLY(32)

@@ -60,19 +60,22 @@ struct Schedule {
             first_tile};
   }
 
-  // False once `item` is past the last one.
+  GK_HOST_DEVICE void set_k_range(Tile& tile, int32_t rank) const {
+    tile.k_begin = 0, tile.k_end = k_blocks;
+    if (k_ends.data) {
+      tile.k_begin = k_ends.stage_of(tile.group - 1, k_blocks);
+      tile.k_end = larger(tile.k_begin, k_ends.stage_of(tile.group, k_blocks));
+    } else if (splits > 1) {
+      tile.k_begin = by_splits.quotient(k_blocks * rank);
+      tile.k_end = by_splits.quotient(k_blocks * (rank + 1));
+    }
+  }
+
+  // All of the tile but its range of K. False once `item` is past the last one.
   GK_HOST_DEVICE bool find(uint32_t item, int32_t rank, Tile& tile) const {
     if (item >= uint32_t(items)) return false;
-    int32_t k_group = 0, k_begin = 0, k_end = k_blocks;
-    if (k_ends.data) {
-      k_group = by_group_items.quotient(item);
-      item = by_group_items.remainder(item);
-      k_begin = k_ends.stage_of(k_group - 1, k_blocks);
-      k_end = larger(k_begin, k_ends.stage_of(k_group, k_blocks));
-    } else if (splits > 1) {
-      k_begin = by_splits.quotient(k_blocks * rank);
-      k_end = by_splits.quotient(k_blocks * (rank + 1));
-    }
+    const int32_t k_group = k_ends.data ? by_group_items.quotient(item) : 0;
+    if (k_ends.data) item = by_group_items.remainder(item);
     const uint32_t entry = by_col_items.quotient(item);
     const Band band = table.bands ? table.bands[entry] : dense_band(entry);
     if (band.rows <= 0) return false;
@@ -84,12 +87,10 @@ struct Schedule {
     int32_t rows_before = (within - col_item * band_tiles) * table.tile_rows;
     if (pairing == Pairing::weights) rows_before += rank * block_rows;
     const int32_t col_tile = pairing == Pairing::tokens ? 2 * col_item + rank : col_item;
-    tile = {band.group + k_group,
-            band.first_row + rows_before,
-            smaller(band.rows - rows_before, block_rows),
-            col_tile * block_cols,
-            k_begin,
-            k_end};
+    tile.group = band.group + k_group;
+    tile.row = band.first_row + rows_before;
+    tile.rows = smaller(band.rows - rows_before, block_rows);
+    tile.col = col_tile * block_cols;
     return true;
   }
 };

@@ -116,6 +116,7 @@ int64_t walk(int index, const int32_t* counts, int32_t* out, int64_t room) {
     for (uint32_t item = block / plan.cluster(); schedule.find(item, rank, tile);
          item += schedule.clusters) {
       if (count == room) return -1;
+      schedule.set_k_range(tile, rank);
       const int32_t visit[] = {block,    tile.group,   tile.row,  tile.rows,
                                tile.col, tile.k_begin, tile.k_end};
       std::copy(std::begin(visit), std::end(visit), out + 7 * count++);

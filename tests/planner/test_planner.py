@@ -15,7 +15,8 @@ SHARED_BYTES_PER_SM, RESERVED_PER_BLOCK = 228 * 1024, 1024
 Facts = namedtuple(
     "Facts",
     "instance blocks cluster splits share swapped warpgroups width in_flight tokens weights "
-    "columns scale_bytes k_blocks stages slots staging scales barriers total gated staging_per_warp",
+    "columns scale_bytes k_blocks stages slots staging scales barriers total gated "
+    "staging_per_warp",
 )
 
 
