@@ -90,7 +90,7 @@ struct DequantizeProblem {
 // Which rows of `a` meet which batch of `b`. The indices are on the device and may be wrong.
 struct Groups {
   enum class Kind : int32_t {
-    none,     // one batch everywhere
+    none,     // a, b and out have the same number of batches, and each meets its like
     offsets,  // a is [1, T, K]; group g ends at clamp(max(indices[0..g]), 0, T)
     masked,   // a and out have a batch per group, with clamp(indices[g], 0, rows) rows in use
     // a and b have one batch, and out has one per group. Group g sums over the 128-element blocks
@@ -136,6 +136,17 @@ struct RouteProblem {
   float scale = 1.0f;
 };
 
+// The caller's own gated activation. It fills `out`, quantised if that is FP8, from fp32 values.
+class CustomGate {
+ public:
+  // For a real run only.
+  virtual void apply(const Matrix& gate, const Matrix& up, const Operand& out,
+                     void* stream) const = 0;
+
+ protected:
+  ~CustomGate() = default;
+};
+
 // `gate` and `up` are views of one tensor, with equal types and blocks.
 struct MoeProblem {
   Matrix x;                   // [1, T, H]
@@ -147,6 +158,7 @@ struct MoeProblem {
   Matrix weights;             // [1, T, top_k], any plain float type
   Matrix out;                 // [1, T, H]
   Gate gating;
+  const CustomGate* custom_gate = nullptr;  // in place of `gating`
   // Both halves as one, unless they were quantised apart.
   Operand gate_up;           // [E, 2I, H]
   Matrix gate_up_bias;       // [E, 1, 2I]

@@ -50,9 +50,10 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
       narrow(a.cols * size_of(a.type), "the length of a row of a, in bytes,") / size_of(a.type);
   if (problem.groups.kind == Groups::Kind::along_k) {
     request.k_groups = narrow(problem.groups.indices.cols, "the number of groups");
-  } else if (problem.groups.kind != Groups::Kind::none) {
+  } else if (problem.groups.kind != Groups::Kind::none || b.batches > 1) {
     request.groups = narrow(b.batches, "the number of groups");
-    request.masked = problem.groups.kind == Groups::Kind::masked;
+    request.batched = problem.groups.kind == Groups::Kind::none;
+    request.masked = problem.groups.kind != Groups::Kind::offsets;
     const int64_t even = request.masked ? a.rows : ceil_div(a.rows, b.batches);
     request.expected_rows =
         std::min(problem.groups.expected_rows > 0 ? problem.groups.expected_rows : even, a.rows);
@@ -106,7 +107,7 @@ Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gate
       *call.candidates += plan::describe(plan) + "\n";
   }
   product.table = product.plan.schedule.table;
-  if (request.groups)
+  if (request.groups && !request.batched)
     product.table.bands = static_cast<Band*>(call.take(sizeof(Band) * product.table.capacity));
   return product;
 }

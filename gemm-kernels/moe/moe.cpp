@@ -75,6 +75,7 @@ bool has_fused_blocks(const Operand& inner) {
 // The one gated product that writes `inner`, if there is a kernel for it.
 std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
                                      const Operand& inner, Call& call) {
+  if (p.custom_gate) return std::nullopt;
   const GemmProblem fused = by_expert(tokens, p.gate, p.gate_bias, inner.values);
   GatedHalf half = {p.up, p.up_bias, p.gating, inner.scales};
   if (half.out_scales.present()) half.out_scales.col_shift = kFusedShift;
@@ -112,6 +113,11 @@ Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call)
   return {{both}, {gate, up}};
 }
 
+void run_gate(const MoeProblem& p, const GateInputs& inputs, const Operand& out, Call& call) {
+  if (!p.custom_gate) return apply_gate(p.gating, inputs, out, call);
+  if (!call.dry_run) p.custom_gate->apply(inputs.gate, inputs.up, out, call.stream);
+}
+
 // For layers with a product that our tensor-core kernels do not take. Each product goes through
 // `gemm`, and lays out its own tiles.
 void run_product_by_product(const MoeProblem& p, const Operand& tokens, const GemmProblem& down,
@@ -124,7 +130,7 @@ void run_product_by_product(const MoeProblem& p, const Operand& tokens, const Ge
   if (down.a.values.cols > 0) {  // or else each expert gives its bias
     const Unfused first = unfused_products(p, tokens, call);
     for (const GemmProblem& product : first.products) multiply(product);
-    apply_gate(p.gating, first.results, down.a, call);
+    run_gate(p, first.results, down.a, call);
   }
   multiply(down);
   sum_slots(p, down.out, sorted.positions, false, call);
@@ -163,7 +169,7 @@ void moe(const MoeProblem& problem, Call& call) {
 
   const SortedSlots sorted = sort_and_scatter(problem, tokens, tables, call);
   for (const Product& product : first) launch(product, call);
-  if (!fused) apply_gate(problem.gating, unfused.results, inner, call);
+  if (!fused) run_gate(problem, unfused.results, inner, call);
   launch(last, call);
   sum_slots(problem, results, sorted.positions, true, call);
 }

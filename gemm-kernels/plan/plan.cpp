@@ -112,7 +112,8 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
       std::numeric_limits<int32_t>::max())
     return std::nullopt;
   const int64_t items = schedule.items = row_tiles * schedule.col_items * k_groups;
-  table.capacity = int32_t(row_tiles);
+  schedule.batched = request.batched;
+  table.capacity = int32_t(request.batched ? row_tiles / request.groups : row_tiles);
   if (choice.band_tiles <= 0) {
     const int bands = ceil_div(request.groups ? kBandRows : request.m, kBandRows + kBandRows / 4);
     plan.choice.band_tiles =

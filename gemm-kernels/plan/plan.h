@@ -24,6 +24,7 @@ struct Request {
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
   bool fine_scales = false;
   bool masked = false;
+  bool batched = false;  // masked with every row in use, which needs no table
   bool gated = false;
   bool transposed = false;
   bool needs_swapped = false;

@@ -43,7 +43,8 @@ struct Schedule {
   int32_t k_blocks, splits;
   Pairing pairing;
   Divisor by_col_items, by_band_tiles, by_tile_rows, by_splits, by_group_items;
-  KEnds k_ends;  // with `data`, all the tiles come once for each group
+  bool batched;  // all the tiles come once for each group
+  KEnds k_ends;  // with `data`, likewise
 
   void prepare_divisors() {
     by_col_items = Divisor(col_items);
@@ -74,8 +75,9 @@ struct Schedule {
   // All of the tile but its range of K. False once `item` is past the last one.
   GK_HOST_DEVICE bool find(uint32_t item, int32_t rank, Tile& tile) const {
     if (item >= uint32_t(items)) return false;
-    const int32_t k_group = k_ends.data ? by_group_items.quotient(item) : 0;
-    if (k_ends.data) item = by_group_items.remainder(item);
+    const bool repeats = batched || k_ends.data;
+    const int32_t k_group = repeats ? by_group_items.quotient(item) : 0;
+    if (repeats) item = by_group_items.remainder(item);
     const uint32_t entry = by_col_items.quotient(item);
     const Band band = table.bands ? table.bands[entry] : dense_band(entry);
     if (band.rows <= 0) return false;
