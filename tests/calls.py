@@ -82,11 +82,33 @@ def _moe(gk, data, m, dtype=torch.float8_e4m3fn):
     return Call(gk.moe, data.layer(m, 256, 128, experts=8, top_k=2, dtype=dtype))
 
 
+def _norm(gk, data, m):
+    def function(x, weight, bias, residual):
+        return gk.quantize_layer_norm(x, weight, bias, residual=residual)
+
+    return Call(function, tuple(map(data.normal, [(m, K), [K], [K], (m, K)])))
+
+
+def _per_head(gk, data, dtype):
+    def function(a, b):
+        return gk.einsum(a, b, "batch head k, head n k -> batch head n")
+
+    a, b = data.operand((5, 3, 256), dtype=dtype), data.weight((3, N, 256), dtype=dtype)
+    return Call(function, (a, b))
+
+
 CALLS = {
     "quantize": lambda gk, data: Call(gk.quantize, (data.normal((37, K)),)),
     "quantize per tensor": lambda gk, data: Call(
         lambda x: gk.quantize(x, block=(None, None)), (data.normal((300, K)),)
     ),
+    "quantize_layer_norm": lambda gk, data: _norm(gk, data, 37),
+    "quantize_rms_norm": lambda gk, data: Call(gk.quantize_rms_norm, (data.normal((37, K)),)),
+    "quantize_gated": lambda gk, data: Call(
+        lambda x: gk.quantize_gated(*x.chunk(2, -1)), (data.normal((37, K)),)
+    ),
+    "einsum": lambda gk, data: _per_head(gk, data, torch.float8_e4m3fn),
+    "einsum in bf16": lambda gk, data: _per_head(gk, data, BF16),
     "dequantize": lambda gk, data: Call(gk.dequantize, (data.operand((37, K)),)),
     "gemm, few rows": lambda gk, data: _gemm(gk, data, 4),
     "gemm, many rows": lambda gk, data: _gemm(gk, data, 200),

@@ -187,6 +187,24 @@ struct Operands {
   const gk_operand left = operand(a, a_scale), right = operand(b, b_scale);
 };
 
+// The mode's switch makes the rows, not the batch, the result's slowest axis.
+Tensor batched_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
+                    const MaybeTensor& b_scale, int64_t bits) {
+  const Mode mode{bits};
+  const View first("a", a), first_scale("a.scale", a_scale);
+  const View second("b", b), second_scale("b.scale", b_scale);
+  const gk_operand left = operand(first, first_scale), right = operand(second, second_scale);
+  Layout layout(first.size(mode.variant()), first.size(!mode.variant()), second.size(1));
+  if (mode.variant()) {
+    std::swap(layout.sizes[0], layout.sizes[1]);
+    std::swap(layout.strides[0], layout.strides[1]);
+  }
+  const Tensor out = allocate(layout, result_type(mode, first), first);
+  invoke(gk_batched_gemm, gk_batched_gemm_workspace_size,
+         {.a = &left, .b = &right, .out = View("out", out)}, mode, first);
+  return out;
+}
+
 // The mode's switch zeroes unused rows.
 void grouped_gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale,
                       const Tensor& b, const MaybeTensor& b_scale, int64_t bits,
@@ -268,12 +286,73 @@ std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t bi
   return {ids, weights};
 }
 
-// `activation` holds the numbers of a GatedActivation, in its order.
-Tensor moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_scale,
-           const Tensor& down, const MaybeTensor& down_scale, const Tensor& expert_ids,
-           const Tensor& expert_weights, int64_t bits, const MaybeTensor& gate_up_bias,
-           const MaybeTensor& down_bias, const std::optional<std::vector<double>>& activation) {
+using GateNumbers = std::optional<std::vector<double>>;  // of a GatedActivation, in its order
+
+class Gate {
+ public:
+  Gate(Mode mode, const GateNumbers& given) {
+    if (given) {
+      for (size_t i = 0; i < std::size(numbers_); ++i) numbers_[i] = given->at(i);
+      fields_ = {0, &numbers_[0], &numbers_[1], &numbers_[2], &numbers_[3],
+                 0, numbers_[4],  numbers_[5],  numbers_[6]};
+    }
+    fields_.struct_size = sizeof fields_;
+    fields_.function = mode.function();
+  }
+  Gate(const Gate&) = delete;
+
+  operator const gk_gated_activation*() const { return &fields_; }
+
+ private:
+  float numbers_[7];
+  gk_gated_activation fields_{};
+};
+
+std::tuple<Tensor, Tensor> quantize_gated(const Tensor& gate, int64_t bits, int64_t block_cols,
+                                          const Tensor& up, const GateNumbers& activation) {
   const Mode mode{bits};
+  const View input("gate", gate);
+  const NewOperand out(Layout(input), result_type(mode, input), 1, block_cols, input);
+  invoke(gk_quantize_gated, gk_quantize_gated_workspace_size,
+         {.gate = input,
+          .up = View("up", up),
+          .out = &out.fields,
+          .activation = Gate(mode, activation),
+          .power_of_two = mode.variant()},
+         mode, input);
+  return {out.data, out.scale};
+}
+
+// A function in the mode subtracts the mean. Without a residual, the sum is empty.
+std::tuple<Tensor, Tensor, Tensor> quantize_norm(const Tensor& x, int64_t bits, int64_t block_cols,
+                                                 const MaybeTensor& residual,
+                                                 const MaybeTensor& weight, const MaybeTensor& bias,
+                                                 double eps) {
+  const Mode mode{bits};
+  const View input("x", x);
+  const NewOperand out(Layout(input), result_type(mode, input), 1, block_cols, input);
+  const Tensor sum = allocate(residual ? Layout(input) : Layout(0), result_type({0}, input), input);
+  const View sum_view("sum", sum);
+  const float narrow_eps = eps;
+  invoke(gk_quantize_norm, gk_quantize_norm_workspace_size,
+         {.x = input,
+          .out = &out.fields,
+          .weight = View("weight", weight),
+          .bias = View("bias", bias),
+          .residual = View("residual", residual),
+          .sum = residual ? static_cast<const gk_tensor*>(sum_view) : nullptr,
+          .eps = &narrow_eps,
+          .subtract_mean = mode.function(),
+          .power_of_two = mode.variant()},
+         mode, input);
+  return {out.data, out.scale, sum};
+}
+
+// Of `gating`, only the activation's fields are read.
+Tensor run_moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_scale,
+               const Tensor& down, const MaybeTensor& down_scale, const Tensor& expert_ids,
+               const Tensor& expert_weights, Mode mode, const MaybeTensor& gate_up_bias,
+               const MaybeTensor& down_bias, const gk_moe_args& gating) {
   const Rows tokens("x", x), ids("expert_ids", expert_ids),
       weights("expert_weights", expert_weights);
   const View& input = tokens.view();
@@ -281,14 +360,6 @@ Tensor moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_sc
   const View second("down", down), second_scale("down.scale", down_scale);
   const gk_operand first_operand = operand(first, first_scale);
   const gk_operand second_operand = operand(second, second_scale);
-
-  gk_gated_activation gate{.struct_size = sizeof gate, .function = mode.function()};
-  float numbers[7];
-  if (activation) {
-    for (size_t i = 0; i < std::size(numbers); ++i) numbers[i] = activation->at(i);
-    gate = {sizeof gate,     &numbers[0], &numbers[1], &numbers[2], &numbers[3],
-            mode.function(), numbers[4],  numbers[5],  numbers[6]};
-  }
   const Tensor out = allocate(Layout(input), result_type(mode, input), input);
   invoke(gk_moe, gk_moe_workspace_size,
          {.x = input,
@@ -299,10 +370,30 @@ Tensor moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_sc
           .out = View("out", out),
           .gate_up_bias = View("gate_up_bias", gate_up_bias),
           .down_bias = View("down_bias", down_bias),
-          .activation = &gate,
-          .interleaved = mode.variant()},
+          .activation = gating.activation,
+          .interleaved = mode.variant(),
+          .custom_gate = gating.custom_gate},
          mode, input);
   return out;
+}
+
+Tensor moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_scale,
+           const Tensor& down, const MaybeTensor& down_scale, const Tensor& expert_ids,
+           const Tensor& expert_weights, int64_t bits, const MaybeTensor& gate_up_bias,
+           const MaybeTensor& down_bias, const GateNumbers& activation) {
+  return run_moe(x, gate_up, gate_up_scale, down, down_scale, expert_ids, expert_weights, {bits},
+                 gate_up_bias, down_bias, {.activation = Gate({bits}, activation)});
+}
+
+// `gate` is the address of a function for `custom_gate`, so this op must never enter a graph.
+Tensor moe_with_callback(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_scale,
+                         const Tensor& down, const MaybeTensor& down_scale,
+                         const Tensor& expert_ids, const Tensor& expert_weights, int64_t bits,
+                         const MaybeTensor& gate_up_bias, const MaybeTensor& down_bias,
+                         int64_t gate) {
+  return run_moe(x, gate_up, gate_up_scale, down, down_scale, expert_ids, expert_weights, {bits},
+                 gate_up_bias, down_bias,
+                 {.custom_gate = reinterpret_cast<decltype(gk_moe_args::custom_gate)>(gate)});
 }
 
 // An op, so that a compiled backward pass fails when it runs rather than when it is traced.
@@ -340,12 +431,21 @@ std::tuple<std::string, std::string> plans() { return {last_plans.chosen, last_p
 #define OPERANDS "Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, int flags"
 #define EPILOGUE "Tensor? bias, Tensor? c, float alpha, float beta"
 #define GROUPS "Tensor? offsets, Tensor? counts, int expected_rows"
+#define LAYER                                                                          \
+  "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, " \
+  "Tensor expert_ids, Tensor expert_weights, int flags, Tensor? gate_up_bias, Tensor? down_bias"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def("quantize(Tensor x, int flags, int block_rows, int block_cols) -> (Tensor, Tensor)");
   ops.def(
       "quantize_transposed(Tensor x, int flags, int block_rows, Tensor? offsets) -> (Tensor, "
       "Tensor, Tensor, Tensor, Tensor)");
+  ops.def(
+      "quantize_gated(Tensor gate, int flags, int block_cols, Tensor up, float[]? activation) -> "
+      "(Tensor, Tensor)");
+  ops.def(
+      "quantize_norm(Tensor x, int flags, int block_cols, Tensor? residual, Tensor? weight, "
+      "Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)");
   ops.def("dequantize(Tensor q, Tensor? q_scale, int flags) -> Tensor");
   ops.def("gemm(" OPERANDS ") -> Tensor");
   ops.def("gemm_fused(" OPERANDS ", " EPILOGUE ") -> Tensor");
@@ -353,6 +453,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(
       "linear(Tensor x, Tensor weight, Tensor? weight_scale, int flags, Tensor? bias, "
       "Tensor? input_scale) -> Tensor");
+  ops.def("batched_gemm(" OPERANDS ") -> Tensor");
   ops.def("grouped_gemm(" OPERANDS ", " GROUPS ") -> Tensor");
   ops.def("grouped_gemm_out(Tensor(a!) out, " OPERANDS ", " GROUPS ") -> ()");
   ops.def("grouped_gemm_in_runs(Tensor(a!) out, " OPERANDS
@@ -361,10 +462,8 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(
       "route(Tensor logits, int top_k, int flags, Tensor? bias, int num_groups, int top_groups, "
       "float scale) -> (Tensor, Tensor)");
-  ops.def(
-      "moe(Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, "
-      "Tensor expert_ids, Tensor expert_weights, int flags, Tensor? gate_up_bias, "
-      "Tensor? down_bias, float[]? activation) -> Tensor");
+  ops.def("moe(" LAYER ", float[]? activation) -> Tensor");
+  ops.def("moe_with_callback(" LAYER ", int gate) -> Tensor");
   ops.def("refuse_backward(Tensor gradient) -> Tensor");
   ops.def("current_settings() -> (int, bool)");
   ops.def("exchange_max_sms(int value) -> int");
@@ -377,17 +476,21 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
 STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd, ops) {
   ops.impl("quantize", TORCH_BOX(&quantize));
   ops.impl("quantize_transposed", TORCH_BOX(&quantize_transposed));
+  ops.impl("quantize_gated", TORCH_BOX(&quantize_gated));
+  ops.impl("quantize_norm", TORCH_BOX(&quantize_norm));
   ops.impl("dequantize", TORCH_BOX(&dequantize));
   ops.impl("gemm", TORCH_BOX(&gemm));
   ops.impl("gemm_fused", TORCH_BOX(&gemm_fused));
   ops.impl("gemm_out", TORCH_BOX(&gemm_out));
   ops.impl("linear", TORCH_BOX(&linear));
+  ops.impl("batched_gemm", TORCH_BOX(&batched_gemm));
   ops.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
   ops.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
   ops.impl("grouped_gemm_in_runs", TORCH_BOX(&grouped_gemm_in_runs));
   ops.impl("k_grouped_gemm", TORCH_BOX(&k_grouped_gemm));
   ops.impl("route", TORCH_BOX(&route));
   ops.impl("moe", TORCH_BOX(&moe));
+  ops.impl("moe_with_callback", TORCH_BOX(&moe_with_callback));
   ops.impl("refuse_backward", TORCH_BOX(&refuse_backward));
   ops.impl("current_settings", TORCH_BOX(&current_settings));
   ops.impl("exchange_max_sms", TORCH_BOX(&exchange_max_sms));

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import dense, experts, overheads, plain, training
+from . import dense, einsum, experts, fused, overheads, plain, training
 from .base import Suite
 
 SUITES: dict[str, Suite[Any]] = (
-    dense.SUITES | overheads.SUITES | plain.SUITES | experts.SUITES | training.SUITES
+    dense.SUITES
+    | overheads.SUITES
+    | plain.SUITES
+    | experts.SUITES
+    | fused.SUITES
+    | einsum.SUITES
+    | training.SUITES
 )

@@ -5,12 +5,15 @@
 #include "api/sized_struct.h"
 #include "api/view.h"
 #include "core/call.h"
+#include "core/fused.h"
 
 namespace gk::api {
 
 struct Backend {
   void (*quantize)(const QuantizeProblem&, Call&);
   void (*quantize_transposed)(const TransposeProblem&, Call&);
+  void (*quantize_norm)(const NormProblem&, Call&);
+  void (*quantize_gated)(const GatedProblem&, Call&);
   void (*dequantize)(const DequantizeProblem&, Call&);
   void (*gemm)(const GemmProblem&, Call&);
   void (*gemm_in_runs)(const RunsProblem&, Call&);

@@ -1,46 +1,11 @@
 // gk_moe.
-#include <cmath>
-
 #include "api/entry.h"
+#include "api/gate.h"
 #include "api/overlap.h"
 #include "api/slices.h"
 
 namespace gk::api {
 namespace {
-
-float read_limit(const char* name, const float* limit) {
-  if (limit == nullptr) return Gate::kNoLimit;
-  if (std::isnan(*limit)) bad_value("activation.", name, " is NaN, but must be a number");
-  return *limit;
-}
-
-float read_finite(const char* name, float value) {
-  if (!std::isfinite(value)) bad_value("activation.", name, " is ", value, ", but must be finite");
-  return value;
-}
-
-float not_negative(const char* name, float value) {
-  if (value < 0.0f) bad_value("activation.", name, " is ", value, ", but must not be negative");
-  return value;
-}
-
-Gate read_gate(const gk_gated_activation* given) {
-  Gate gate;
-  if (given == nullptr) return gate;
-  const gk_gated_activation fields = read_struct("activation", given);
-  if (fields.function != 0) gate.activation = read_activation(fields.function);
-  if (fields.alpha) gate.alpha = read_finite("alpha", *fields.alpha);
-  gate.gate_limit = read_limit("gate_limit", fields.gate_limit);
-  gate.activated_limit = read_limit("activated_limit", fields.activated_limit);
-  gate.up_limit = not_negative("up_limit", read_limit("up_limit", fields.up_limit));
-  gate.up_offset = read_finite("up_offset", fields.up_offset);
-  gate.gate_cap = not_negative("gate_cap", read_finite("gate_cap", fields.gate_cap));
-  gate.up_cap = not_negative("up_cap", read_finite("up_cap", fields.up_cap));
-  if (gate.activation != Activation::silu && (gate.alpha != 1.0f || gate.gate_cap != 0.0f)) {
-    bad_value("activation sets alpha or gate_cap, but only silu takes them");
-  }
-  return gate;
-}
 
 // Which of gate_up's 2I rows make up the gate half (0) or the up half (1).
 struct Half {
@@ -73,7 +38,8 @@ class Moe final : public Operation {
       : x_(reader_.required("x", args.x, kPlainFloats)),
         ids_(reader_.required("expert_ids", args.expert_ids, kIndexTypes)),
         weights_(reader_.required("expert_weights", args.expert_weights, kPlainFloats)),
-        out_(reader_.required("out", args.out, kPlainFloats)) {
+        out_(reader_.required("out", args.out, kPlainFloats)),
+        custom_gate_(args, reader_) {
     OperandView gate_up = read_operand(reader_, {"gate_up", "gate_up.scale"}, args.gate_up);
     OperandView down = read_operand(reader_, {"down", "down.scale"}, args.down);
     const View gate_up_bias = reader_.optional("gate_up_bias", args.gate_up_bias, kPlainFloats);
@@ -104,6 +70,9 @@ class Moe final : public Operation {
     shared_.down = down.operand();
     shared_.down_bias = down_bias.row_per_batch();
     shared_.gating = read_gate(args.activation);
+    if (args.custom_gate == nullptr) return;
+    if (args.activation) bad_value("both activation and custom_gate are given; pass one of them");
+    shared_.custom_gate = &custom_gate_;
   }
 
   void solve(const Backend& backend, Call& call) const override {
@@ -159,6 +128,7 @@ class Moe final : public Operation {
   }
 
   View x_, ids_, weights_, out_;
+  CallersGate custom_gate_;
   MoeProblem shared_;  // what all slices have in common
 };
 

@@ -124,6 +124,13 @@ const char* name_of(DType type) {
   return "none";
 }
 
+gk_dtype code_of(DType type) {
+  for (const TypeEntry& entry : kTypes) {
+    if (entry.type == type) return entry.code;
+  }
+  return 0;
+}
+
 Shape::Shape(std::initializer_list<int64_t> list) {
   for (const int64_t size : list) sizes[rank++] = size;
 }

@@ -31,6 +31,7 @@ inline constexpr Types kIndexTypes = Types(DType::i32) | DType::i64;
 inline constexpr int64_t kMostElements = int64_t{1} << 48;
 
 const char* name_of(DType type);
+gk_dtype code_of(DType type);  // 0 for `none`
 
 struct Shape {
   int rank = 0;

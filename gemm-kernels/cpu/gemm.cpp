@@ -141,7 +141,12 @@ void gemm(const GemmProblem& problem, Call& call) {
   const Groups& groups = problem.groups;
   const int64_t rows = problem.out.rows;
   Multiplier multiplier(problem);
-  if (groups.kind == Groups::Kind::none) return multiplier.multiply({0, 0, 0, rows});
+  if (groups.kind == Groups::Kind::none) {
+    for (int64_t batch = 0; batch < problem.out.batches; ++batch) {
+      multiplier.multiply({batch, batch, 0, rows});
+    }
+    return;
+  }
 
   int64_t start = 0;
   if (groups.kind == Groups::Kind::along_k) {

@@ -120,15 +120,25 @@ class Layer {
            static_cast<float*>(tokens_.data) + row * p.x.cols);
     }
     const Operand input = narrow(rows_of(tokens_, 0, count), first_input_);
-    const Matrix inner = rows_of(gate_, 0, count);
-    project(input, p.gate, p.gate_bias, expert, inner);
-    project(input, p.up, p.up_bias, expert, rows_of(up_, 0, count));
+    const Matrix gate = rows_of(gate_, 0, count), up = rows_of(up_, 0, count);
+    project(input, p.gate, p.gate_bias, expert, gate);
+    project(input, p.up, p.up_bias, expert, up);
+    project(activate(gate, up), p.down, p.down_bias, expert, rows_of(results_, first, count));
+  }
 
-    auto* gate = static_cast<float*>(gate_.data);
-    const auto* up = static_cast<const float*>(up_.data);
-    for (int64_t i = 0; i < count * inner.cols; ++i) gate[i] = gated(p.gating, gate[i], up[i]);
-    project(narrow(inner, second_input_), p.down, p.down_bias, expert,
-            rows_of(results_, first, count));
+  // The input of the second product. `gate` is overwritten.
+  Operand activate(const Matrix& gate, const Matrix& up) {
+    if (problem_.custom_gate && gate.cols > 0) {
+      const Operand out = {rows_of(second_input_.values, 0, gate.rows), second_input_.scales};
+      problem_.custom_gate->apply(gate, up, out, call_.stream);
+      return out;
+    }
+    auto* gates = static_cast<float*>(gate.data);
+    const auto* ups = static_cast<const float*>(up.data);
+    for (int64_t i = 0; i < gate.rows * gate.cols; ++i) {
+      gates[i] = gated(problem_.gating, gates[i], ups[i]);
+    }
+    return narrow(gate, second_input_);
   }
 
   void combine(const Run& run) const {

@@ -52,7 +52,8 @@ void run_in_two_passes(const GemmProblem& problem, Call& call) {
   Matmul plain;
   plain.a = problem.a.values;
   plain.b = problem.b.values;
-  plain.out = cuda::take_matrix(DType::f32, 1, problem.out.rows, problem.out.cols, call);
+  const Matrix& out = problem.out;
+  plain.out = cuda::take_matrix(DType::f32, out.batches, out.rows, out.cols, call);
   if (!try_run(plain, call)) {
     plain.a = cuda::packed_copy(plain.a, call);
     plain.b = cuda::packed_copy(plain.b, call);
@@ -68,9 +69,10 @@ void run_in_two_passes(const GemmProblem& problem, Call& call) {
 bool fuses_epilogue(const GemmProblem& problem) { return as_one_matmul(problem).has_value(); }
 
 void gemm(const GemmProblem& problem, Call& call) {
-  if (std::max({problem.out.rows, problem.out.cols, problem.a.values.cols}) > kMaxSize) {
+  if (std::max({problem.out.batches, problem.out.rows, problem.out.cols, problem.a.values.cols}) >
+      kMaxSize) {
     throw Error(Fault::unsupported,
-                "cuBLASLt takes M, N and K up to " + std::to_string(kMaxSize) + "; split the call");
+                "cuBLASLt takes sizes up to " + std::to_string(kMaxSize) + "; split the call");
   }
   const std::optional<Matmul> matmul = as_one_matmul(problem);
   if (!matmul || !try_run(*matmul, call)) run_in_two_passes(problem, call);

@@ -1,4 +1,4 @@
-// Dense products of plain floats, on cuBLASLt.
+// Dense and batched products of plain floats, on cuBLASLt.
 #pragma once
 
 #include "core/call.h"

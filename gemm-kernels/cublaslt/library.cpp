@@ -36,6 +36,7 @@ Library open() {
   find(opened.set_operation, "cublasLtMatmulDescSetAttribute");
   find(opened.destroy_operation, "cublasLtMatmulDescDestroy");
   find(opened.create_layout, "cublasLtMatrixLayoutCreate");
+  find(opened.set_layout, "cublasLtMatrixLayoutSetAttribute");
   find(opened.destroy_layout, "cublasLtMatrixLayoutDestroy");
   find(opened.create_preference, "cublasLtMatmulPreferenceCreate");
   find(opened.set_preference, "cublasLtMatmulPreferenceSetAttribute");

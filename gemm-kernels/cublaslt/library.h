@@ -23,6 +23,8 @@ enum class OperationKey : int {
   sm_count = 15,
 };
 
+enum class LayoutKey : int { batch_count = 5, batch_stride = 6 };
+
 enum class PreferenceKey : int {
   max_workspace_bytes = 1,
   reduction_schemes = 3,
@@ -56,6 +58,7 @@ struct Library {
   Status (*set_operation)(Operation*, OperationKey, const void* value, size_t bytes);
   Status (*destroy_operation)(Operation*);
   Status (*create_layout)(Layout**, int type, uint64_t rows, uint64_t cols, int64_t stride);
+  Status (*set_layout)(Layout*, LayoutKey, const void* value, size_t bytes);
   Status (*destroy_layout)(Layout*);
   Status (*create_preference)(Preference**);
   Status (*set_preference)(Preference*, PreferenceKey, const void* value, size_t bytes);

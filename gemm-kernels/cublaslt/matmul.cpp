@@ -21,8 +21,10 @@ constexpr size_t kMaxRemembered = 1 << 14;
 template <class Object>
 using Owned = std::unique_ptr<Object, Status (*)(Object*)>;
 
-uint32_t alignment_of(const void* data) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data) | Call::kAlignment;
+// Of the start of every batch.
+uint32_t alignment_of(const Matrix& matrix) {
+  const uintptr_t step = matrix.batches > 1 ? matrix.batch_stride * size_of(matrix.type) : 0;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(matrix.data) | step | Call::kAlignment;
   return address & -address;
 }
 
@@ -32,7 +34,7 @@ struct Stored {
       : is_transposed(!row_pitch(logical)),
         matrix(is_transposed ? cuda::transposed(logical) : logical),
         pitch(*row_pitch(matrix)),
-        alignment(alignment_of(matrix.data)) {}
+        alignment(alignment_of(matrix)) {}
 
   Owned<Layout> layout() const {
     const int type = matrix.type == DType::f32   ? CUDA_R_32F
@@ -41,7 +43,14 @@ struct Stored {
     Layout* layout = nullptr;
     check(library().create_layout(&layout, type, matrix.cols, matrix.rows, pitch),
           "describing a matrix");
-    return {layout, library().destroy_layout};
+    Owned<Layout> owned(layout, library().destroy_layout);
+    if (matrix.batches == 1) return owned;
+    const auto set = [&](LayoutKey key, auto value) {
+      check(library().set_layout(layout, key, &value, sizeof value), "describing a batch");
+    };
+    set(LayoutKey::batch_count, int32_t(matrix.batches));
+    set(LayoutKey::batch_stride, matrix.batch_stride);
+    return owned;
   }
 
   bool is_transposed;
@@ -62,10 +71,10 @@ struct Request {
         max_sms(call.options.max_sms) {}
 
   // All that the choice of an algorithm depends on.
-  using Key = std::array<int64_t, 27>;
+  using Key = std::array<int64_t, 32>;
   Key key() const {
-    Key key = {device, max_sms, bias.present() ? alignment_of(bias.data) : 0};
-    auto next = key.begin() + 3;
+    Key key = {device, max_sms, bias.present() ? alignment_of(bias) : 0, d.matrix.batches};
+    auto next = key.begin() + 4;
     for (const Stored* stored : {&a, &b, &c, &d}) {
       *next++ = static_cast<int64_t>(stored->matrix.type);
       *next++ = stored->matrix.rows;
@@ -73,6 +82,7 @@ struct Request {
       *next++ = stored->is_transposed;
       *next++ = stored->pitch;
       *next++ = stored->alignment;
+      *next++ = stored->matrix.batches > 1 ? stored->matrix.batch_stride : 0;
     }
     return key;
   }

@@ -11,8 +11,9 @@ namespace gk::cublaslt {
 // The distance between rows, if each is contiguous and none overlaps the next.
 std::optional<int64_t> row_pitch(const Matrix& matrix);
 
-// out = alpha * a @ b.T + bias + beta * c. `out` and `c` have a row pitch, and each operand or its
-// transpose has one. `c` and a contiguous `bias` have the type of `out`, or are absent.
+// For each batch, out = alpha * a @ b.T + bias + beta * c. `out` and `c` have a row pitch, and each
+// operand or its transpose has one. `c` and a contiguous `bias` have the type of `out`, or are
+// absent.
 struct Matmul {
   Matrix a, b, out, c, bias;
   float alpha = 1.0f, beta = 0.0f;

@@ -197,6 +197,19 @@ GK_API gk_status gk_linear_workspace_size(const gk_linear_args* args, const gk_o
 GK_API gk_status gk_linear(const gk_linear_args* args, const gk_options* options, void* workspace,
                            size_t workspace_size, void* stream);
 
+/* out[g] = a[g] @ b[g].T, with types as for gk_gemm. Strides may put the axes in any order. */
+typedef struct gk_batched_gemm_args {
+  size_t struct_size;
+  const gk_operand* a;  /* [G, M, K] */
+  const gk_operand* b;  /* [G, N, K] */
+  const gk_tensor* out; /* [G, M, N] */
+} gk_batched_gemm_args;
+
+GK_API gk_status gk_batched_gemm_workspace_size(const gk_batched_gemm_args* args,
+                                                const gk_options* options, size_t* size);
+GK_API gk_status gk_batched_gemm(const gk_batched_gemm_args* args, const gk_options* options,
+                                 void* workspace, size_t workspace_size, void* stream);
+
 /* Multiplies each group's rows of `a` by its own b[g].T. Give one of `offsets`, `counts` and
  * `row_groups`: int32 or int64, on the tensors' device. Offsets and counts are [G], and are clamped
  * to the rows that exist.
@@ -272,6 +285,41 @@ typedef struct gk_gated_activation {
   float up_cap;
 } gk_gated_activation;
 
+/* Quantises the activation of `gate` and `up` as gk_quantize would, in one pass. */
+typedef struct gk_quantize_gated_args {
+  size_t struct_size;
+  const gk_tensor* gate;                 /* [..., K]: float32, float16 or bfloat16 */
+  const gk_tensor* up;                   /* gate's sizes and type */
+  const gk_operand* out;                 /* written; a block is 32, 64, 128 or all of one row */
+  const gk_gated_activation* activation; /* NULL for silu(gate) * up */
+  int64_t power_of_two;
+} gk_quantize_gated_args;
+
+GK_API gk_status gk_quantize_gated_workspace_size(const gk_quantize_gated_args* args,
+                                                  const gk_options* options, size_t* size);
+GK_API gk_status gk_quantize_gated(const gk_quantize_gated_args* args, const gk_options* options,
+                                   void* workspace, size_t workspace_size, void* stream);
+
+/* Quantises v / sqrt(mean(v * v) + eps) * weight + bias as gk_quantize would, in one pass.
+ * v is a row of x, or of sum = x + residual, less its mean if `subtract_mean` is set. */
+typedef struct gk_quantize_norm_args {
+  size_t struct_size;
+  const gk_tensor* x;      /* [..., K]: float32, float16 or bfloat16 */
+  const gk_operand* out;   /* written; a block is 32, 64, 128 or all of one row */
+  const gk_tensor* weight; /* [K], optional, like bias */
+  const gk_tensor* bias;
+  const gk_tensor* residual; /* x's sizes and type, optional */
+  const gk_tensor* sum;  /* written if there is a residual; may be the same view as it, or as x */
+  const float* eps;      /* on the host; NULL for 1e-6 */
+  int32_t subtract_mean; /* LayerNorm; else RMSNorm */
+  int32_t power_of_two;
+} gk_quantize_norm_args;
+
+GK_API gk_status gk_quantize_norm_workspace_size(const gk_quantize_norm_args* args,
+                                                 const gk_options* options, size_t* size);
+GK_API gk_status gk_quantize_norm(const gk_quantize_norm_args* args, const gk_options* options,
+                                  void* workspace, size_t workspace_size, void* stream);
+
 /* out[t] = the sum over slots s of expert_weights[t, s] * expert(expert_ids[t, s])(x[t])
  * An id outside [0, E) adds nothing. The experts are both FP8, or both of x's type. Where gate_up's
  * halves were quantised apart, its scale is [E, 2, i, h] and the blocks start anew in each half. */
@@ -287,6 +335,12 @@ typedef struct gk_moe_args {
   const gk_tensor* down_bias;            /* [E, H], optional */
   const gk_gated_activation* activation; /* NULL for silu(gate) * up */
   int64_t interleaved;                   /* gate and up rows alternate; else gate rows come first */
+  /* Your own activation, in place of `activation`. A run calls it on its own thread, any number of
+   * times, with float32 matrices in the workspace. It fills `out`, with scales if that is FP8, on
+   * CUDA by queueing work on `stream`. Anything but 0 from it ends the run with GK_DEVICE_ERROR. */
+  int32_t (*custom_gate)(void* user_data, const gk_tensor* gate, const gk_tensor* up,
+                         const gk_operand* out, void* stream);
+  void* user_data;
 } gk_moe_args;
 
 GK_API gk_status gk_moe_workspace_size(const gk_moe_args* args, const gk_options* options,

@@ -45,15 +45,11 @@ void seed(const Matrix& x, const QuantizeTarget& target, const Call& call) {
                 call);
 }
 
-// Calls `use` with the chunks per thread: one, as long as all the threads that need to can run at
-// once.
+// Calls `use` with the chunks per thread.
 template <class Source, class Use>
 void with_chunks(const Source& source, bool block_per_row, Use use) {
-  constexpr int64_t kSmall = 1 << 20;
-  const Matrix& x = source.matrix;
   if constexpr (Source::kWhole) {
-    if (x.batches * x.rows * x.cols > kSmall ||
-        (block_per_row && x.cols > kMaxRowThreads * kChunk)) {
+    if (wants_several_chunks(source.matrix, block_per_row)) {
       return use(std::integral_constant<int, 4>{});
     }
   }

@@ -67,6 +67,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   }
 }
 
+// A thread takes one chunk as long as all the threads that need to can run at once.
+inline bool wants_several_chunks(const Matrix& x, bool block_per_row) {
+  constexpr int64_t kSmall = 1 << 20;
+  return x.batches * x.rows * x.cols > kSmall ||
+         (block_per_row && x.cols > kMaxRowThreads * kChunk);
+}
+
 // For blocks of one row and at least 32 columns. One chunk per thread has the lowest latency, and
 // four the highest bandwidth.
 template <int kChunks, class Source>

@@ -201,6 +201,69 @@ class Call {
     call.check_everything();                                             \
   }
 
+gk_tensor tensor_of(void* data, gk_dtype dtype, const std::vector<int64_t>& sizes) {
+  return {sizeof(gk_tensor), data, dtype, GK_CPU, 0, int32_t(sizes.size()), sizes.data(), nullptr};
+}
+
+// Ways to call a norm that Python has no words for.
+void check_norm_aliases_and_blocks() {
+  const std::vector<int64_t> sizes = {2, 2}, per_row = {2, 1}, shared = {1, 1};
+  float x[] = {1, 2, 3, 4}, residual[] = {0, -3, 1, 0, 0}, scales[2];
+  uint8_t codes[4];
+  Bytes workspace(1024);
+  const gk_tensor input = tensor_of(x, GK_FLOAT32, sizes),
+                  added = tensor_of(residual, GK_FLOAT32, sizes);
+  const gk_tensor data = tensor_of(codes, GK_FLOAT8_E4M3, sizes);
+  const auto norm = [&](const gk_tensor& sum, const std::vector<int64_t>& scale_sizes) {
+    const gk_tensor scale = tensor_of(scales, GK_FLOAT32, scale_sizes);
+    const gk_operand out = {sizeof out, &data, &scale, 0, 0};
+    const gk_quantize_norm_args args = {sizeof args, &input, &out,    nullptr, nullptr,
+                                        &added,      &sum,   nullptr, 0,       0};
+    return gk_quantize_norm(&args, nullptr, workspace.data(), workspace.size(), nullptr);
+  };
+  report(norm(added, shared) == GK_INVALID_VALUE, "a norm's rows cannot share a scale");
+  report(norm(added, sizes) == GK_INVALID_VALUE, "a norm has no scale for each element");
+  report(norm(tensor_of(residual + 1, GK_FLOAT32, sizes), per_row) == GK_INVALID_VALUE,
+         "a sum that is shifted against the residual is refused");
+  report(norm(added, per_row) == GK_OK && residual[1] == -1 && residual[2] == 4 &&
+             codes[0] == 0x7e && codes[1] == 0xfe,
+         "a norm's sum may replace the residual");
+  report(norm(input, per_row) == GK_OK && x[0] == 2 && x[3] == 8, "a norm's sum may replace x");
+}
+
+void check_custom_gate() {
+  const std::vector<int64_t> one = {1, 1}, first_sizes = {1, 2, 1}, second_sizes = {1, 1, 1};
+  float x = 2, first[] = {3, 5}, second = 7, weight = 1, y = 0;
+  int32_t id = 0, answer = 0;
+  const gk_tensor input = tensor_of(&x, GK_FLOAT32, one), out = tensor_of(&y, GK_FLOAT32, one);
+  const gk_tensor ids = tensor_of(&id, GK_INT32, one),
+                  weights = tensor_of(&weight, GK_FLOAT32, one);
+  const gk_tensor data[] = {tensor_of(first, GK_FLOAT32, first_sizes),
+                            tensor_of(&second, GK_FLOAT32, second_sizes)};
+  const gk_operand gate_up = {sizeof gate_up, &data[0], nullptr, 0, 0},
+                   down = {sizeof down, &data[1], nullptr, 0, 0};
+  const auto subtract = [](void* user_data, const gk_tensor* gate, const gk_tensor* up,
+                           const gk_operand* inner, void*) {
+    *static_cast<float*>(inner->data->data) =
+        *static_cast<float*>(up->data) - *static_cast<float*>(gate->data);
+    return *static_cast<int32_t*>(user_data);
+  };
+  gk_moe_args args = {sizeof args, &input,  &gate_up, &down, &ids,     &weights, &out,
+                      nullptr,     nullptr, nullptr,  0,     subtract, &answer};
+  Bytes workspace(1 << 16);
+  const auto run = [&] {
+    return gk_moe(&args, nullptr, workspace.data(), workspace.size(), nullptr);
+  };
+  report(run() == GK_OK && y == (10 - 6) * 7, "moe uses a custom gate");
+  answer = 3;
+  report(run() == GK_DEVICE_ERROR && strstr(gk_last_error(), "returned 3"),
+         "its failure ends the run");
+  gk_gated_activation activation{};
+  activation.struct_size = sizeof activation;
+  args.activation = &activation;
+  report(run() == GK_INVALID_VALUE, "a custom gate beside an activation is refused");
+}
+
 bool messages_belong_to_their_thread() {
   gk_gemm(nullptr, nullptr, nullptr, 0, nullptr);
   const std::string mine = gk_last_error();
@@ -262,6 +325,25 @@ int main() {
     call.tensor(args.out, GK_FLOAT32, {kExperts, kRows, kCols});
     call.tensor(args.block_ends, GK_INT32, {kExperts});
   });
+  CHECK_OPERATION(batched_gemm, {
+    call.operand(args.a, {kExperts, kRows, kDepth});
+    call.operand(args.b, {kExperts, kCols, kDepth});
+    call.tensor(args.out, GK_FLOAT32, {kExperts, kRows, kCols});
+  });
+  CHECK_OPERATION(quantize_gated, {
+    call.tensor(args.gate, GK_FLOAT32, {kRows, kDepth});
+    call.tensor(args.up, GK_FLOAT32, {kRows, kDepth});
+    call.operand(args.out, {kRows, kDepth});
+    call.link(args.activation, {});
+  });
+  CHECK_OPERATION(quantize_norm, {
+    call.tensor(args.x, GK_FLOAT32, {kRows, kDepth});
+    call.operand(args.out, {kRows, kDepth});
+    call.tensor(args.weight, GK_FLOAT32, {kDepth});
+    call.tensor(args.bias, GK_FLOAT32, {kDepth});
+    call.tensor(args.residual, GK_FLOAT32, {kRows, kDepth});
+    call.tensor(args.sum, GK_FLOAT32, {kRows, kDepth});
+  });
   CHECK_OPERATION(route, {
     call.tensor(args.logits, GK_FLOAT32, {kRows, kExperts});
     call.tensor(args.expert_ids, GK_INT32, {kRows, kTop});
@@ -277,6 +359,8 @@ int main() {
     call.tensor(args.out, GK_FLOAT32, {kRows, kDepth});
     call.link(args.activation, {});
   });
+  check_norm_aliases_and_blocks();
+  check_custom_gate();
   report(messages_belong_to_their_thread(), "each thread has a message of its own");
   report(calls_with_workspace > 0, "some call needed a workspace");
   printf("%d of %d checks hold\n", checks - failures, checks);

@@ -4,8 +4,10 @@ from . import _fakes, _tuning, deep_gemm, layers  # noqa: F401
 from ._activations import GatedActivation
 from ._convert import convert_model
 from ._dense import gemm, linear
+from ._einsum import einsum
 from ._expert_parallel import expert_parallel_moe
 from ._finegrained import matmul_2d, matmul_batched, matmul_grouped
+from ._fused import quantize_gated, quantize_layer_norm, quantize_rms_norm
 from ._grouped import grouped_gemm
 from ._modules import FP8Experts, FP8Linear
 from ._moe import moe
@@ -25,6 +27,7 @@ __all__ = [
     "convert_model",
     "deep_gemm",
     "dequantize",
+    "einsum",
     "expert_parallel_moe",
     "gemm",
     "grouped_gemm",
@@ -37,5 +40,8 @@ __all__ = [
     "patch_model",
     "plan",
     "quantize",
+    "quantize_gated",
+    "quantize_layer_norm",
+    "quantize_rms_norm",
     "route",
 ]

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Union
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from . import _modes
+from ._formula import formula_of
+from ._formula_in_graph import traced_formula_of
 
 aten = torch.ops.aten
 
@@ -28,6 +34,35 @@ class GatedActivation(NamedTuple):
     up_offset: float = 0.0
     gate_cap: float | None = None
     up_cap: float | None = None
+
+
+Activation = Union[str, GatedActivation, Callable[[Tensor, Tensor], Tensor]]
+
+
+def _numbers(activation: GatedActivation) -> list[float]:
+    def number(field: str, absent: float | None = None) -> float:
+        value = getattr(activation, field)
+        return _modes.as_float("activation." + field, absent if value is None else value)
+
+    return [
+        number("alpha"),
+        number("gate_limit", math.inf),
+        number("activated_limit", math.inf),
+        number("up_limit", math.inf),
+        number("up_offset"),
+        number("gate_cap", 0.0),
+        number("up_cap", 0.0),
+    ]
+
+
+def gating_of(activation: Activation) -> tuple[Any, ...]:
+    """The activation's bits of the mode, and then the last arguments of its op."""
+    if callable(activation):
+        record = traced_formula_of if torch.compiler.is_dynamo_compiling() else formula_of
+        return (0, *record(activation))
+    if isinstance(activation, GatedActivation):
+        return _modes.choose("activation", activation.name, _modes.GATES), _numbers(activation)
+    return _modes.choose("activation", activation, _modes.GATES), None
 
 
 def _activate(name: str, x: Tensor) -> Tensor:
@@ -105,3 +140,17 @@ class GateSlopes:
             _through_limit(of_gate, self.gate, how.gate_limit),
             _through_cap(of_up, self.capped_up, how.up_cap),
         )
+
+
+class FunctionSlopes:
+    """Like `GateSlopes`, for a user's function, which torch differentiates."""
+
+    def __init__(self, function: Callable[..., Tensor], gate: Tensor, up: Tensor) -> None:
+        def in_fp32(gate: Tensor, up: Tensor) -> Tensor:
+            return function(gate.float(), up.float()).to(gate.dtype)
+
+        self.result, self.gradients = torch.func.vjp(in_fp32, gate, up)[:2]
+
+
+def slopes_of(how: Any, gate: Tensor, up: Tensor) -> GateSlopes | FunctionSlopes:
+    return FunctionSlopes(how, gate, up) if callable(how) else GateSlopes(how, gate, up)

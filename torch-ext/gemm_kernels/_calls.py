@@ -38,6 +38,12 @@ def run(op: Callable[..., Any], *arguments: object) -> Any:
         raise translated(error) from None
 
 
+def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing it takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def any_requires_grad(*values: object) -> bool:
     for value in values:  # noqa: SIM110, since a generator costs host time
         if isinstance(value, Tensor) and value.requires_grad:

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._activations import Activation
 from ._calls import without_backward
 from ._modes import PLAN_ONLY
-from ._moe import GatedActivation, run_moe
+from ._moe import run_moe
 from ._quantized import Operand, split, split_weight
 
 _TERMS = "experts per rank, hidden size, top_k and dtype of x"
@@ -52,7 +53,7 @@ def expert_parallel_moe(
     expert_weights: Tensor,
     *,
     group: dist.ProcessGroup | None = None,
-    activation: str | GatedActivation = "silu",
+    activation: Activation = "silu",
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,

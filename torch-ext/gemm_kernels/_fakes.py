@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _modes
+from . import _custom, _modes  # noqa: F401, since _custom defines ops too
 from ._ops import add_op_namespace_prefix, ops
 
 _DTYPES = {code: dtype for dtype, code in _modes.OUT_TYPES.items()}
@@ -47,6 +47,16 @@ def _quantize_transposed(
     return (*transposed, *straight, x.new_empty(groups, dtype=torch.int32))
 
 
+def _quantize_gated(gate: Tensor, mode: int, block_cols: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return _quantize(gate, mode, 1, block_cols)
+
+
+def _quantize_norm(
+    x: Tensor, mode: int, block_cols: int, residual: Tensor | None, *_: Any
+) -> tuple[Tensor, ...]:
+    return (*_quantize(x, mode, 1, block_cols), x.new_empty(0 if residual is None else x.shape))
+
+
 def _dequantize(q: Tensor, q_scale: Tensor | None, mode: int) -> Tensor:
     return _result(q, mode, q.shape[-1:])
 
@@ -57,6 +67,12 @@ def _gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) 
 
 def _linear(x: Tensor, weight: Tensor, weight_scale: Any, mode: int, *_: Any) -> Tensor:
     return _result(x, mode, weight.shape[:1])
+
+
+def _batched_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int) -> Tensor:
+    shape, dtype = (*a.shape[:2], b.shape[1]), _result(a, mode, []).dtype
+    order = (1, 0, 2) if mode & _modes.VARIANT else (0, 1, 2)
+    return torch.empty_permuted(shape, order, dtype=dtype, device=a.device)
 
 
 def _grouped_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
@@ -89,17 +105,22 @@ def _no_result(*_: Any) -> None:
 _FAKES: dict[str, Callable[..., Any]] = {
     "quantize": _quantize,
     "quantize_transposed": _quantize_transposed,
+    "quantize_gated": _quantize_gated,
+    "quantize_custom": _quantize_gated,
+    "quantize_norm": _quantize_norm,
     "dequantize": _dequantize,
     "gemm": _gemm,
     "gemm_fused": _gemm,
     "gemm_out": _no_result,
     "linear": _linear,
+    "batched_gemm": _batched_gemm,
     "grouped_gemm": _grouped_gemm,
     "grouped_gemm_out": _no_result,
     "grouped_gemm_in_runs": _no_result,
     "k_grouped_gemm": _k_grouped_gemm,
     "route": _route,
     "moe": _moe,
+    "moe_custom": _moe,
     "refuse_backward": _refuse_backward,
 }
 

@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from . import _modes
-from ._activations import GatedActivation
+from ._activations import Activation, GatedActivation, gating_of
 from ._calls import any_requires_grad, differentiable, run
+from ._custom import moe_custom
 from ._moe_backward import Layer, Settings, moe_gradients
 from ._ops import ops
 from ._quantized import Operand, split, split_weight
 
 _moe = ops.moe.default
 _INTERLEAVED = _modes.VARIANT
-
-
-def _numbers(activation: GatedActivation) -> list[float]:
-    def number(field: str, absent: float | None = None) -> float:
-        value = getattr(activation, field)
-        return _modes.as_float("activation." + field, absent if value is None else value)
-
-    return [
-        number("alpha"),
-        number("gate_limit", math.inf),
-        number("activated_limit", math.inf),
-        number("up_limit", math.inf),
-        number("up_offset"),
-        number("gate_cap", 0.0),
-        number("up_cap", 0.0),
-    ]
 
 
 def run_moe(
@@ -42,7 +26,7 @@ def run_moe(
     down: Operand,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    activation: str | GatedActivation = "silu",
+    activation: Activation = "silu",
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -50,18 +34,14 @@ def run_moe(
     batch_invariant: bool = False,
 ) -> Tensor:
     """`moe` with further bits of the mode, and unseen by autograd."""
-    numbers = None
-    if isinstance(activation, GatedActivation):
-        numbers = _numbers(activation)
-        activation = activation.name
-    mode += _modes.choose("activation", activation, _modes.GATES)
-    mode += (_INTERLEAVED if interleaved else 0) + (
-        _modes.BATCH_INVARIANT if batch_invariant else 0
-    )
+    bits, *gating = gating_of(activation)
+    mode += bits + (_INTERLEAVED if interleaved else 0)
+    mode += _modes.BATCH_INVARIANT if batch_invariant else 0
     first = split_weight("gate_up", gate_up, compute_dtype)
     second = split_weight("down", down, compute_dtype)
+    op = moe_custom if callable(activation) else _moe
     result: Tensor = run(
-        _moe, x, *first, *second, expert_ids, expert_weights, mode, gate_up_bias, down_bias, numbers
+        op, x, *first, *second, expert_ids, expert_weights, mode, gate_up_bias, down_bias, *gating
     )
     return result
 
@@ -105,7 +85,7 @@ def moe(
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
-    activation: str | GatedActivation = "silu",
+    activation: Activation = "silu",
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,

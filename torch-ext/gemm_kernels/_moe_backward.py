@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _modes
-from ._activations import GatedActivation, GateSlopes
+from ._activations import Activation, slopes_of
 from ._gradients import as_rows, input_gradient, plain_weight_gradient, product_gradients
 from ._grouped import grouped_gemm
 from ._quantized import Operand, quantize, split_weight
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
 
 class Settings(NamedTuple):
-    activation: GatedActivation
+    activation: Activation
     interleaved: bool
     compute_dtype: torch.dtype | None
 
@@ -122,7 +122,7 @@ def moe_gradients(
     x, gradient = slots.of_tokens(layer.x), slots.of_tokens(gradient)
     weights = layer.expert_weights.flatten().index_select(0, slots.order)
     weights = torch.where(slots.have_expert, weights, 0)[:, None]
-    gate = GateSlopes(settings.activation, *_gate_and_up(layer, settings, slots, x))
+    gate = slopes_of(settings.activation, *_gate_and_up(layer, settings, slots, x))
 
     # Without the routing weights, this also gives their gradient, and spares the second product.
     of_inner, of_down = product_gradients(

@@ -58,6 +58,13 @@ def split_weight(name: str, weight: Any, compute_dtype: object) -> Any:
     return data, scale
 
 
+def require_pair(block: object) -> None:
+    if not isinstance(block, (tuple, list)):
+        raise TypeError(f"block is {block!r}, but must be a pair such as (1, 128)")
+    if len(block) != 2:
+        raise ValueError(f"block is {block!r}, but must be a pair such as (1, 128)")
+
+
 def quantize(
     x: Tensor,
     dtype: torch.dtype = torch.float8_e4m3fn,
@@ -70,10 +77,7 @@ def quantize(
     `scale = max(amax, 1e-30) / largest value of dtype`, rounded up if `power_of_two`, and
     `data = x * (1 / scale)`. Each side of `block` is 1, 32, 64, 128, or None for the whole axis.
     """
-    if not isinstance(block, (tuple, list)):
-        raise TypeError(f"block is {block!r}, but must be a pair such as (1, 128)")
-    if len(block) != 2:
-        raise ValueError(f"block is {block!r}, but must be a pair such as (1, 128)")
+    require_pair(block)
     mode = _modes.choose("dtype", dtype, _modes.FP8_TYPES, TypeError)
     data, scale = call(
         _quantize,
