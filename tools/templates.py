@@ -11,12 +11,12 @@ REGISTRATION_HEADER = """\
 #define STABLE_TORCH_LIBRARY_EXPAND(name, m) STABLE_TORCH_LIBRARY(name, m)
 #define STABLE_TORCH_LIBRARY_IMPL_EXPAND(name, key, m) STABLE_TORCH_LIBRARY_IMPL(name, key, m)
 #define REGISTER_EXTENSION(name) GK_EMPTY_MODULE(name)
-#define GK_EMPTY_MODULE(name)                                     \\
-  PyMODINIT_FUNC PyInit_##name() {                                \\
-    static PyModuleDef definition{};                              \\
-    definition.m_base = PyModuleDef_HEAD_INIT;                    \\
-    definition.m_name = #name;                                    \\
-    return PyModule_Create(&definition);                          \\
+// Python counts references in the definition, so an import under a second name must not reset it.
+#define GK_EMPTY_MODULE(name)                                                          \\
+  PyMODINIT_FUNC PyInit_##name() {                                                     \\
+    static PyModuleDef definition = {                                                  \\
+        PyModuleDef_HEAD_INIT, #name, nullptr, 0, {}, {}, {}, {}, {}};                 \\
+    return PyModule_Create(&definition);                                               \\
   }
 """
 
