@@ -18,7 +18,7 @@ from tests.reference import E4M3
 from tools.load import load_package
 
 from . import shapes
-from .checks import RowCheck, dense_check, grouped_check
+from .checks import dense_check, grouped_check
 from .operands import rotation_calls
 from .shapes import Dense, Grouped, Moe
 from .suites.base import Bench
@@ -33,7 +33,7 @@ _LONG_PRODUCT = 3e10  # multiplications; three such calls are long enough to tim
 class Product:
     name: str
     run: Callable[[int], Tensor]
-    check: RowCheck
+    check: Callable[[Tensor], float]
     calls: int
     pick: str
     candidates: Sequence[str]
@@ -96,6 +96,7 @@ def moe_products(bench: Bench, case: Moe) -> Iterator[Product]:
     """Each of the layer's two products, timed as part of the whole layer."""
     arguments, check = moe_call(bench, case)
     picks, plans = bench.gk._tuning.moe_plans(*arguments)
+    rows = max(case.counts())
     for name, pick in zip(("gate and up", "down"), picks, strict=True):
         own = [plan for plan in plans if ("gated" in plan) == ("gated" in pick)]
         yield Product(
@@ -104,7 +105,7 @@ def moe_products(bench: Bench, case: Moe) -> Iterator[Product]:
             check,
             2,
             pick,
-            [plan for plan in own if is_plausible(plan, max(case.counts()), grouped=True)],
+            [plan for plan in own if is_plausible(plan, rows, grouped=True)],
             bench.l2_flush(),
         )
 

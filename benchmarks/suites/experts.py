@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from tests import reference
 from tests.reference import E4M3, Scaled
 
 from .. import peers, shapes
-from ..checks import RowCheck, grouped_check, require, sample
+from ..checks import grouped_check, require, sample
 from ..peers import GROUP_LAYOUTS, DeepGemmProduct, GroupedWork
 from ..results import OURS, Row
 from ..shapes import Grouped, Moe
@@ -20,6 +20,7 @@ from ..timing import DENSE_CALLS, GROUPED_CALLS, Contender
 from .base import Bench, Suite
 
 _MOE_TOLERANCE = 1e-2
+_CHECKED_TOKENS = 8
 
 
 def _work(bench: Bench, b: Scaled, counts: list[int]) -> GroupedWork:
@@ -82,15 +83,28 @@ def _expert_shapes(case: Moe) -> list[tuple[int, int, int]]:
     return [(case.experts, 2 * case.inner, case.hidden), (case.experts, case.hidden, case.inner)]
 
 
-def moe_call(bench: Bench, case: Moe) -> tuple[tuple[Any, ...], RowCheck]:
+def moe_call(bench: Bench, case: Moe) -> tuple[tuple[Any, ...], Callable[[Tensor], float]]:
     """The arguments of `moe`, and the check of its result."""
     gate_up, down = (bench.scaled(data) for data in bench.pooled(_expert_shapes(case), E4M3))
-    x = bench.values((case.tokens, case.hidden), torch.bfloat16)
     ids = case.expert_ids().to(bench.device)
     weights = bench.values(ids.shape, torch.float32).softmax(-1)
-    rows = sample(case.tokens, 3)
-    expected = reference.moe(x[rows], gate_up, down, ids[rows], weights[rows])
-    return (x, gate_up, down, ids, weights), RowCheck(rows, expected, _MOE_TOLERANCE)
+    rows = sample(case.tokens, _CHECKED_TOKENS)
+    # One inner value that rounds the other way can move a lone token's result by over 1%. So a
+    # short batch is checked together with further draws of its tokens.
+    x, *others = bench.values(
+        (_CHECKED_TOKENS // len(rows), case.tokens, case.hidden), torch.bfloat16
+    )
+    draws = torch.cat([draw[rows] for draw in (x, *others)])
+    repeated = rows * (1 + len(others))
+    expected = reference.moe(draws, gate_up, down, ids[repeated], weights[repeated])
+
+    def check(result: Tensor) -> float:
+        further = [bench.gk.moe(draw, gate_up, down, ids, weights) for draw in others]
+        picked = torch.cat([each[rows] for each in (result, *further)])
+        result.fill_(torch.nan)  # or the next contender could inherit the memory, and the answer
+        return require(reference.relative_error(picked, expected), _MOE_TOLERANCE)
+
+    return (x, gate_up, down, ids, weights), check
 
 
 def _layer(bench: Bench, case: Moe) -> tuple[Contender, tuple[Scaled, ...]]:

@@ -90,24 +90,17 @@ GK_DEVICE void stage_quantized(const EpilogueParams& params, const float (&sums)
   }
 }
 
-// The copy engine's queue is short, and a warp that finds it full stalls. So where another tile
-// follows, a warpgroup's four slots leave as one box.
-template <class T>
-GK_DEVICE void sync_box(const EpilogueParams& params, Seat seat) {
-  !T::kGated&& params.box_rows == 64 ? ptx::sync_warpgroup(seat.warp / 4) : __syncwarp();
-}
-
 // The map's box is 16 bytes wider than a part. That pads the slot's rows against bank conflicts,
 // and the copy engine drops the excess as out of bounds.
 template <class T>
-GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, bool owns_box, Seat seat) {
+GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, bool owns_box, int lane) {
   const EpilogueParams& epilogue = params.epilogue;
   const int cols = smaller(T::kWidth, int(epilogue.out.cols) - rows.first_col);
   ptx::order_before_copy_engine();
-  sync_box<T>(epilogue, seat);
+  __syncwarp();
   if (!owns_box || cols < T::kWidth) {
-    store_rows(epilogue, rows, cols, seat.lane);
-  } else if ((16 * seat.warp & (epilogue.box_rows - 1)) == 0 && ptx::elect_one()) {
+    store_rows(epilogue, rows, cols, lane);
+  } else if (ptx::elect_one()) {
     ptx::store_box(params.out_map, rows.address, uint32_t(rows.first_col) / T::kWidth,
                    rows.first_row, epilogue.out.batches > 1 ? rows.group : 0);
   }
@@ -119,12 +112,10 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
   const EpilogueParams& epilogue = params.epilogue;
   constexpr bool kQuantizes = T::kGated && is_fp8(T::kTypeA);
   constexpr int kRowBytes = T::kWidth * (kQuantizes ? 1 : 2) + 16;
-  const int box_rows = larger(epilogue.box_rows, 16);
-  const int rows_from_box = tile.rows - (16 * seat.warp & -box_rows);
-  if (rows_from_box <= 0) return;
+  const int count = smaller(tile.rows - 16 * seat.warp, 16);
+  if (count <= 0) return;
   // A box stops at the end of the output, but would run into the next group.
-  const bool owns_box =
-      epilogue.box_rows > 0 && (rows_from_box >= box_rows || !params.schedule.table.bands);
+  const bool owns_box = epilogue.has_out_map && (count == 16 || !params.schedule.table.bands);
 
 #pragma unroll
   for (int part = 0; part < T::kColumns / T::kWidth; ++part) {
@@ -133,13 +124,9 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
     if (slots.must_wait()) {
       if (part > 0) ptx::commit_stores();
       ptx::wait_for_store_reads();
-      sync_box<T>(epilogue, seat);
+      __syncwarp();
     }
-    const StagedRows rows{slots.take(),
-                          kRowBytes,
-                          smaller(tile.rows - 16 * seat.warp, 16),
-                          tile.group,
-                          tile.row + 16 * seat.warp,
+    const StagedRows rows{slots.take(), kRowBytes, count, tile.group, tile.row + 16 * seat.warp,
                           first_col};
     if (epilogue.has_column_terms) {
 #pragma unroll
@@ -167,7 +154,7 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
     } else {
       stage_16bit<T, DType::f16>(sums[part], rows, seat.lane);
     }
-    store_slot<T>(params, rows, owns_box, seat);
+    store_slot<T>(params, rows, owns_box, seat.lane);
   }
   ptx::commit_stores();
 }

@@ -80,15 +80,14 @@ bool are_runs(const Scales& scales, int64_t rows) {
 }
 
 // Sees each row as whole parts of `width` columns; see `store_slot`.
-CUtensorMap out_map(const Matrix& out, int width, int box_rows) {
+CUtensorMap out_map(const Matrix& out, int width) {
   const int bytes = size_of(out.type);
   return encode<4>(out.data, bytes,
                    {cuuint64_t(width), cuuint64_t(out.cols / width), cuuint64_t(out.rows),
                     cuuint64_t(out.batches)},
                    {cuuint64_t(width * bytes), stride_bytes(out.row_stride, out.rows, out.type),
                     stride_bytes(out.batch_stride, out.batches, out.type)},
-                   {cuuint32_t(width + 16 / bytes), 1, cuuint32_t(box_rows), 1},
-                   CU_TENSOR_MAP_SWIZZLE_NONE);
+                   {cuuint32_t(width + 16 / bytes), 1, 16, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 // Kernels index everything by group, so what the groups share must not move with it.
@@ -136,12 +135,8 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
                         problem.activation == Activation::none;
   epilogue.from_fragments =
       (instance.gated || is_plain) && has_whole_pieces(problem.out, instance.swapped ? 4 : 16);
-  if (epilogue.from_fragments && epilogue.bulk_rows && problem.out.cols >= instance.width &&
-      is_loadable(problem.out)) {
-    const Schedule& schedule = product.plan.schedule;
-    epilogue.box_rows =
-        schedule.items > schedule.clusters && !instance.gated && !(g_knobs & 32) ? 64 : 16;
-  }
+  epilogue.has_out_map = epilogue.from_fragments && epilogue.bulk_rows &&
+                         problem.out.cols >= instance.width && is_loadable(problem.out);
   return epilogue;
 }
 
@@ -170,7 +165,7 @@ void launch(const cuda::Product& product, const Call& call) {
   const plan::Instance& instance = plan::kCatalog[plan.choice.instance];
   const Pairing pairing = plan.choice.pairing;
   const Matrix& tokens = problem.a.values;
-  g_knobs = plan.choice.knobs ^ (plan.weights_read_once ? 0 : 4);
+  g_knobs = plan.choice.knobs;
 
   Params params{};
   params.knobs = g_knobs;
@@ -183,8 +178,7 @@ void launch(const cuda::Product& product, const Call& call) {
   }
   params.shared = plan.shared;
   params.epilogue = epilogue_of(product, instance);
-  if (params.epilogue.box_rows > 0)
-    params.out_map = out_map(problem.out, instance.width, params.epilogue.box_rows);
+  if (params.epilogue.has_out_map) params.out_map = out_map(problem.out, instance.width);
 
   LoadParams& load = params.load;
   load.tokens = shape_of(tokens, instance.tokens(), pairing == Pairing::tokens);
@@ -213,10 +207,12 @@ void launch(const cuda::Product& product, const Call& call) {
   load.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
   load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;
 
+  Call tried = call;
+  if (g_knobs & 64) tried.options.dependent_launch = false;
   cuda::launch_kernel(kernel_of(plan.choice.instance),
                       {unsigned(plan.blocks()), unsigned(instance.threads()),
                        size_t(plan.shared.total), unsigned(plan.cluster())},
-                      &params, call);
+                      &params, tried);
 }
 
 }  // namespace gk::hopper

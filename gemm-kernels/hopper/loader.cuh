@@ -138,7 +138,7 @@ GK_DEVICE void prefetch_maps(const Params& params) {
   prefetch(params.weight_maps[0], params.load.weights);
   prefetch(params.token_maps, params.load.tokens);
   if constexpr (T::kGated) prefetch(params.weight_maps[1], params.load.weights);
-  if (params.epilogue.box_rows > 0) ptx::prefetch_map(params.out_map);
+  if (params.epilogue.has_out_map) ptx::prefetch_map(params.out_map);
 }
 
 }  // namespace gk::hopper

@@ -41,10 +41,9 @@ struct ScalePlaces {
         held((T::kSwapped ? T::kWeightScaleOffset : tokens) + 4 * (16 * seat.warp + seat.lane / 4),
              seat.lane);
     columns = T::kSwapped ? 0 : T::kWeightScaleOffset;
-    if constexpr (kPerColumn) columns += 8 * (seat.lane % 4);
     // A scale known to be the same in all lanes would stall the warp on its way to a uniform
     // register.
-    if constexpr (kPerColumn || T::kReadsAhead) columns += opaque_zero(seat.lane);
+    if constexpr (kPerColumn) columns += 8 * (seat.lane % 4) + opaque_zero(seat.lane);
   }
 };
 
@@ -82,38 +81,11 @@ struct ProductScales {
   }
 };
 
-// What a thread takes from a stage into registers, while it still adds up the stage before.
-template <class T>
-struct Ahead {
-  static_assert(!T::kReadsAhead || (T::kUnroll == 1 && T::kScaleSets == 1));
-  ProductScales<T> scales[T::kParts];
-  uint4 tokens[4];  // the warp's 16, by step
-  uint32_t token_place;
-
-  GK_DEVICE explicit Ahead(Seat seat) {
-    if constexpr (T::kHoldsTokens) {
-      const int row = 16 * seat.warp + seat.lane % 16, chunk = seat.lane / 16 ^ seat.lane % 8;
-      token_place = held(T::kTokenOffset + row * plan::kStageBytesOfK + 16 * chunk, seat.lane);
-    }
-  }
-
-  GK_DEVICE void read(const MathRing<T>& ring, const ScalePlaces<T>& places) {
-    if constexpr (T::kHoldsTokens) {
-      const uint32_t first = ring.operands() + token_place;
-#pragma unroll
-      for (int step = 0; step < 4; ++step) tokens[step] = ptx::load_fragments(first ^ 32 * step);
-    }
-#pragma unroll
-    for (int part = 0; part < T::kParts; ++part) scales[part].read(ring.scales(), places, part);
-  }
-};
-
 // FP8 tensor cores accumulate with few bits, so each product starts from zero and is then added to
 // the sums in fp32, with its scales. Up to kInFlight products run while an earlier one is added.
 template <class T, int kStages>
 GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
-                                      const ScalePlaces<T>& places, Ahead<T>& ahead,
-                                      int warpgroup) {
+                                      const ScalePlaces<T>& places, int warpgroup) {
   constexpr int kPerStage = T::kScaleSets * T::kParts, kProducts = kStages * kPerStage;
   constexpr int kInFlight = smaller(T::kInFlight, kProducts), kSteps = 4 / T::kScaleSets;
   float products[kInFlight][T::kSums];
@@ -129,39 +101,21 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
     if (oldest >= 0) {
       ptx::wait_for_products(smaller(kInFlight, kProducts - oldest) - 1);
       ptx::pin(product);
-      if (oldest % kPerStage == kPerStage - 1) {
-        ring.release(stages[oldest / kPerStage]);
-        // The additions hide this read. If the next stage was not there yet, it is read again.
-        if constexpr (T::kReadsAhead) ahead.read(ring, places);
-      }
+      if (oldest % kPerStage == kPerStage - 1) ring.release(stages[oldest / kPerStage]);
       own_scales.add(sums[oldest % T::kParts], product);
       ptx::pin(sums[oldest % T::kParts]);
     }
     if (next >= kProducts) continue;
 
-    if (next % kPerStage == 0 && !ring.seen_filled) {
-      ring.wait_until_filled();
-      if constexpr (T::kReadsAhead) ahead.read(ring, places);
-    }
+    if (next % kPerStage == 0 && !ring.seen_filled) ring.wait_until_filled();
     const uint32_t location = ring.location();
     stages[next / kPerStage] = ring.stage;
-    if constexpr (T::kReadsAhead) {
-      own_scales = ahead.scales[part];
-    } else {
-      own_scales.read(ring.scales() + set * T::kScaleSetBytes, places, part);
-    }
+    own_scales.read(ring.scales() + set * T::kScaleSetBytes, places, part);
     ptx::begin_products();
     // A step is issued only as the one before it ends, so all other work goes between them.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if constexpr (T::kHoldsTokens) {
-        ptx::multiply_held(
-            product, ahead.tokens[step],
-            ptx::describe_operand(location + part * T::kWidth * kRowLocations + 2 * step),
-            step > 0);
-      } else {
-        start_step<T>(product, location, warpgroup, part, set * kSteps + step, step > 0);
-      }
+      start_step<T>(product, location, warpgroup, part, set * kSteps + step, step > 0);
       if (step == kSteps - 1) ptx::commit_products();
       if (step == kSteps / 2 && next % kPerStage == kPerStage - 1) {
         ring.advance();
@@ -222,21 +176,20 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
     multiply_plain_stages<T>(sums, ring, warpgroup, stages);
   } else {
     const ScalePlaces<T> places(params, tile, seat);
-    Ahead<T> ahead(seat);
     ring.seen_filled = false;
     clear<T>(sums);
     if constexpr (T::kUnroll > 1) {
 #pragma unroll 1
       for (; stages % T::kUnroll; --stages)
-        multiply_scaled_stages<T, 1>(sums, ring, places, ahead, warpgroup);
+        multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
     } else if constexpr (T::kParts * T::kSums >= 64 && T::kScaleSets == 1) {
       // Apart from the loop, the first stage adds to constants, so no register has to be cleared.
-      multiply_scaled_stages<T, 1>(sums, ring, places, ahead, warpgroup);
+      multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
       --stages;
     }
 #pragma unroll 1
     for (; stages > 0; stages -= T::kUnroll)
-      multiply_scaled_stages<T, T::kUnroll>(sums, ring, places, ahead, warpgroup);
+      multiply_scaled_stages<T, T::kUnroll>(sums, ring, places, warpgroup);
   }
 }
 

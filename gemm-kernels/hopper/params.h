@@ -41,7 +41,7 @@ struct EpilogueParams {
   Activation activation;
   Gate gating;
   int32_t owned_rows, owner_factor;  // gated split K: row r goes to rank r * owner_factor >> 16
-  int32_t box_rows;       // of `out_map`: a warp's 16, a warpgroup's 64, or 0 if there is none
+  bool has_out_map;
   bool has_column_terms;  // alpha, column scales or bias
   bool from_fragments;    // the results are converted in registers
   bool vectors;           // out and c can be accessed four elements at a time

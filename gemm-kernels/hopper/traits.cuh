@@ -11,7 +11,6 @@ struct Traits {
 
   static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
   static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
-  static constexpr bool kHoldsTokens = kInstance.holds_tokens, kReadsAhead = kInstance.reads_ahead;
   static constexpr int kWarpgroups = kInstance.warpgroups, kWarps = 4 * kWarpgroups;
   static constexpr int kThreads = kInstance.threads(), kBlocksPerSm = kInstance.blocks_per_sm;
   static constexpr int kParts = kInstance.parts, kWidth = kInstance.width;

@@ -39,21 +39,6 @@ constexpr Instance transposed(Instance instance) {
   return instance;
 }
 
-constexpr Instance held(Instance instance) {
-  instance.holds_tokens = instance.reads_ahead = true;
-  return instance;
-}
-
-constexpr Instance ahead(Instance instance) {
-  instance.reads_ahead = true;
-  return instance;
-}
-
-constexpr Instance whole(Instance instance) {
-  instance.gated_run = 128;
-  return instance;
-}
-
 inline constexpr Instance kCatalog[] = {
     // Few tokens.
     swapped(1, 1, 8, 2, 2, 3),
@@ -75,10 +60,10 @@ inline constexpr Instance kCatalog[] = {
     usual(2, 1, 64, 2, 4),
     usual(2, 1, 80, 2, 4),
     usual(2, 1, 96, 2, 4),
-    usual(2, 1, 112, 2, 4),
+    usual(2, 1, 112, 2, 2),
     // Many.
     usual(2, 1, 128),
-    usual(2, 1, 128, 2, 4),
+    usual(2, 1, 128, 2, 2),
     usual(2, 1, 144),
     usual(2, 1, 160),
     usual(2, 1, 192),
@@ -86,16 +71,10 @@ inline constexpr Instance kCatalog[] = {
     usual(2, 2, 112),
     usual(2, 2, 128),
     usual(3, 1, 128),
-    held(usual(2, 2, 128)),
-    held(usual(2, 4, 64, 2)),
-    held(usual(2, 3, 64, 2)),
-    held(usual(2, 2, 112)),
-    held(usual(2, 2, 96, 2)),
-    held(usual(2, 2, 64, 2)),
-    ahead(usual(2, 2, 128)),
-    ahead(usual(2, 1, 192)),
-    ahead(usual(2, 1, 128)),
-    ahead(usual(2, 1, 144)),
+    usual(2, 1, 176),
+    usual(3, 1, 64, 2, 4),
+    usual(3, 1, 96),
+    usual(3, 1, 112),
     usual(1, 1, 128, 2, 4),
     // A scale for each weight, or for each 32 of K, and the other FP8 types.
     with(usual(2, 1, 128), Scaling::rows),
@@ -110,8 +89,6 @@ inline constexpr Instance kCatalog[] = {
     gated(swapped(2, 2, 64, 2, 2, 1)),
     gated(swapped(2, 2, 96, 1, 1, 1)),
     gated(usual(2, 2, 128)),
-    gated(whole(held(usual(2, 2, 128)))),
-    gated(whole(usual(2, 2, 128))),
     // 16-bit operands.
     plain(swapped(2, 1, 32, 1, 1, 2), DType::bf16),
     plain(usual(2, 2, 128), DType::bf16),

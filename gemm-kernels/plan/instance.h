@@ -31,9 +31,6 @@ struct Instance {
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
   bool gated = false;       // part 0 is the gate and part 1 the up projection
   bool transposed = false;  // the weights, of 16 bits, lie as [K, N]
-  bool reads_ahead = false;
-  int gated_run = 32;
-  bool holds_tokens = false;  // in registers, so that the parts share one read of shared memory
 
   constexpr int tokens() const { return swapped ? width : 64 * warpgroups; }
   constexpr int weights() const { return parts * (swapped ? 64 * warpgroups : width); }
@@ -43,7 +40,7 @@ struct Instance {
 
   constexpr int weights_per_scale() const {
     if (scaling != Scaling::blocks) return 1;
-    return gated ? gated_run : std::gcd(weights(), 128);
+    return gated ? 32 : std::gcd(weights(), 128);
   }
   constexpr int weight_scales() const { return weights() / weights_per_scale(); }
   constexpr int scale_sets() const {
@@ -61,7 +58,7 @@ struct Instance {
 
   // A larger tile's partial sums take longer to exchange than splitting K saves.
   constexpr bool can_split() const {
-    return swapped || (parts == 1 && tokens() * width <= 128 * 160);
+    return swapped || (parts == 1 && tokens() * width <= 128 * 128);
   }
 
   // Padded so that neither the writers nor the readers of staged results meet in a bank.

@@ -35,9 +35,6 @@ std::string name_of(const Instance& instance) {
   name += kScalings[int(instance.scaling)];
   if (instance.gated) name += "-gated";
   if (instance.transposed) name += "-transposed";
-  if (instance.holds_tokens) name += "-held";
-  if (instance.reads_ahead) name += "-ahead";
-  if (instance.gated_run != 32) name += "-whole";
   if (instance.swapped) name += "-swapped";
   return name + "-" + std::to_string(instance.tokens()) + "x" + std::to_string(instance.weights()) +
          "-p" + std::to_string(instance.parts) + "f" + std::to_string(instance.in_flight);

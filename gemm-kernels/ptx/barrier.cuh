@@ -71,11 +71,4 @@ GK_DEVICE void sync_some() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-// A barrier named by a register would reserve all sixteen.
-GK_DEVICE void sync_warpgroup(int warpgroup) {
-  if (warpgroup == 0) asm volatile("bar.sync 2, 128;" ::: "memory");
-  if (warpgroup == 1) asm volatile("bar.sync 3, 128;" ::: "memory");
-  if (warpgroup == 2) asm volatile("bar.sync 4, 128;" ::: "memory");
-}
-
 }  // namespace gk::ptx

@@ -28,14 +28,4 @@ GK_DEVICE void arrive_after_copies(uint32_t barrier) {
 
 GK_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Four fragments of 8 rows by 16 bytes. Lane i gives the address of row i % 8 of fragment i / 8.
-GK_DEVICE uint4 load_fragments(uint32_t address) {
-  uint4 four;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(four.x), "=r"(four.y), "=r"(four.z), "=r"(four.w)
-               : "r"(address)
-               : "memory");
-  return four;
-}
-
 }  // namespace gk::ptx

@@ -117,20 +117,6 @@ GK_DEVICE bool elect_one() {
     else GK_WGMMA(N, "k32.f32.e5m2.e5m2", "");                                          \
   }
 
-// The same for e4m3 with `a` in registers, which A names.
-#define GK_DEFINE_MULTIPLY_HELD(N, A)                                                   \
-  GK_DEVICE void multiply_held(float (&d)[N / 2], const uint4& a, uint64_t b, int accumulate) { \
-    uint64_t unused = 0;                                                                \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" \
-                 #N "k32.f32.e4m3.e4m3 {" GK_NAMES_##N "}, {" A "}, %1, p, 1, 1; }"     \
-                 : "+l"(unused), "+l"(b), "+r"(accumulate), GK_REGS_##N                 \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                             \
-  }
-
-GK_DEFINE_MULTIPLY_HELD(64, "%35, %36, %37, %38")
-GK_DEFINE_MULTIPLY_HELD(96, "%51, %52, %53, %54")
-GK_DEFINE_MULTIPLY_HELD(112, "%59, %60, %61, %62")
-GK_DEFINE_MULTIPLY_HELD(128, "%67, %68, %69, %70")
 GK_DEFINE_MULTIPLY(8)
 GK_DEFINE_MULTIPLY(16)
 GK_DEFINE_MULTIPLY(32)
