@@ -77,7 +77,7 @@ template <int kIndex>
 __global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlocksPerSm)
     multiply(const __grid_constant__ Params params) {
   using T = Traits<kIndex>;
-  const int warp = held(threadIdx.x / 32), lane = threadIdx.x % 32;
+  const int warp = held(threadIdx.x / 32);
 
   const bool touched = warm_params<T>(params, warp);
   if (ptx::elect_one()) Stages<T>(params.shared).init_barriers(params, warp);
@@ -86,10 +86,10 @@ __global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlo
 
   if (warp >= T::kWarps) {
     if constexpr (T::kMovesRegisters) ptx::shrink_registers<T::kLoaderRegisters>();
-    run_loaders<T>(params, warp - T::kWarps, lane);
+    run_loaders<T>(params, warp - T::kWarps, ptx::lane_index());
   } else {
     if constexpr (T::kMovesRegisters) ptx::grow_registers<T::kMathRegisters>();
-    run_math<T>(params, {warp, lane});
+    run_math<T>(params, {warp, ptx::lane_index()});
   }
 }
 

@@ -54,6 +54,13 @@ GK_DEVICE uint32_t transpose_fragment(uint32_t pair) {
   return pair;
 }
 
+// Read anew at each call, so that it need not stay in a register across a change of their number.
+GK_DEVICE int lane_index() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % 32;
+}
+
 // True in one lane of a converged warp, and always in the same one.
 GK_DEVICE bool elect_one() {
   uint32_t elected;

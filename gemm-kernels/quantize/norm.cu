@@ -32,7 +32,7 @@ GK_DEVICE Element* start_of_row(const Matrix& matrix, Place row, int bytes) {
 template <DType kType>
 class HeldRow {
  public:
-  static constexpr bool kWhole = true;
+  static constexpr bool kWhole = true, kKeepsChanges = true;
   static constexpr int kBlocksPerSm = kType == DType::f32 ? 1 : 2;
 
   GK_DEVICE HeldRow(const NormProblem& problem, Place row)
@@ -54,7 +54,7 @@ class HeldRow {
   }
 
   template <class Visit>
-  GK_DEVICE void for_each_chunk(Visit visit) const {
+  GK_DEVICE void for_each_chunk(Visit visit) {
 #pragma unroll
     for (int i = 0; i < kHeldChunks; ++i) {
       visit(held_[i], index(i) * kChunk, index(i) * kChunk < cols_ ? kChunk : 0);
@@ -88,7 +88,7 @@ class HeldRow {
 template <class Source>
 class RereadRow {
  public:
-  static constexpr bool kWhole = Source::kWhole;
+  static constexpr bool kWhole = Source::kWhole, kKeepsChanges = false;
   static constexpr int kBlocksPerSm = 2;
 
   GK_DEVICE RereadRow(const NormProblem& problem, Place row) : row_(row), source_{problem.x} {
@@ -107,7 +107,8 @@ class RereadRow {
 #pragma unroll 1
     for (int64_t done = 0; done < source_.matrix.cols; done += blockDim.x * kChunk) {
       const Place own = at(done + threadIdx.x * kChunk);
-      visit(source_.unpack(source_.fetch(own)), own.col, elements_at<kWhole>(source_.matrix, own));
+      Chunk chunk = source_.unpack(source_.fetch(own));
+      visit(chunk, own.col, elements_at<kWhole>(source_.matrix, own));
     }
   }
 
@@ -169,7 +170,7 @@ struct Moments {
 };
 
 template <class Row>
-GK_DEVICE Moments moments_of(const Row& row, const NormProblem& problem) {
+GK_DEVICE Moments moments_of(Row& row, const NormProblem& problem) {
   const float share = 1.0f / float(problem.x.cols);
   float mean = 0.0f, squares = 0.0f;
   if (problem.centered) {
@@ -205,7 +206,7 @@ __global__ void __launch_bounds__(kMaxThreads, Row::kBlocksPerSm)
   if (kWhole && blockIdx.x == 0) prefetch_terms(problem.weight), prefetch_terms(problem.bias);
   const Place place = p.tiling.place(blockIdx.x, 0, 0);
   ptx::wait_for_predecessor();
-  const Row row(problem, place);
+  Row row(problem, place);
   const Moments moments = moments_of(row, problem);
 
   const auto normalized = [&](Chunk chunk, auto col, int elements) {
@@ -226,14 +227,16 @@ __global__ void __launch_bounds__(kMaxThreads, Row::kBlocksPerSm)
   float* scales = target.scale_of_block(place.batch, place.row, 0);
   if constexpr (kScalePerRow) {
     uint32_t amax = 0;
-    row.for_each_chunk([&](const Chunk& chunk, auto col, int elements) {
-      amax = larger(amax, normalized(chunk, col, elements).amax_bits());
+    row.for_each_chunk([&](Chunk& chunk, auto col, int elements) {
+      chunk = normalized(chunk, col, elements);
+      amax = larger(amax, chunk.amax_bits());
     });
     const float scale = target.scale(block_max(amax)), inverse = 1.0f / scale;
     if (threadIdx.x == 0) *scales = scale;
     row.for_each_chunk([&](const Chunk& chunk, auto col, int elements) {
       if (elements == 0) return;
-      row.store(problem.out.values, col, normalized(chunk, col, elements).times(inverse));
+      const Chunk values = Row::kKeepsChanges ? chunk : normalized(chunk, col, elements);
+      row.store(problem.out.values, col, values.times(inverse));
     });
   } else {
     const bool starts_blocks = (threadIdx.x * kChunk & ((1 << shift) - 1)) == 0;
