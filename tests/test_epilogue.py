@@ -78,10 +78,11 @@ def test_bias_and_c_keep_their_precision(gk, data, m, exact_operands, term, term
 
 @pytest.mark.parametrize("out_dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned"])
-def test_c_may_be_out(gk, data, m, exact_operands, out_dtype, layout):
+@pytest.mark.parametrize("beta", [-2.0, 1.0])
+def test_c_may_be_out(gk, data, m, exact_operands, out_dtype, layout, beta):
     c = data.put(data.integers((m, N), out_dtype), layout)
-    expected = expect(reference.gemm, *exact_operands, c=c, beta=-2.0)
-    assert gk.gemm(*exact_operands, c=c, out=c, beta=-2.0) is c
+    expected = expect(reference.gemm, *exact_operands, c=c, beta=beta)
+    assert gk.gemm(*exact_operands, c=c, out=c, beta=beta) is c
     assert_exact(c, expected)
     assert_gaps_untouched(c)
 

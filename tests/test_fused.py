@@ -113,6 +113,18 @@ def test_every_gate_in_every_type(gk, data, name, dtype):
         check_gated(gk, gate, up, name, dtype=E5M2, block=(1, None), power_of_two=True)
 
 
+@pytest.mark.parametrize("caps", [(30.0, 0.0), (0.0, 0.01), (2.0, 50.0)], ids=str)
+def test_soft_caps_are_precise_from_tiny_values_to_huge_ones(gk, data, caps):
+    """Each row repeats one value, so its scale shows the result in full."""
+    values = torch.logspace(-8, 8, 400)[:, None].expand(-1, 128)
+    activation = gk.GatedActivation(gate_cap=caps[0], up_cap=caps[1])
+    scale = gk.quantize_gated(data.put(values), data.put(-values), activation=activation).scale
+    exact = values[:, :1].double()
+    gate, up = (cap * (exact / cap).tanh() if cap else exact for cap in caps)
+    expected = gate * exact.sigmoid() * up
+    torch.testing.assert_close(448 * scale.cpu().double(), expected, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "relu"])
 def test_a_gate_can_be_named(gk, data, name):
     gate, up = halves(data, (3, 256), BF16, "contiguous")

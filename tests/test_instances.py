@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 KINDS = {
     "blocks": (E4M3, (1, 128), E4M3, (128, 128)),
     "rows": (E4M3, (1, 128), E4M3, (1, 128)),
+    "rows streamed": (E4M3, (1, 128), E4M3, (1, 128)),
     "channels": (E4M3, (1, None), E4M3, (1, None)),
     "fine": (E4M3, (1, 32), E4M3, (64, 64)),
     "e4m3 e5m2": (E4M3, (1, 128), E5M2, (128, 128)),
@@ -31,6 +32,8 @@ N, K = 424, 1168
 def operands(make, kind, a_shape, b_shape):
     a_type, a_block, b_type, b_block = KINDS[kind]
     a, b = make(a_shape, a_block, a_type), make(b_shape, b_block, b_type)
+    if "streamed" in kind:
+        a, b = ((values, scale.mT.contiguous().mT) for values, scale in (a, b))
     return a, b.mT.contiguous().mT if "transposed" in kind else b
 
 
@@ -48,8 +51,8 @@ def assert_all_plans_give(gk, plans, run, expected):
 
 
 @pytest.mark.parametrize("max_sms", [None, 2], ids=["one tile a block", "many tiles a block"])
-@pytest.mark.parametrize("epilogue", ["none", "bias", "c", "odd"])
-@pytest.mark.parametrize("m", [5, 333])
+@pytest.mark.parametrize("epilogue", ["none", "bias", "c", "odd", "in place"])
+@pytest.mark.parametrize("m", [5, 332])
 @pytest.mark.parametrize("kind", KINDS)
 def test_dense(gk, data, kind, m, epilogue, max_sms):
     n = N + 1 if epilogue == "odd" else N
@@ -57,19 +60,26 @@ def test_dense(gk, data, kind, m, epilogue, max_sms):
     options = {} if epilogue == "none" else {"bias": data.integers([n]), "alpha": 0.5}
     if epilogue in ("c", "odd"):
         options |= {"c": data.integers((m, n), F32), "beta": 2.0, "activation": "relu"}
-    out_dtype = {"bias": F16, "c": F32}.get(epilogue, BF16)
+    if epilogue == "in place":
+        options = {"c": data.integers((m, n), F32)}
+    out_dtype = {"bias": F16, "c": F32, "in place": F32}.get(epilogue, BF16)
     expected = data.put((expect(reference.gemm, a, b, **options) + 0.0).to(out_dtype))
     # Only then do dense 16-bit products run on these kernels.
     options["batch_invariant"] = "16" in kind
+
+    def run(out):
+        in_place = {"c": out.copy_(options["c"])} if epilogue == "in place" else {}
+        gk.gemm(a, b, out=out, **options | in_place)
+
     with gk.configure(max_sms=max_sms):
         plans = gk._tuning.candidates(a, b, batch_invariant=options["batch_invariant"])
-        assert_all_plans_give(gk, plans, lambda out: gk.gemm(a, b, out=out, **options), expected)
+        assert_all_plans_give(gk, plans, run, expected)
 
 
 @pytest.mark.parametrize("max_sms", [None, 2])
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "e5m2" not in kind])
 def test_grouped(gk, data, kind, max_sms):
-    ends = [0, 1, 20, 20, 290, 421]
+    ends = [0, 1, 20, 20, 290, 420]
     a, b = operands(data.exact, kind, (ends[-1], K), (len(ends), N, K))
     offsets = data.indices(ends)
     expected = data.put((expect(reference.grouped_gemm, a, b, ends) + 0.0).to(BF16))

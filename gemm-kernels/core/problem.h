@@ -15,6 +15,7 @@ struct Matrix {
   int64_t batches = 1, rows = 0, cols = 0;
   int64_t batch_stride = 0, row_stride = 0, col_stride = 0;
 
+  bool operator==(const Matrix&) const = default;
   GK_HOST_DEVICE bool present() const { return type != DType::none; }
   GK_HOST_DEVICE int64_t offset(int64_t batch, int64_t row, int64_t col) const {
     return batch * batch_stride + row * row_stride + col * col_stride;

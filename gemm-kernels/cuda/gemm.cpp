@@ -6,7 +6,9 @@
 #include "cuda/backend.h"
 #include "cuda/epilogue.h"
 #include "cuda/groups.h"
+#include "cuda/layout.h"
 #include "cuda/product.h"
+#include "hopper/launch.h"
 #include "portable/gemm.h"
 
 namespace gk::cuda {
@@ -22,9 +24,17 @@ void require_cublaslt(const GemmProblem& problem, const Options& options) {
                   " on CUDA takes no float32 operands; use bfloat16, float16 or FP8");
 }
 
+// Such a product is one read of its weights, which our kernel starts sooner.
+bool is_batch_of_few_rows(const GemmProblem& problem) {
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+  return b.batches > 1 && a.rows <= 32 && hopper::is_loadable(a) &&
+         (hopper::is_loadable(b) || hopper::is_loadable(transposed(b)));
+}
+
 bool prefers_cublaslt(const GemmProblem& problem, const Options& options) {
   if (is_fp8(problem.a.values.type) || is_grouped(problem) || options.batch_invariant) return false;
   if (options.forced_plan) return std::string_view(options.forced_plan) == cublaslt::kPlanName;
+  if (is_batch_of_few_rows(problem)) return false;
   return cublaslt::fuses_epilogue(problem);  // ours fuses any, which beats a second pass
 }
 

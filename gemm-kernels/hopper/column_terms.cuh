@@ -1,6 +1,7 @@
 // What the epilogues share: the terms of a column, gating, and addresses in the output.
 #pragma once
 
+#include "core/activation.h"
 #include "cuda/convert.cuh"
 #include "hopper/params.h"
 #include "ptx/tma.cuh"
@@ -48,20 +49,21 @@ GK_DEVICE char* element_of(const Matrix& matrix, int group, int row, int col) {
   return static_cast<char*>(matrix.data) + matrix.offset(group, row, col) * size_of(matrix.type);
 }
 
-GK_DEVICE bool is_plain_silu(const Gate& gating) {
-  return gating.activation == Activation::silu && gating.gate_cap == 0.0f && gating.up_cap == 0.0f;
-}
-
-// Runs `body` with a copy of `gating` whose commonest case is known when it is compiled.
+// Runs `body` with a function of gate and up, so that the common kinds of gate cost no branch.
 template <class Body>
-GK_DEVICE void with_gating(const Gate& gating, Body&& body) {
-  if (is_plain_silu(gating)) {
-    Gate known = gating;
-    known.activation = Activation::silu;
-    known.gate_cap = known.up_cap = 0.0f;
-    body(known);
+GK_DEVICE void with_gating(const EpilogueParams& params, Body&& body) {
+  const auto by = [&](const Gate& how) {
+    body([&](float gate, float up) { return gated(how, gate, up); });
+  };
+  Gate how = params.gating;
+  if (params.is_swiglu) {
+    body([](float gate, float up) { return swiglu(gate, up); });
+  } else if (how.activation == Activation::silu && how.gate_cap == 0.0f && how.up_cap == 0.0f) {
+    how.activation = Activation::silu;
+    how.gate_cap = how.up_cap = 0.0f;
+    by(how);
   } else {
-    body(gating);
+    by(how);
   }
 }
 

@@ -136,9 +136,9 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
       }
     }
     if constexpr (T::kGated) {
-      with_gating(epilogue.gating, [&](const Gate& gating) {
+      with_gating(epilogue, [&](auto gate) {
 #pragma unroll
-        for (int i = 0; i < T::kSums; ++i) sums[0][i] = gated(gating, sums[0][i], sums[1][i]);
+        for (int i = 0; i < T::kSums; ++i) sums[0][i] = gate(sums[0][i], sums[1][i]);
       });
       // Columns past the end were never loaded, and must not reach the scale.
       const int cols = int(epilogue.out.cols) - first_col;

@@ -34,11 +34,11 @@ GK_DEVICE void finish_gated_rows(const EpilogueParams& params, const StagedRows&
       rows.four(smaller(first + b, rows.count - 1), 4 * lane, values[b]);
       rows.four(smaller(first + b, rows.count - 1), 128 + 4 * lane, up[b]);
     }
-    with_gating(params.gating, [&](const Gate& gating) {
+    with_gating(params, [&](auto gate) {
 #pragma unroll
       for (int i = 0; i < 4 * kBatch; ++i) {
         float& value = values[i / 4][i % 4];
-        value = gated(gating, terms[i % 4].apply(value), terms[4 + i % 4].apply(up[i / 4][i % 4]));
+        value = gate(terms[i % 4].apply(value), terms[4 + i % 4].apply(up[i / 4][i % 4]));
       }
     });
 #pragma unroll

@@ -24,11 +24,9 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
       load_tokens<T>(params, ring, walk.tile);
     } else if constexpr (T::kScaleSets > 0) {
       if (warp == 2) {
-        gather_scales<T, true>(params, ring, walk.tile, lane);
-      } else if (T::kStreamsScales && params.load.token_scales_are_runs) {
-        stream_token_scales<T>(params, ring, walk.tile);
+        load_scales<T, true>(params, ring, walk.tile, lane);
       } else {
-        gather_scales<T, false>(params, ring, walk.tile, lane);
+        load_scales<T, false>(params, ring, walk.tile, lane);
       }
     }
   }
@@ -40,7 +38,7 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
 template <class T>
 GK_DEVICE void run_math(const Params& params, Seat seat) {
   MathRing<T> ring(params, seat.lane);
-  if (seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
+  if (!(params.knobs & 128) && seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
   Epilogue<T> epilogue(params, seat);
   TileWalk<T> walk(params, seat.warp);
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
@@ -79,6 +77,7 @@ __global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlo
   using T = Traits<kIndex>;
   const int warp = held(threadIdx.x / 32);
 
+  if (warp == 0 && (params.knobs & 128) && ptx::elect_one()) prefetch_maps<T>(params);
   const bool touched = warm_params<T>(params, warp);
   if (ptx::elect_one()) Stages<T>(params.shared).init_barriers(params, warp);
   __syncthreads_or(touched);  // keeps the loads alive

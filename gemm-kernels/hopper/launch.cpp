@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/activation.h"
 #include "core/error.h"
 #include "cuda/layout.h"
 #include "cuda/runtime.h"
@@ -75,7 +76,8 @@ void describe(const Matrix& matrix, const OperandShape& shape, OperandMaps& maps
 
 bool are_runs(const Scales& scales, int64_t rows) {
   return scales.type == DType::f32 && scales.row_shift == 0 && scales.row_stride == 1 &&
-         rows % 4 == 0 && scales.col_stride % 4 == 0 && scales.batch_stride % 4 == 0 &&
+         scales.first_row == 0 && scales.row_step == 1 && rows % 4 == 0 &&
+         scales.col_stride % 4 == 0 && scales.batch_stride % 4 == 0 &&
          reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
 }
 
@@ -97,7 +99,13 @@ View shared_by_groups(View view, bool shared) {
   return view;
 }
 
-EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& instance) {
+bool accumulates_in_fp32(const GemmProblem& problem) {
+  return problem.c == problem.out && problem.out.type == DType::f32 && problem.beta == 1.0f &&
+         problem.activation == Activation::none;
+}
+
+EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& instance,
+                           const Options& options) {
   const GemmProblem& problem = product.problem;
   const bool one_batch = problem.out.batches == 1;
   EpilogueParams epilogue{};
@@ -112,6 +120,7 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
     if (applies_in_epilogue(gated->up.scales)) epilogue.column_scales[1] = gated->up.scales;
     epilogue.out_scales = shared_by_groups(gated->out_scales, one_batch);
     epilogue.gating = gated->gating;
+    epilogue.is_swiglu = is_swiglu(gated->gating);
   }
   epilogue.alpha = problem.alpha;
   epilogue.beta = problem.beta;
@@ -131,6 +140,11 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
                      (!problem.c.present() || (!is_fp8(problem.c.type) && has_vectors(problem.c)));
   // A few short rows are out sooner by plain stores than by a trip through the copy engine.
   epilogue.bulk_rows = !instance.swapped && has_whole_pieces(problem.out, 16);
+  // Waiting for `c` would take as long as the products of a short K. Each element is added once, so
+  // the result never varies; but subnormals are lost, and only in some instances.
+  epilogue.adds_to_out = epilogue.bulk_rows && accumulates_in_fp32(problem) &&
+                         !options.batch_invariant && !(g_knobs & 32);
+  if (epilogue.adds_to_out) epilogue.c = {};
   const bool is_plain = size_of(problem.out.type) == 2 && !problem.c.present() &&
                         problem.activation == Activation::none;
   epilogue.from_fragments =
@@ -177,7 +191,7 @@ void launch(const cuda::Product& product, const Call& call) {
                               ends.type == DType::i64};
   }
   params.shared = plan.shared;
-  params.epilogue = epilogue_of(product, instance);
+  params.epilogue = epilogue_of(product, instance, call.options);
   if (params.epilogue.has_out_map) params.out_map = out_map(problem.out, instance.width);
 
   LoadParams& load = params.load;
@@ -198,12 +212,14 @@ void launch(const cuda::Product& product, const Call& call) {
   }
   load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
   load.token_scales_are_runs = are_runs(load.token_scales, tokens.rows) && !(g_knobs & 8);
+  load.weight_scales_are_runs =
+      are_runs(load.weight_scales[0], load.weights.rows) && !(g_knobs & 512);
   load.k = tokens.cols;
   load.prefetch_stride = product.table.bands || (g_knobs & 16)
                              ? 1
                              : std::min(product.table.capacity, product.table.band_tiles) *
                                    product.table.tile_rows / instance.tokens();
-  load.weights_read_once = plan.weights_read_once != bool(g_knobs & 512);
+  load.weights_read_once = plan.weights_read_once;
   load.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
   load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;
 

@@ -35,8 +35,7 @@ struct ScalePlaces {
 
   GK_DEVICE ScalePlaces(const Params& params, const Tile& tile, Seat seat) {
     // Streamed scales begin at a multiple of four rows.
-    const uint32_t tokens =
-        T::kStreamsScales && params.load.token_scales_are_runs ? 4 * (tile.row & 3) : 0;
+    const uint32_t tokens = streams_scales<T, false>(params) ? 4 * (tile.row & 3) : 0;
     rows =
         held((T::kSwapped ? T::kWeightScaleOffset : tokens) + 4 * (16 * seat.warp + seat.lane / 4),
              seat.lane);

@@ -27,7 +27,8 @@ struct LoadParams {
   Scales weight_scales[2];
   int32_t k;
   int32_t prefetch_blocks, prefetch_stride;
-  bool token_scales_are_runs;  // fp32, next to each other along the rows, and aligned
+  // Such scales are fp32, next to each other along the rows, and aligned.
+  bool token_scales_are_runs, weight_scales_are_runs;
   bool weights_read_once;
   bool schedule_is_early;  // the schedule may be read before the predecessor has finished
 };
@@ -41,6 +42,8 @@ struct EpilogueParams {
   Activation activation;
   Gate gating;
   int32_t owned_rows, owner_factor;  // gated split K: row r goes to rank r * owner_factor >> 16
+  bool is_swiglu;
+  bool adds_to_out;  // in place of reading `c`, which is `out`
   bool has_out_map;
   bool has_column_terms;  // alpha, column scales or bias
   bool from_fragments;    // the results are converted in registers

@@ -10,6 +10,13 @@
 
 namespace gk::hopper {
 
+// Whether the copy engine brings an operand's scales.
+template <class T, bool kOfWeights>
+GK_DEVICE bool streams_scales(const Params& params) {
+  if constexpr (!T::kStreamsScales || (kOfWeights && T::kWeightsPerScale > 1)) return false;
+  return kOfWeights ? params.load.weight_scales_are_runs : params.load.token_scales_are_runs;
+}
+
 // Where a block's shared memory holds what.
 template <class T>
 struct Stages {
@@ -27,9 +34,8 @@ struct Stages {
 
   // By one thread of each warp: a warp sets up barriers one at a time, and slowly.
   GK_DEVICE void init_barriers(const Params& params, int warp) const {
-    const bool streamed = T::kStreamsScales && params.load.token_scales_are_runs;
-    const int scale_lanes =
-        (streamed ? 1 : smaller(T::kTokens, 32)) + smaller(T::kWeightScales, 32);
+    const int scale_lanes = (streams_scales<T, false>(params) ? 1 : smaller(T::kTokens, 32)) +
+                            (streams_scales<T, true>(params) ? 1 : smaller(T::kWeightScales, 32));
     const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
     const int fills = 2 + (T::kScaleSets ? scale_lanes : 0);
     const int first = params.schedule.splits > 1 ? -plan::kSplitBarriers : 0;

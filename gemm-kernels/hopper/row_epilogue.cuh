@@ -130,11 +130,13 @@ GK_DEVICE void finish_by_vectors(const EpilogueParams& params, const StagedRows&
 }
 
 // One bulk copy a row: it needs no tensor map, and cannot run into the next group's rows.
-GK_DEVICE void store_rows(const EpilogueParams& params, const StagedRows& rows, int cols,
-                          int lane) {
+GK_DEVICE void store_rows(const EpilogueParams& params, const StagedRows& rows, int cols, int lane,
+                          bool adds = false) {
   for (int row = lane; row < rows.count; row += 32) {
-    ptx::store_bytes(element_of(params.out, rows.group, rows.first_row + row, rows.first_col),
-                     rows.address + row * rows.row_bytes, cols * size_of(params.out.type));
+    char* target = element_of(params.out, rows.group, rows.first_row + row, rows.first_col);
+    const uint32_t source = rows.address + row * rows.row_bytes,
+                   bytes = cols * size_of(params.out.type);
+    adds ? ptx::add_floats(target, source, bytes) : ptx::store_bytes(target, source, bytes);
   }
 }
 
@@ -143,11 +145,14 @@ GK_DEVICE void finish_rows(const EpilogueParams& params, const StagedRows& rows,
   const int cols = smaller(kCols, int(params.out.cols) - rows.first_col);
   if (cols <= 0 || rows.count <= 0) return;
   if (!params.vectors) return finish_by_elements(params, rows, cols, lane);
-  finish_by_vectors<kCols, kBatch>(params, rows, cols, lane, params.bulk_rows);
+  const bool are_final = params.bulk_rows && params.out.type == DType::f32 &&
+                         !params.has_column_terms && !params.c.present() &&
+                         params.activation == Activation::none;
+  if (!are_final) finish_by_vectors<kCols, kBatch>(params, rows, cols, lane, params.bulk_rows);
   if (params.bulk_rows) {
     ptx::order_before_copy_engine();
     __syncwarp();
-    store_rows(params, rows, cols, lane);
+    store_rows(params, rows, cols, lane, params.adds_to_out);
     ptx::commit_stores();
   }
 }

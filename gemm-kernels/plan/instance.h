@@ -51,14 +51,15 @@ struct Instance {
   constexpr int scale_set_bytes() const {
     return weight_scale_offset() + 4 * round_up(weight_scales(), 4);
   }
-  // Whether the copy engine may bring the tokens' scales. Small tiles cannot hide the fence.
+  // Whether the copy engine may bring a scale for each row. Small tiles cannot hide the fence.
   constexpr bool streams_scales() const {
     return !swapped && scale_sets() == 1 && tokens() * weights() >= 128 * 64;
   }
 
-  // A larger tile's partial sums take longer to exchange than splitting K saves.
+  // A larger tile's partial sums take longer to exchange than splitting K saves, and a third
+  // warpgroup would need more than kSplitBarriers.
   constexpr bool can_split() const {
-    return swapped || (parts == 1 && tokens() * width <= 128 * 128);
+    return swapped || (parts == 1 && warpgroups <= 2 && tokens() * width <= 128 * 128);
   }
 
   // Padded so that neither the writers nor the readers of staged results meet in a bank.

@@ -13,6 +13,7 @@ namespace {
 constexpr int kMaxStages = 24;
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 constexpr int kBandRows = 2048;
+constexpr int kPrefetchBlocks = 4;
 
 bool serves(const Instance& instance, const Request& request) {
   if (instance.token_type != request.token_type || instance.weight_type != request.weight_type ||
@@ -151,7 +152,9 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
 
   const int rows_per_group = request.groups ? request.expected_rows : request.m;
   plan.weights_read_once = rows_per_group <= table.tile_rows;
-  if (choice.prefetch_blocks < 0) plan.choice.prefetch_blocks = 4;
+  // A large tile that cannot start beside its predecessor would only hold up its own first loads.
+  const bool prefetches = plan.weights_read_once || choice.share > 1;
+  if (choice.prefetch_blocks < 0) plan.choice.prefetch_blocks = prefetches ? kPrefetchBlocks : 0;
   return plan;
 }
 

@@ -33,6 +33,11 @@ GK_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Both are multiples of 16.
+GK_DEVICE void prefetch_bytes(const void* address, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
 GK_DEVICE void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
@@ -82,6 +87,14 @@ GK_DEVICE void store_box(const CUtensorMap& map, uint32_t address, int part, int
 
 GK_DEVICE void store_bytes(void* destination, uint32_t address, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
+               "r"(address), "r"(bytes)
+               : "memory");
+}
+
+// Adds fp32 values to the destination. Subnormal ones count as zero.
+GK_DEVICE void add_floats(void* destination, uint32_t address, uint32_t bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
                "r"(address), "r"(bytes)
                : "memory");
 }

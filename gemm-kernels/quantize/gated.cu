@@ -8,15 +8,12 @@ namespace gk::cuda {
 namespace {
 
 // Each kind of gate gets a loop of its own, free of the steps that it does not take.
-enum class GateKind { swiglu, uncapped, capped };
+enum class GateKind { swiglu, uncapped, capped, general };
 
 GateKind kind_of(const Gate& how) {
-  if (how.gate_cap > 0.0f || how.up_cap > 0.0f) return GateKind::capped;
-  const bool limited = how.gate_limit != Gate::kNoLimit || how.up_limit != Gate::kNoLimit ||
-                       how.activated_limit != Gate::kNoLimit;
-  const bool is_swiglu =
-      how.activation == Activation::silu && how.alpha == 1.0f && how.up_offset == 0.0f && !limited;
-  return is_swiglu ? GateKind::swiglu : GateKind::uncapped;
+  if (is_swiglu(how)) return GateKind::swiglu;
+  if (how.gate_cap > 0.0f && how.up_cap > 0.0f) return GateKind::capped;
+  return how.gate_cap > 0.0f || how.up_cap > 0.0f ? GateKind::general : GateKind::uncapped;
 }
 
 template <class Half>
@@ -59,8 +56,16 @@ struct GatedSource {
     const auto by = [&](const Gate& how) {
       return combined(gates, ups, [&](float gate, float up) { return gated(how, gate, up); });
     };
-    if (!kWhole || kind == GateKind::capped) return by(gating);
-    if (kind == GateKind::swiglu) return by(Gate{});
+    if (kind == GateKind::swiglu)
+      return combined(gates, ups, [](float gate, float up) { return swiglu(gate, up); });
+    if (!kWhole || kind == GateKind::general) return by(gating);
+    if (kind == GateKind::capped) {
+      Gate how = gating;
+      how.activation = Activation::silu;  // no other takes a cap on the gate
+      __builtin_assume(how.gate_cap > 0.0f);
+      __builtin_assume(how.up_cap > 0.0f);
+      return by(how);
+    }
     Chunk chunk = {};
     with_activation(gating.activation, [&](Activation known) {
       Gate how = gating;

@@ -3,6 +3,7 @@
 #include "cuda/backend.h"
 #include "cuda/runtime.h"
 #include "ptx/grid.cuh"
+#include "ptx/tma.cuh"
 #include "quantize/computed.cuh"
 #include "quantize/target.cuh"
 
@@ -11,10 +12,12 @@ namespace {
 
 constexpr int kHeldChunks = 4;
 constexpr int kMaxThreads = 512;
+constexpr int64_t kBytesAhead = 8 << 20;
 
 struct NormParams {
   NormProblem problem;
   Tiling tiling;
+  uint32_t rows_ahead;
 };
 
 GK_DEVICE Chunk plus(const Chunk& first, const Chunk& second) {
@@ -143,7 +146,17 @@ GK_DEVICE void prefetch_terms(const Matrix& terms) {
   constexpr int kLineBytes = 128;
   const int64_t offset = threadIdx.x * kLineBytes;
   if (!terms.present() || offset >= terms.cols * size_of(terms.type)) return;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(terms.data) + offset));
+  ptx::prefetch_to_l2(static_cast<const char*>(terms.data) + offset);
+}
+
+// A block loads nothing while it sums and stores, so too few loads would be under way. It makes up
+// for that by asking for a row that a later block will take.
+GK_DEVICE void prefetch_later_row(const NormParams& p) {
+  const uint32_t block = blockIdx.x + p.rows_ahead;
+  if (p.rows_ahead == 0 || block >= p.tiling.blocks()) return;
+  const int bytes = size_of(p.problem.x.type);
+  const char* row = start_of_row<char>(p.problem.x, p.tiling.place(block, 0, 0), bytes);
+  if (threadIdx.x == 0) ptx::prefetch_bytes(row, p.problem.x.cols * bytes);
 }
 
 // Each use in a kernel has a number of its own, which gives it its own shared memory.
@@ -207,6 +220,7 @@ __global__ void __launch_bounds__(kMaxThreads, Row::kBlocksPerSm)
   const Place place = p.tiling.place(blockIdx.x, 0, 0);
   ptx::wait_for_predecessor();
   Row row(problem, place);
+  if (kWhole && threadIdx.x < 32) prefetch_later_row(p);
   const Moments moments = moments_of(row, problem);
 
   const auto normalized = [&](Chunk chunk, auto col, int elements) {
@@ -279,9 +293,12 @@ void quantize_norm(const NormProblem& problem, Call& call) {
   const Tiling tiling(x.batches, x.rows, 1, 1, 1);
   const bool is_short = tiling.blocks() <= unsigned(device_facts(call.device).sms);
   const bool per_row = problem.out.scales.col_shift == kWholeAxis;
+  int64_t ahead = kBytesAhead;
+  if (const char* e = getenv("GK_AHEAD")) ahead = atoi(e) << 20;  // EXPERIMENT
+  const uint32_t rows_ahead = problem.residual.present() ? 0 : ahead / (x.cols * size_of(x.type));
   launch_kernel(per_row ? kernel_for<true>(problem) : kernel_for<false>(problem),
                 {tiling.blocks(), threads, is_short ? kRoomForSuccessor : 0},
-                NormParams{problem, tiling}, call);
+                NormParams{problem, tiling, rows_ahead}, call);
 }
 
 }  // namespace gk::cuda

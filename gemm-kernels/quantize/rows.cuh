@@ -50,15 +50,20 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) fetched[i] = p.source.fetch(place(i));
   uint32_t amax = amax_to_row_end(p.source, place(kChunks), out.cols);
+  Chunk chunks[kChunks];
 #pragma unroll
-  for (int i = 0; i < kChunks; ++i) amax = larger(amax, p.source.unpack(fetched[i]).amax_bits());
+  for (int i = 0; i < kChunks; ++i) {
+    chunks[i] = p.source.unpack(fetched[i]);
+    amax = larger(amax, chunks[i].amax_bits());
+  }
 
   const float scale = p.target.scale(block_max(amax)), inverse = 1.0f / scale;
   if (threadIdx.x == 0) *p.target.scale_of_block(at.batch, at.row, 0) = scale;
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
-    ChunkWriter<Source::kWhole>(out, place(i))
-        .template store_as<1>(p.source.unpack(fetched[i]).times(inverse));
+    // Many chunks take fewer registers as they were fetched.
+    const Chunk chunk = kChunks > 2 ? p.source.unpack(fetched[i]) : chunks[i];
+    ChunkWriter<Source::kWhole>(out, place(i)).template store_as<1>(chunk.times(inverse));
   }
 #pragma unroll 1
   for (Place rest = place(kChunks); rest.col < out.cols; rest.col += step) {

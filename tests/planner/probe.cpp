@@ -93,7 +93,8 @@ void facts(int index, int64_t* out) {
                                       shared.barriers,
                                       shared.total,
                                       instance.gated,
-                                      shared.staging_per_warp}) {
+                                      shared.staging_per_warp,
+                                      shared.queues}) {
     *out++ = value;
   }
 }

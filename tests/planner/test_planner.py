@@ -16,7 +16,7 @@ Facts = namedtuple(
     "Facts",
     "instance blocks cluster splits share swapped warpgroups width in_flight tokens weights "
     "columns scale_bytes k_blocks stages slots staging scales barriers total gated "
-    "staging_per_warp",
+    "staging_per_warp queues",
 )
 
 
@@ -90,15 +90,16 @@ def assert_fits(plan, m):
         slot = 16 * (80 if plan.swapped else 2 * plan.width + 16)
         share = 4 * plan.tokens * plan.weights // (4 * plan.warpgroups)
         owners = -(-4 * plan.warpgroups // plan.splits)
-        assert plan.staging_per_warp >= max(slot, plan.slots * slot, (plan.splits - 1) * share)
+        assert plan.staging_per_warp >= max(slot, (plan.splits - 1) * share)
         assert plan.splits == 1 or owners <= 4, "each needs a barrier"
-        staged = owners * plan.staging_per_warp
+        staged = owners * plan.slots * plan.staging_per_warp
     operands = plan.stages * (plan.tokens + plan.weights) * 128
     assert plan.staging in (0, operands)
     assert max(operands, plan.staging + staged) <= plan.scales
     assert plan.scales + plan.stages * plan.scale_bytes <= plan.barriers - 32
-    assert plan.barriers + 16 * plan.stages <= plan.total
-    assert plan.scales % 16 == plan.barriers % 8 == 0
+    assert plan.barriers + 16 * plan.stages <= plan.queues
+    assert plan.queues + 128 * 4 * (plan.warpgroups + 1) <= plan.total
+    assert plan.scales % 16 == plan.barriers % 8 == plan.queues % 16 == 0
 
 
 def size(rng, most):

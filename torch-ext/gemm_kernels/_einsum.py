@@ -198,10 +198,10 @@ def einsum(
     operands: list[Tensor | None] = []
     for factor, other in ((first, second), (second, first)):
         if _is_to_quantize(factor, other):
-            operands += factor.quantized_for(other)
+            operands.extend(factor.quantized_for(other))
             out_dtype = factor.data.dtype if out_dtype is None else out_dtype
         else:
-            operands += factor.merged()
+            operands.extend(factor.merged())
     mode = _modes.product_mode(None, out_dtype, batch_invariant)
     result: Tensor = call(_batched_gemm, *operands, mode + _ROWS_FIRST if rows_first else mode)
 
