@@ -315,7 +315,7 @@ def test_a_missing_dsl_is_named(gk, monkeypatch):
 
 def compile_for_hopper(gk, function, *form):
     formula = module(gk, "_formula").formula_of(function)
-    variant = module(gk, "_custom_launch").Variant(formula, *form, "sm_90")
+    variant = module(gk, "_custom_launch").Variant(formula, *form, "sm_90a")
     return module(gk, "_cute_kernel").compile_kernel(variant, "--keep-ptx")
 
 

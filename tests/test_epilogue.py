@@ -82,7 +82,9 @@ def test_bias_and_c_keep_their_precision(gk, data, m, exact_operands, term, term
 def test_c_may_be_out(gk, data, m, exact_operands, out_dtype, layout, beta):
     c = data.put(data.integers((m, N), out_dtype), layout)
     expected = expect(reference.gemm, *exact_operands, c=c, beta=beta)
-    assert gk.gemm(*exact_operands, c=c, out=c, beta=beta) is c
+    # When it only adds in place, cuBLASLt may round first. test_plain_floats covers that.
+    ours = beta == 1.0 and not isinstance(exact_operands[0], tuple)
+    assert gk.gemm(*exact_operands, c=c, out=c, beta=beta, batch_invariant=ours) is c
     assert_exact(c, expected)
     assert_gaps_untouched(c)
 

@@ -28,6 +28,8 @@ def test_every_transposition_with_and_without_c(gk, data, dtype, a_layout, b_lay
     c = data.normal((m, n), dtype)
     expected = expect(reference.gemm, a, b, c=c, alpha=0.7, beta=1.3)
     assert_close(gk.gemm(a, b, c=c, out=c, alpha=0.7, beta=1.3), expected, tolerance)
+    expected = expect(reference.gemm, a, b, c=c)
+    assert_close(gk.gemm(a, b, c=c, out=c), expected, tolerance)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)

@@ -31,21 +31,21 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
     }
   }
   ptx::wait_for_predecessor();
-  if (warp == 0 && !(params.knobs & 2)) ptx::admit_successor();
+  if (warp == 0) ptx::admit_successor();  // a block without a tile has not yet
   ptx::wait_for_copies();
 }
 
 template <class T>
 GK_DEVICE void run_math(const Params& params, Seat seat) {
   MathRing<T> ring(params, seat.lane);
-  if (!(params.knobs & 128) && seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
+  if (seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
   Epilogue<T> epilogue(params, seat);
   TileWalk<T> walk(params, seat.warp);
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
   while (__any_sync(~0u, walk.next())) {
     if (walk.is_first()) {
       ptx::wait_for_predecessor();
-      if (!(params.knobs & 3)) ptx::admit_successor();
+      ptx::admit_successor();
     }
     const auto begun = epilogue.begin(walk.tile);
     Sums<T> sums;
@@ -77,7 +77,6 @@ __global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlo
   using T = Traits<kIndex>;
   const int warp = held(threadIdx.x / 32);
 
-  if (warp == 0 && (params.knobs & 128) && ptx::elect_one()) prefetch_maps<T>(params);
   const bool touched = warm_params<T>(params, warp);
   if (ptx::elect_one()) Stages<T>(params.shared).init_barriers(params, warp);
   __syncthreads_or(touched);  // keeps the loads alive

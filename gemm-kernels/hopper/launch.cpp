@@ -17,7 +17,6 @@ namespace gk::hopper {
 namespace {
 
 constexpr int64_t kStrideLimit = int64_t{1} << 40;  // of a tensor map, in bytes
-int g_knobs;
 
 // Found at run time, so that nothing links against libcuda.
 PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
@@ -42,8 +41,7 @@ CUtensorMap encode(void* data, int element_bytes, const cuuint64_t (&sizes)[kRan
   const CUresult status = map_encoder()(
       &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
       kRank, data, sizes, strides, box, kDense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-      g_knobs & 4 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw Error(Fault::device,
                 "the CUDA driver refused a tensor map, with error " + std::to_string(status));
@@ -142,8 +140,8 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   epilogue.bulk_rows = !instance.swapped && has_whole_pieces(problem.out, 16);
   // Waiting for `c` would take as long as the products of a short K. Each element is added once, so
   // the result never varies; but subnormals are lost, and only in some instances.
-  epilogue.adds_to_out = epilogue.bulk_rows && accumulates_in_fp32(problem) &&
-                         !options.batch_invariant && !(g_knobs & 32);
+  epilogue.adds_to_out =
+      epilogue.bulk_rows && accumulates_in_fp32(problem) && !options.batch_invariant;
   if (epilogue.adds_to_out) epilogue.c = {};
   const bool is_plain = size_of(problem.out.type) == 2 && !problem.c.present() &&
                         problem.activation == Activation::none;
@@ -179,10 +177,8 @@ void launch(const cuda::Product& product, const Call& call) {
   const plan::Instance& instance = plan::kCatalog[plan.choice.instance];
   const Pairing pairing = plan.choice.pairing;
   const Matrix& tokens = problem.a.values;
-  g_knobs = plan.choice.knobs;
 
   Params params{};
-  params.knobs = g_knobs;
   params.schedule = plan.schedule;
   params.schedule.table = product.table;
   if (problem.groups.kind == Groups::Kind::along_k) {
@@ -211,11 +207,10 @@ void launch(const cuda::Product& product, const Call& call) {
       load.weight_scales[half] = shared_by_groups(weights.scales, !load.weights.is_batched);
   }
   load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
-  load.token_scales_are_runs = are_runs(load.token_scales, tokens.rows) && !(g_knobs & 8);
-  load.weight_scales_are_runs =
-      are_runs(load.weight_scales[0], load.weights.rows) && !(g_knobs & 512);
+  load.token_scales_are_runs = are_runs(load.token_scales, tokens.rows);
+  load.weight_scales_are_runs = are_runs(load.weight_scales[0], load.weights.rows);
   load.k = tokens.cols;
-  load.prefetch_stride = product.table.bands || (g_knobs & 16)
+  load.prefetch_stride = product.table.bands
                              ? 1
                              : std::min(product.table.capacity, product.table.band_tiles) *
                                    product.table.tile_rows / instance.tokens();
@@ -223,12 +218,10 @@ void launch(const cuda::Product& product, const Call& call) {
   load.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
   load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;
 
-  Call tried = call;
-  if (g_knobs & 64) tried.options.dependent_launch = false;
   cuda::launch_kernel(kernel_of(plan.choice.instance),
                       {unsigned(plan.blocks()), unsigned(instance.threads()),
                        size_t(plan.shared.total), unsigned(plan.cluster())},
-                      &params, tried);
+                      &params, call);
 }
 
 }  // namespace gk::hopper

@@ -80,6 +80,12 @@ struct ProductScales {
   }
 };
 
+// With one short product a stage, the loop's own branch counts. Unrolled, it also lets the compiler
+// start each wait among the additions before it.
+template <class T>
+inline constexpr bool kIsTight =
+    T::kInFlight == 1 && T::kParts == 1 && T::kScaleSets == 1 && T::kWeightsPerScale > 1;
+
 // FP8 tensor cores accumulate with few bits, so each product starts from zero and is then added to
 // the sums in fp32, with its scales. Up to kInFlight products run while an earlier one is added.
 template <class T, int kStages>
@@ -106,7 +112,7 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
     }
     if (next >= kProducts) continue;
 
-    if (next % kPerStage == 0 && !ring.seen_filled) ring.wait_until_filled();
+    if (next % kPerStage == 0 && (kIsTight<T> || !ring.seen_filled)) ring.wait_until_filled();
     const uint32_t location = ring.location();
     stages[next / kPerStage] = ring.stage;
     own_scales.read(ring.scales() + set * T::kScaleSetBytes, places, part);
@@ -118,7 +124,7 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
       if (step == kSteps - 1) ptx::commit_products();
       if (step == kSteps / 2 && next % kPerStage == kPerStage - 1) {
         ring.advance();
-        ring.peek();
+        if constexpr (!kIsTight<T>) ring.peek();
       }
     }
   }
@@ -186,7 +192,8 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
       multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
       --stages;
     }
-#pragma unroll 1
+    constexpr int kCopies = kIsTight<T> ? 8 : 1;
+#pragma unroll kCopies
     for (; stages > 0; stages -= T::kUnroll)
       multiply_scaled_stages<T, T::kUnroll>(sums, ring, places, warpgroup);
   }

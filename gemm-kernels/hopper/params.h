@@ -56,7 +56,6 @@ struct Params {
   plan::SharedLayout shared;
   LoadParams load;
   EpilogueParams epilogue;
-  int32_t knobs;
   OperandMaps token_maps, weight_maps[2];
   CUtensorMap out_map;
 };

@@ -61,15 +61,13 @@ GK_DEVICE void gather_scales(const Params& params, Ring<T>& ring, const Tile& ti
     }
   };
   ptx::wait_for_predecessor();
-  if (type == DType::f32 && !(params.knobs & 1024)) {
+  if (type == DType::f32) {
     fill_stages([](uint32_t to, const char* from) { ptx::copy_word_async(to, from); },
                 [](uint32_t barrier) { ptx::arrive_after_copies(barrier); });
   } else {
     fill_stages(
         [&](uint32_t to, const char* from) {
-          ptx::shared_at<float>(to) = type == DType::none || (params.knobs & 1024)
-                                          ? 1.0f
-                                          : cuda::load_factor(from, type, 0);
+          ptx::shared_at<float>(to) = type == DType::none ? 1.0f : cuda::load_factor(from, type, 0);
         },
         [](uint32_t barrier) { ptx::arrive(barrier); });
   }
@@ -82,7 +80,7 @@ GK_DEVICE void stream_scales(const Params& params, Ring<T>& ring, const Tile& ti
   const Scales& scales = kOfWeights ? params.load.weight_scales[0] : params.load.token_scales;
   const int row = kOfWeights ? tile.col : tile.row, first = row & ~3;
   const int rows = kOfWeights ? smaller(params.load.weights.rows - row, T::kWeights) : tile.rows;
-  const int bytes = rows > 0 && !(params.knobs & 2048) ? 4 * round_up(row - first + rows, 4) : 0;
+  const int bytes = rows > 0 ? 4 * round_up(row - first + rows, 4) : 0;
   const uint32_t place = kOfWeights ? T::kWeightScaleOffset : 0;
   const float* run = static_cast<const float*>(scales.data) + tile.group * scales.batch_stride +
                      first + tile.k_begin * scales.col_stride;
@@ -93,7 +91,7 @@ GK_DEVICE void stream_scales(const Params& params, Ring<T>& ring, const Tile& ti
        --left, run += scales.col_stride, ring.advance()) {
     ring.wait_until_empty();
     // A warp's reads of the old scales can still be queued when its release arrives.
-    if (!(params.knobs & 256)) ptx::order_before_copy_engine();
+    ptx::order_before_copy_engine();
     if (bytes > 0 && ptx::elect_one())
       ptx::load_bytes(ring.scales() + place, ring.filled(), run, bytes);
     if (ptx::elect_one()) ptx::arrive_expecting(ring.filled(), bytes);

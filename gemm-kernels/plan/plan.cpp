@@ -13,6 +13,7 @@ namespace {
 constexpr int kMaxStages = 24;
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 constexpr int kBandRows = 2048;
+constexpr int64_t kBytesKeptInL2 = 16 << 20;
 constexpr int kPrefetchBlocks = 4;
 
 bool serves(const Instance& instance, const Request& request) {
@@ -69,6 +70,23 @@ SharedLayout lay_out(const Instance& instance, int budget, int staging, int usef
   return layout;
 }
 
+// Blocks that load the same tiles drift apart if they run far ahead, and then their requests no
+// longer merge on the way to L2.
+int most_stages(const Plan& plan) {
+  const bool shares_tiles = !plan.weights_read_once && plan.choice.pairing == Pairing::none &&
+                            kCatalog[plan.choice.instance].tokens() >= 128;
+  return shares_tiles ? 6 : kMaxStages;
+}
+
+// Weights that stay in L2 by themselves need no tall band, and then the tokens stream through once.
+int band_tiles_for(const Request& request, int tile_rows) {
+  if (request.groups) return ceil_div(kBandRows, tile_rows);
+  const int64_t weight_bytes = int64_t{request.n} * request.k * size_of(request.weight_type);
+  const int rows =
+      weight_bytes <= kBytesKeptInL2 && request.m > request.n ? kBandRows / 4 : kBandRows;
+  return ceil_div(ceil_div(request.m, tile_rows), ceil_div(request.m, rows + rows / 4));
+}
+
 bool is_allowed(const Choice& choice, const Request& request) {
   const Instance& instance = kCatalog[choice.instance];
   const bool paired = choice.pairing != Pairing::none;
@@ -115,11 +133,7 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   const int64_t items = schedule.items = row_tiles * schedule.col_items * k_groups;
   schedule.batched = request.batched;
   table.capacity = int32_t(request.batched ? row_tiles / request.groups : row_tiles);
-  if (choice.band_tiles <= 0) {
-    const int bands = ceil_div(request.groups ? kBandRows : request.m, kBandRows + kBandRows / 4);
-    plan.choice.band_tiles =
-        ceil_div(ceil_div(request.groups ? kBandRows : request.m, table.tile_rows), bands);
-  }
+  if (choice.band_tiles <= 0) plan.choice.band_tiles = band_tiles_for(request, table.tile_rows);
   table.band_tiles = plan.choice.band_tiles;
   schedule.prepare_divisors();
 
@@ -138,9 +152,11 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   const int staging = staging_bytes(instance, request, plan.choice);
   const int64_t loads = turns * ceil_div(schedule.k_blocks, choice.splits);
   const int least = std::max(2, instance.in_flight);
-  const int useful = int(std::clamp<int64_t>(
-      loads, least,
-      choice.max_stages > least ? std::min(choice.max_stages, kMaxStages) : kMaxStages));
+  const int rows_per_group = request.groups ? request.expected_rows : request.m;
+  plan.weights_read_once = rows_per_group <= table.tile_rows;
+  const int most =
+      choice.max_stages > least ? std::min(choice.max_stages, kMaxStages) : most_stages(plan);
+  const int useful = int(std::clamp<int64_t>(loads, least, most));
   plan.shared = lay_out(instance, budget, staging, useful, false);
   if (turns == 1 && plan.shared.stages < std::min(useful, 6)) {
     const SharedLayout overlaid = lay_out(instance, budget, staging, useful, true);
@@ -150,8 +166,6 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   plan.shared.slots = plan.choice.slots;
   plan.shared.staging_per_warp = staging_per_warp(instance, plan.choice);
 
-  const int rows_per_group = request.groups ? request.expected_rows : request.m;
-  plan.weights_read_once = rows_per_group <= table.tile_rows;
   // A large tile that cannot start beside its predecessor would only hold up its own first loads.
   const bool prefetches = plan.weights_read_once || choice.share > 1;
   if (choice.prefetch_blocks < 0) plan.choice.prefetch_blocks = prefetches ? kPrefetchBlocks : 0;

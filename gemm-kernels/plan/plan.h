@@ -57,7 +57,6 @@ struct Choice {
   int resident = 1;  // blocks of this launch per SM
   // The planner derives these unless they are given.
   int slots = -1, band_tiles = -1, prefetch_blocks = -1, max_stages = -1;
-  int knobs = 0;
 };
 
 struct Plan {

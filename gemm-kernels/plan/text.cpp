@@ -19,7 +19,7 @@ constexpr Setting kSettings[] = {
     {"splits", &Choice::splits},     {"share", &Choice::share},
     {"resident", &Choice::resident}, {"slots", &Choice::slots},
     {"band", &Choice::band_tiles},   {"prefetch", &Choice::prefetch_blocks},
-    {"stages", &Choice::max_stages}, {"knobs", &Choice::knobs},
+    {"stages", &Choice::max_stages},
 };
 
 const char* name_of(DType type) {

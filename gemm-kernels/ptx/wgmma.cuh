@@ -85,7 +85,6 @@ GK_DEVICE bool elect_one() {
 #define GK_REGS_160 GK_REGS_144, GK_EIGHT(72)
 #define GK_REGS_176 GK_REGS_160, GK_EIGHT(80)
 #define GK_REGS_192 GK_REGS_176, GK_EIGHT(88)
-#define GK_REGS_208 GK_REGS_192, GK_EIGHT(96)
 #define GK_NAMES_8 "%3, %4, %5, %6"
 #define GK_NAMES_16 GK_NAMES_8 ", %7, %8, %9, %10"
 #define GK_NAMES_32 GK_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
@@ -99,7 +98,6 @@ GK_DEVICE bool elect_one() {
 #define GK_NAMES_160 GK_NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
 #define GK_NAMES_176 GK_NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
 #define GK_NAMES_192 GK_NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
-#define GK_NAMES_208 GK_NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106"
 
 // The inputs pose as outputs, so that their operand numbers are the same for every width.
 #define GK_WGMMA(N, TYPES, TAIL)                                                        \
@@ -127,7 +125,6 @@ GK_DEVICE bool elect_one() {
 GK_DEFINE_MULTIPLY(8)
 GK_DEFINE_MULTIPLY(16)
 GK_DEFINE_MULTIPLY(32)
-GK_DEFINE_MULTIPLY(48)
 GK_DEFINE_MULTIPLY(64)
 GK_DEFINE_MULTIPLY(80)
 GK_DEFINE_MULTIPLY(96)
@@ -137,7 +134,6 @@ GK_DEFINE_MULTIPLY(144)
 GK_DEFINE_MULTIPLY(160)
 GK_DEFINE_MULTIPLY(176)
 GK_DEFINE_MULTIPLY(192)
-GK_DEFINE_MULTIPLY(208)
 // clang-format on
 
 }  // namespace gk::ptx

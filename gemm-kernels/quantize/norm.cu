@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kHeldChunks = 4;
 constexpr int kMaxThreads = 512;
-constexpr int64_t kBytesAhead = 8 << 20;
+constexpr int64_t kBytesAhead = 4 << 20;
 
 struct NormParams {
   NormProblem problem;
@@ -293,9 +293,8 @@ void quantize_norm(const NormProblem& problem, Call& call) {
   const Tiling tiling(x.batches, x.rows, 1, 1, 1);
   const bool is_short = tiling.blocks() <= unsigned(device_facts(call.device).sms);
   const bool per_row = problem.out.scales.col_shift == kWholeAxis;
-  int64_t ahead = kBytesAhead;
-  if (const char* e = getenv("GK_AHEAD")) ahead = atoi(e) << 20;  // EXPERIMENT
-  const uint32_t rows_ahead = problem.residual.present() ? 0 : ahead / (x.cols * size_of(x.type));
+  const uint32_t rows_ahead =
+      problem.residual.present() ? 0 : kBytesAhead / (x.cols * size_of(x.type));
   launch_kernel(per_row ? kernel_for<true>(problem) : kernel_for<false>(problem),
                 {tiling.blocks(), threads, is_short ? kRoomForSuccessor : 0},
                 NormParams{problem, tiling, rows_ahead}, call);

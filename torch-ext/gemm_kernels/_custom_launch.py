@@ -144,7 +144,7 @@ def _apply_on_cuda(formula: Formula, gate: Matrix, up: Matrix, target: Target) -
         target.block,
         target.power_of_two,
         access_for(gate, up, out),
-        f"sm_{major}{minor}",
+        f"sm_{major}{minor}{'a' if major >= 9 else ''}",  # or the DSL would not run it here
     )
     numbers = [n for m in (gate, up, out, scales) for n in (m.address, m.row_stride, m.col_stride)]
     dsl = _dsl()

@@ -71,6 +71,15 @@ _up_to_power_of_two = _ptx(
     "@finite add.u32 bits, bits, 0x7fffff; @finite and.b32 bits, bits, 0x7f800000; "
     "mov.b32 $0, bits; }"
 )
+# Chunks are loaded as 32-bit words, since 4.3.5 miscompiles the widening of sixteen bf16 values.
+_PARTS_OF_WORD: dict[torch.dtype, list[Callable[..., Any]]] = {
+    torch.float32: [Float32],
+    torch.bfloat16: [_ptx("shl.b32 $0, $1, 16;"), _ptx("and.b32 $0, $1, 0xffff0000;")],
+    torch.float16: [
+        _ptx("{ .reg .b16 low, high; mov.b32 {low, high}, $1; cvt.f32.f16 $0, " + half + "; }")
+        for half in ("low", "high")
+    ],
+}
 
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "constant": _constant,
@@ -162,8 +171,9 @@ class GateKernel:
             return [element[0].to(Float32) for element in elements]
         first = (matrix[0], matrix[1], count // CHUNK)
         address = self.address(first, dtype, row, cutlass.min(col, size[1] - CHUNK))
-        values = _memory(dtype, address, count).load().to(Float32)
-        return [Float32(values[i]) for i in range(count)]
+        parts = _PARTS_OF_WORD[self.variant.in_type]
+        words = _memory(Float32, address, count // len(parts)).load()
+        return [part(words[i]) for i in range(count // len(parts)) for part in parts]
 
     def fetch(self, gate: Any, up: Any, size: Any, row: Any, col: Any) -> Any:
         if self.variant.access == "alternating":
