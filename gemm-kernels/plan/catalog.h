@@ -41,7 +41,6 @@ constexpr Instance transposed(Instance instance) {
 
 inline constexpr Instance kCatalog[] = {
     // Few tokens.
-    swapped(1, 1, 8, 2, 2, 3),
     swapped(1, 1, 8, 4, 4, 3),
     swapped(1, 1, 16, 2, 2, 3),
     swapped(1, 1, 32, 2, 2, 2),

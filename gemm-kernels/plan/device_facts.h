@@ -5,6 +5,7 @@
 namespace gk::plan {
 
 inline constexpr int kMaxCluster = 8;
+inline constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 
 // All that the planner knows of a GPU. The defaults describe an H100 SXM.
 struct DeviceFacts {

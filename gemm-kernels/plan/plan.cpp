@@ -11,7 +11,6 @@ namespace gk::plan {
 namespace {
 
 constexpr int kMaxStages = 24;
-constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 constexpr int kBandRows = 2048;
 constexpr int64_t kBytesKeptInL2 = 16 << 20;
 constexpr int kPrefetchBlocks = 4;
@@ -180,6 +179,8 @@ std::vector<Plan> candidates(const Request& request, const DeviceFacts& device) 
   for (int index = 0; index < kInstanceCount; ++index) {
     const Instance& instance = kCatalog[index];
     if (!serves(instance, request)) continue;
+    // Ragged groups would leave a third warpgroup idle too often.
+    if (request.groups && !request.batched && instance.warpgroups > 2) continue;
     for (int share = 1; share <= instance.blocks_per_sm; ++share) {
       for (int resident = 1; resident <= share; ++resident) {
         for (const Pairing pairing : {Pairing::none, Pairing::weights, Pairing::tokens}) {

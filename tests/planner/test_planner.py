@@ -149,6 +149,15 @@ def test_a_cap_on_sms_bounds_the_blocks(planner, m, max_sms):
         )
 
 
+@pytest.mark.parametrize("n", [2048, 7168, 24576])
+@pytest.mark.parametrize("m", [1, 16, 64, 300, 4096])
+def test_the_pick_suits_the_rows_and_uses_most_of_the_gpu(planner, m, n):
+    pick = planner.ask(0, m, n, 7168)[0]
+    assert pick.swapped == (m <= 16)
+    assert pick.blocks >= 64
+    assert m < 4096 or (pick.splits == 1 and pick.tokens * pick.weights >= 128 * 128)
+
+
 def test_batch_invariant_plans_never_split_k(planner):
     assert planner.ask(0, 1, 576, 7168)[0].splits > 1
     assert {plan.splits for plan in planner.ask(0, 1, 576, 7168, invariant=True)} == {1}
