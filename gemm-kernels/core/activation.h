@@ -77,7 +77,6 @@ GK_HOST_DEVICE void with_activation(Activation activation, Body&& body) {
 // cap * tanh(x / cap), to 3e-6 of itself. Near zero the exponential would cancel, so a series
 // serves.
 GK_HOST_DEVICE float soft_cap(float x, float cap) {
-  if (!(cap > 0.0f)) return x;
   constexpr float kSquare = 1.0f / (4.0f * kLog2E * kLog2E);
   const float power = x * (2.0f * kLog2E * reciprocal(cap)), square = power * power;
   const float series = fmaf(square, fmaf(square, kSquare * kSquare * 2 / 15, -kSquare / 3), 1.0f);
@@ -85,12 +84,14 @@ GK_HOST_DEVICE float soft_cap(float x, float cap) {
   return square < 0.2f ? x * series : far;
 }
 
+GK_HOST_DEVICE float capped(float x, float cap) { return cap > 0.0f ? soft_cap(x, cap) : x; }
+
 GK_HOST_DEVICE float gated(const Gate& how, float gate, float up) {
   gate = at_most(gate, how.gate_limit);
   const float activated = how.activation == Activation::silu
-                              ? soft_cap(gate, how.gate_cap) * sigmoid(how.alpha * gate)
+                              ? capped(gate, how.gate_cap) * sigmoid(how.alpha * gate)
                               : activate(how.activation, gate);
-  up = at_least(at_most(soft_cap(up, how.up_cap), how.up_limit), -how.up_limit);
+  up = at_least(at_most(capped(up, how.up_cap), how.up_limit), -how.up_limit);
   return at_most(activated, how.activated_limit) * (up + how.up_offset);
 }
 

@@ -8,11 +8,14 @@ namespace gk::cuda {
 namespace {
 
 // Each kind of gate gets a loop of its own, free of the steps that it does not take.
-enum class GateKind { swiglu, uncapped, capped, general };
+enum class GateKind { swiglu, capped_swiglu, uncapped, general };
 
 GateKind kind_of(const Gate& how) {
   if (is_swiglu(how)) return GateKind::swiglu;
-  if (how.gate_cap > 0.0f && how.up_cap > 0.0f) return GateKind::capped;
+  Gate uncapped = how;
+  uncapped.gate_cap = uncapped.up_cap = 0.0f;
+  if (how.gate_cap > 0.0f && how.up_cap > 0.0f && is_swiglu(uncapped))
+    return GateKind::capped_swiglu;
   return how.gate_cap > 0.0f || how.up_cap > 0.0f ? GateKind::general : GateKind::uncapped;
 }
 
@@ -58,14 +61,12 @@ struct GatedSource {
     };
     if (kind == GateKind::swiglu)
       return combined(gates, ups, [](float gate, float up) { return swiglu(gate, up); });
-    if (!kWhole || kind == GateKind::general) return by(gating);
-    if (kind == GateKind::capped) {
-      Gate how = gating;
-      how.activation = Activation::silu;  // no other takes a cap on the gate
-      __builtin_assume(how.gate_cap > 0.0f);
-      __builtin_assume(how.up_cap > 0.0f);
-      return by(how);
+    if (kind == GateKind::capped_swiglu) {
+      return combined(gates, ups, [&](float gate, float up) {
+        return soft_cap(gate, gating.gate_cap) * sigmoid(gate) * soft_cap(up, gating.up_cap);
+      });
     }
+    if (!kWhole || kind == GateKind::general) return by(gating);
     Chunk chunk = {};
     with_activation(gating.activation, [&](Activation known) {
       Gate how = gating;

@@ -182,6 +182,7 @@ struct Moments {
   float mean, inverse_deviation;
 };
 
+// Centres a row that keeps changes.
 template <class Row>
 GK_DEVICE Moments moments_of(Row& row, const NormProblem& problem) {
   const float share = 1.0f / float(problem.x.cols);
@@ -192,11 +193,11 @@ GK_DEVICE Moments moments_of(Row& row, const NormProblem& problem) {
       for (const float value : chunk.values) mean += value;
     });
     mean = __fmul_rn(block_sum<0>(mean), share);
-    row.for_each_chunk([&](const Chunk& chunk, auto, int elements) {
+    row.for_each_chunk([&](Chunk& chunk, auto, int elements) {
       if (elements == 0) return;
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        const float deviation = chunk.values[i] - mean;
+        const float deviation = chunk.values[i] -= mean;
         if (Row::kWhole || i < elements) squares = fmaf(deviation, deviation, squares);
       }
     });
@@ -227,13 +228,19 @@ __global__ void __launch_bounds__(kMaxThreads, Row::kBlocksPerSm)
     return computed_chunk<kWhole>(elements, [&] {
 #pragma unroll
       for (float& value : chunk.values) {
-        value = __fmul_rn(value - moments.mean, moments.inverse_deviation);
+        value =
+            __fmul_rn(Row::kKeepsChanges ? value : value - moments.mean, moments.inverse_deviation);
       }
-      if (problem.weight.present()) {
-        chunk = combined(chunk, terms_at<kWhole>(problem.weight, col),
-                         [](float a, float b) { return __fmul_rn(a, b); });
-      }
-      return problem.bias.present() ? plus(chunk, terms_at<kWhole>(problem.bias, col)) : chunk;
+      if (!problem.weight.present())
+        return problem.bias.present() ? plus(chunk, terms_at<kWhole>(problem.bias, col)) : chunk;
+      const Chunk weights = terms_at<kWhole>(problem.weight, col);
+      if (!problem.bias.present())
+        return combined(chunk, weights, [](float a, float b) { return __fmul_rn(a, b); });
+      const Chunk biases = terms_at<kWhole>(problem.bias, col);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i)
+        chunk.values[i] = fmaf(chunk.values[i], weights.values[i], biases.values[i]);
+      return chunk;
     });
   };
 
