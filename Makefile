@@ -54,6 +54,6 @@ setup: $(SETUP)
 clean:
 	rm -rf build dist .cache
 
-.venv/ready: requirements.txt tools/environment.py
+.venv/ready: requirements.txt requirements-dequantizers.txt tools/environment.py
 	python3 tools/environment.py
 	touch $@

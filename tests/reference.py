@@ -71,9 +71,13 @@ def real(operand: Operand) -> Tensor:
     return data.double() * spread(scale.float().double(), data.shape)
 
 
+def limits(dtype: torch.dtype) -> torch.finfo | torch.iinfo:
+    return torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+
+
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    largest = torch.finfo(dtype).max
-    return x.clamp(-largest, largest).to(dtype)
+    x = x if dtype.is_floating_point else x.round()
+    return x.clamp(limits(dtype).min, limits(dtype).max).to(dtype)
 
 
 def quantize(
@@ -86,7 +90,7 @@ def quantize(
     padded = F.pad(x.abs(), (0, -cols % width, 0, -rows % height))
     amax = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-3, -1))
     # On CUDA, torch would turn a division by a Python number into a multiplication.
-    scale = amax.clamp(min=1e-30) / torch.full_like(amax, torch.finfo(dtype).max)
+    scale = amax.clamp(min=1e-30) / torch.full_like(amax, limits(dtype).max)
     if power_of_two:
         mantissa, _ = torch.frexp(scale)
         scale = torch.where(mantissa == 0.5, scale, scale / mantissa)

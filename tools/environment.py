@@ -13,6 +13,7 @@ VENV = Path(".venv")
 PYTHON = VENV / "bin" / "python"
 OLDEST_TORCH = (2, 11)
 TORCH = "torch==2.13.0"  # PyPI's Linux wheel is the CUDA 13 build
+DEQUANTIZERS = "requirements-dequantizers.txt"
 
 
 def output_of(*command: str | Path) -> str:
@@ -65,6 +66,7 @@ def main() -> None:
     if not output_of(*ask_cuda):
         install(TORCH)
     install("-r", "requirements.txt")
+    install("--no-deps", "--upgrade", "--target", str(VENV / "dequantizers"), "-r", DEQUANTIZERS)
 
     if gpu and (torch_cuda := output_of(*ask_cuda)) != "None":
         banner = output_of("nvcc", "--version") or output_of(

@@ -23,6 +23,13 @@ int32_t result_type(Mode mode, const View& input) {
   return kTorchTypes[plain ? input->dtype : GK_BFLOAT16];
 }
 
+// Integers without scales give int32.
+int32_t product_type(Mode mode, const Input& a, const Input& b) {
+  const bool integers = a.data()->dtype >= GK_INT8 && a.data()->dtype <= GK_BINARY;
+  const bool exact = integers && mode.out_type() == 0 && !a.has_scale() && !b.has_scale();
+  return exact ? kTorchTypes[GK_INT32] : result_type(mode, a.data());
+}
+
 int64_t blocks_along(int64_t size, int64_t block) {
   return block > 0 ? (size + block - 1) / block : size > 0;
 }
@@ -100,13 +107,29 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> quantize_transposed(const Ten
   return {transposed.data, transposed.scale, out.data, out.scale, ends};
 }
 
-Tensor dequantize(const Tensor& q, const MaybeTensor& q_scale, int64_t bits) {
-  const View data("q", q), scale("q.scale", q_scale);
-  const gk_operand input = operand(data, scale);
-  const Tensor out = allocate(Layout(data), result_type({bits}, data), data);
-  invoke(gk_dequantize, gk_dequantize_workspace_size, {.q = &input, .out = View("out", out)},
-         {bits}, data);
+Tensor dequantize(const Tensor& q, const MaybeTensor& q_scale, int64_t bits,
+                  const MaybeTensor& zero_point, const MaybeTensor& order) {
+  const Mode mode{bits};
+  const Input input({"q", q}, {"q.scale", q_scale}, mode.second_packing(),
+                    {"q.zero_point", zero_point}, {"q.order", order});
+  const View& data = input.data();
+  const Tensor out = allocate(Layout(data), result_type(mode, data), data);
+  invoke(gk_dequantize, gk_dequantize_workspace_size, {.q = input, .out = View("out", out)}, mode,
+         data);
   return out;
+}
+
+Input input_a(const Tensor& a, const MaybeTensor& scale, Mode mode) {
+  return {{"a", a}, {"a.scale", scale}, mode.first_packing()};
+}
+
+Input input_b(const Tensor& b, const MaybeTensor& scale, Mode mode, const MaybeTensor& zero_point,
+              const MaybeTensor& order) {
+  return {{"b", b},
+          {"b.scale", scale},
+          mode.second_packing(),
+          {"b.zero_point", zero_point},
+          {"b.order", order}};
 }
 
 struct Epilogue {
@@ -114,58 +137,65 @@ struct Epilogue {
   float alpha = 1.0f, beta = 1.0f;
 };
 
-void multiply(const View& a, const View& a_scale, const View& b, const MaybeTensor& b_scale,
-              Mode mode, const Epilogue& epilogue, const Tensor& out) {
-  const View b_scale_view("b.scale", b_scale);
-  const gk_operand left = operand(a, a_scale), right = operand(b, b_scale_view);
+void multiply(const Input& a, const Input& b, Mode mode, const Epilogue& epilogue,
+              const Tensor& out) {
   invoke(gk_gemm, gk_gemm_workspace_size,
-         {.a = &left,
-          .b = &right,
+         {.a = a,
+          .b = b,
           .out = View("out", out),
           .bias = View("bias", epilogue.bias),
           .c = View("c", epilogue.c),
           .alpha = &epilogue.alpha,
           .beta = &epilogue.beta,
           .activation = mode.function()},
-         mode, a);
+         mode, a.data());
 }
 
 Tensor gemm_fused(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
                   const MaybeTensor& b_scale, int64_t bits, const MaybeTensor& bias,
-                  const MaybeTensor& c, double alpha, double beta) {
-  const Rows data("a", a), scale("a.scale", a_scale);
-  const View& left = data.view();
-  const View right("b", b);
-  const Tensor out = allocate(Layout(left, right.size(0)), result_type({bits}, left), left);
-  multiply(left, scale.view(), right, b_scale, {bits}, {bias, c, float(alpha), float(beta)}, out);
+                  const MaybeTensor& c, double alpha, double beta, const MaybeTensor& zero_point,
+                  const MaybeTensor& order) {
+  const Mode mode{bits};
+  const Packing packing = mode.first_packing();
+  const Rows data("a", a, /*may_copy=*/packing.axis_from_end() == 0), scale("a.scale", a_scale);
+  const Input left(data.view(), scale.view(), packing);
+  const Input right = input_b(b, b_scale, mode, zero_point, order);
+  const Tensor out = allocate(Layout(left.data(), right.data().size(0)),
+                              product_type(mode, left, right), left.data());
+  multiply(left, right, mode, {bias, c, float(alpha), float(beta)}, out);
   return out;
 }
 
 // The usual call, with as few arguments as it can have.
 Tensor gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
             const MaybeTensor& b_scale, int64_t bits) {
-  return gemm_fused(a, a_scale, b, b_scale, bits, {}, {}, 1.0, 1.0);
+  return gemm_fused(a, a_scale, b, b_scale, bits, {}, {}, 1.0, 1.0, {}, {});
 }
 
 // Copies nothing, so that the core sees any overlap with `out`.
 void gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
               const MaybeTensor& b_scale, int64_t bits, const MaybeTensor& bias,
-              const MaybeTensor& c, double alpha, double beta) {
-  multiply(View("a", a), View("a.scale", a_scale), View("b", b), b_scale, {bits},
-           {bias, c, float(alpha), float(beta)}, out);
+              const MaybeTensor& c, double alpha, double beta, const MaybeTensor& zero_point,
+              const MaybeTensor& order) {
+  const Mode mode{bits};
+  const Input left = input_a(a, a_scale, mode),
+              right = input_b(b, b_scale, mode, zero_point, order);
+  multiply(left, right, mode, {bias, c, float(alpha), float(beta)}, out);
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& weight_scale, int64_t bits,
-              const MaybeTensor& bias, const MaybeTensor& input_scale) {
+              const MaybeTensor& bias, const MaybeTensor& input_scale,
+              const MaybeTensor& zero_point, const MaybeTensor& order) {
   const Mode mode{bits};
   const Rows rows("x", x);
   const View& input = rows.view();
-  const View data("weight", weight), scale("weight.scale", weight_scale);
-  const gk_operand weights = operand(data, scale);
-  const Tensor out = allocate(Layout(input, data.size(0)), result_type(mode, input), input);
+  const Input weights({"weight", weight}, {"weight.scale", weight_scale}, mode.second_packing(),
+                      {"weight.zero_point", zero_point}, {"weight.order", order});
+  const Tensor out =
+      allocate(Layout(input, weights.data().size(0)), result_type(mode, input), input);
   invoke(gk_linear, gk_linear_workspace_size,
          {.x = input,
-          .weight = &weights,
+          .weight = weights,
           .out = View("out", out),
           .bias = View("bias", bias),
           .input_scale = View("input_scale", input_scale),
@@ -206,29 +236,39 @@ Tensor batched_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b
 }
 
 // The mode's switch zeroes unused rows.
-void grouped_gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale,
-                      const Tensor& b, const MaybeTensor& b_scale, int64_t bits,
-                      const MaybeTensor& offsets, const MaybeTensor& counts,
-                      int64_t expected_rows) {
-  const Mode mode{bits};
-  const Operands operands(a, a_scale, b, b_scale);
+void multiply_groups(const Input& a, const Input& b, Mode mode, const MaybeTensor& offsets,
+                     const MaybeTensor& counts, int64_t expected_rows, const Tensor& out) {
   invoke(gk_grouped_gemm, gk_grouped_gemm_workspace_size,
-         {.a = &operands.left,
-          .b = &operands.right,
+         {.a = a,
+          .b = b,
           .out = View("out", out),
           .offsets = View("offsets", offsets),
           .counts = View("counts", counts),
           .expected_rows = expected_rows,
           .zero_unused = mode.variant()},
-         mode, operands.a);
+         mode, a.data());
+}
+
+void grouped_gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale,
+                      const Tensor& b, const MaybeTensor& b_scale, int64_t bits,
+                      const MaybeTensor& offsets, const MaybeTensor& counts, int64_t expected_rows,
+                      const MaybeTensor& zero_point, const MaybeTensor& order) {
+  const Mode mode{bits};
+  const Input left = input_a(a, a_scale, mode),
+              right = input_b(b, b_scale, mode, zero_point, order);
+  multiply_groups(left, right, mode, offsets, counts, expected_rows, out);
 }
 
 Tensor grouped_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
                     const MaybeTensor& b_scale, int64_t bits, const MaybeTensor& offsets,
-                    const MaybeTensor& counts, int64_t expected_rows) {
-  const View left("a", a), right("b", b);
-  const Tensor out = allocate(Layout(left, right.size(1)), result_type({bits}, left), left);
-  grouped_gemm_out(out, a, a_scale, b, b_scale, bits, offsets, counts, expected_rows);
+                    const MaybeTensor& counts, int64_t expected_rows, const MaybeTensor& zero_point,
+                    const MaybeTensor& order) {
+  const Mode mode{bits};
+  const Input left = input_a(a, a_scale, mode),
+              right = input_b(b, b_scale, mode, zero_point, order);
+  const Tensor out = allocate(Layout(left.data(), right.data().size(1)),
+                              product_type(mode, left, right), left.data());
+  multiply_groups(left, right, mode, offsets, counts, expected_rows, out);
   return out;
 }
 
@@ -348,28 +388,33 @@ std::tuple<Tensor, Tensor, Tensor> quantize_norm(const Tensor& x, int64_t bits, 
   return {out.data, out.scale, sum};
 }
 
+struct ExpertTensors {
+  const Tensor& data;
+  const MaybeTensor &scale, &zero_point, &order, &bias;
+};
+
 // Of `gating`, only the activation's fields are read.
-Tensor run_moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_scale,
-               const Tensor& down, const MaybeTensor& down_scale, const Tensor& expert_ids,
-               const Tensor& expert_weights, Mode mode, const MaybeTensor& gate_up_bias,
-               const MaybeTensor& down_bias, const gk_moe_args& gating) {
+Tensor run_moe(const Tensor& x, const ExpertTensors& gate_up, const ExpertTensors& down,
+               const Tensor& expert_ids, const Tensor& expert_weights, Mode mode,
+               const gk_moe_args& gating) {
   const Rows tokens("x", x), ids("expert_ids", expert_ids),
       weights("expert_weights", expert_weights);
   const View& input = tokens.view();
-  const View first("gate_up", gate_up), first_scale("gate_up.scale", gate_up_scale);
-  const View second("down", down), second_scale("down.scale", down_scale);
-  const gk_operand first_operand = operand(first, first_scale);
-  const gk_operand second_operand = operand(second, second_scale);
+  const Input first({"gate_up", gate_up.data}, {"gate_up.scale", gate_up.scale},
+                    mode.first_packing(), {"gate_up.zero_point", gate_up.zero_point},
+                    {"gate_up.order", gate_up.order});
+  const Input second({"down", down.data}, {"down.scale", down.scale}, mode.second_packing(),
+                     {"down.zero_point", down.zero_point}, {"down.order", down.order});
   const Tensor out = allocate(Layout(input), result_type(mode, input), input);
   invoke(gk_moe, gk_moe_workspace_size,
          {.x = input,
-          .gate_up = &first_operand,
-          .down = &second_operand,
+          .gate_up = first,
+          .down = second,
           .expert_ids = ids.view(),
           .expert_weights = weights.view(),
           .out = View("out", out),
-          .gate_up_bias = View("gate_up_bias", gate_up_bias),
-          .down_bias = View("down_bias", down_bias),
+          .gate_up_bias = View("gate_up_bias", gate_up.bias),
+          .down_bias = View("down_bias", down.bias),
           .activation = gating.activation,
           .interleaved = mode.variant(),
           .custom_gate = gating.custom_gate},
@@ -380,9 +425,12 @@ Tensor run_moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_u
 Tensor moe(const Tensor& x, const Tensor& gate_up, const MaybeTensor& gate_up_scale,
            const Tensor& down, const MaybeTensor& down_scale, const Tensor& expert_ids,
            const Tensor& expert_weights, int64_t bits, const MaybeTensor& gate_up_bias,
-           const MaybeTensor& down_bias, const GateNumbers& activation) {
-  return run_moe(x, gate_up, gate_up_scale, down, down_scale, expert_ids, expert_weights, {bits},
-                 gate_up_bias, down_bias, {.activation = Gate({bits}, activation)});
+           const MaybeTensor& down_bias, const MaybeTensor& gate_up_zero_point,
+           const MaybeTensor& gate_up_order, const MaybeTensor& down_zero_point,
+           const MaybeTensor& down_order, const GateNumbers& activation) {
+  return run_moe(x, {gate_up, gate_up_scale, gate_up_zero_point, gate_up_order, gate_up_bias},
+                 {down, down_scale, down_zero_point, down_order, down_bias}, expert_ids,
+                 expert_weights, {bits}, {.activation = Gate({bits}, activation)});
 }
 
 // `gate` is the address of a function for `custom_gate`, so this op must never enter a graph.
@@ -390,18 +438,22 @@ Tensor moe_with_callback(const Tensor& x, const Tensor& gate_up, const MaybeTens
                          const Tensor& down, const MaybeTensor& down_scale,
                          const Tensor& expert_ids, const Tensor& expert_weights, int64_t bits,
                          const MaybeTensor& gate_up_bias, const MaybeTensor& down_bias,
+                         const MaybeTensor& gate_up_zero_point, const MaybeTensor& gate_up_order,
+                         const MaybeTensor& down_zero_point, const MaybeTensor& down_order,
                          int64_t gate) {
-  return run_moe(x, gate_up, gate_up_scale, down, down_scale, expert_ids, expert_weights, {bits},
-                 gate_up_bias, down_bias,
+  return run_moe(x, {gate_up, gate_up_scale, gate_up_zero_point, gate_up_order, gate_up_bias},
+                 {down, down_scale, down_zero_point, down_order, down_bias}, expert_ids,
+                 expert_weights, {bits},
                  {.custom_gate = reinterpret_cast<decltype(gk_moe_args::custom_gate)>(gate)});
 }
 
 // An op, so that a compiled backward pass fails when it runs rather than when it is traced.
 Tensor refuse_backward(const Tensor&) {
-  raise("NotImplementedError",
-        "gemm-kernels has no backward pass for an input that requires grad: only linear, moe and "
-        "route have one, of the first order, and not for FP8 data or scales; freeze or detach that "
-        "input");
+  raise(
+      "NotImplementedError",
+      "gemm-kernels has no backward pass for an input that requires grad: only linear, moe and "
+      "route have one, of the first order, and not for quantised data or scales; freeze or detach "
+      "that input");
 }
 
 std::tuple<int64_t, bool> current_settings() {
@@ -429,11 +481,14 @@ std::tuple<std::string, std::string> plans() { return {last_plans.chosen, last_p
 
 // The mode is called `flags` here, because the compiler keeps the name `mode` for itself.
 #define OPERANDS "Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, int flags"
-#define EPILOGUE "Tensor? bias, Tensor? c, float alpha, float beta"
-#define GROUPS "Tensor? offsets, Tensor? counts, int expected_rows"
+#define PACKING "Tensor? zero_point=None, Tensor? order=None"
+#define EPILOGUE "Tensor? bias, Tensor? c, float alpha, float beta, " PACKING
+#define GROUPS "Tensor? offsets, Tensor? counts, int expected_rows, " PACKING
 #define LAYER                                                                          \
   "Tensor x, Tensor gate_up, Tensor? gate_up_scale, Tensor down, Tensor? down_scale, " \
-  "Tensor expert_ids, Tensor expert_weights, int flags, Tensor? gate_up_bias, Tensor? down_bias"
+  "Tensor expert_ids, Tensor expert_weights, int flags, Tensor? gate_up_bias, "        \
+  "Tensor? down_bias, Tensor? gate_up_zero_point, Tensor? gate_up_order, "             \
+  "Tensor? down_zero_point, Tensor? down_order"
 
 STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def("quantize(Tensor x, int flags, int block_rows, int block_cols) -> (Tensor, Tensor)");
@@ -446,13 +501,13 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def(
       "quantize_norm(Tensor x, int flags, int block_cols, Tensor? residual, Tensor? weight, "
       "Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)");
-  ops.def("dequantize(Tensor q, Tensor? q_scale, int flags) -> Tensor");
+  ops.def("dequantize(Tensor q, Tensor? q_scale, int flags, " PACKING ") -> Tensor");
   ops.def("gemm(" OPERANDS ") -> Tensor");
   ops.def("gemm_fused(" OPERANDS ", " EPILOGUE ") -> Tensor");
   ops.def("gemm_out(Tensor(a!) out, " OPERANDS ", " EPILOGUE ") -> ()");
   ops.def(
       "linear(Tensor x, Tensor weight, Tensor? weight_scale, int flags, Tensor? bias, "
-      "Tensor? input_scale) -> Tensor");
+      "Tensor? input_scale, " PACKING ") -> Tensor");
   ops.def("batched_gemm(" OPERANDS ") -> Tensor");
   ops.def("grouped_gemm(" OPERANDS ", " GROUPS ") -> Tensor");
   ops.def("grouped_gemm_out(Tensor(a!) out, " OPERANDS ", " GROUPS ") -> ()");

@@ -23,20 +23,21 @@ void require_dense_shapes(const View& a, OperandView& b, const View& bias, const
 class Gemm final : public Operation {
  public:
   explicit Gemm(const gk_gemm_args& args)
-      : a_(read_operand(reader_, {"a", "a.scale"}, args.a)),
-        b_(read_operand(reader_, {"b", "b.scale"}, args.b)),
-        bias_(reader_.optional("bias", args.bias, kPlainFloats)),
-        c_(reader_.optional("c", args.c, kFloats)),
-        out_(reader_.required("out", args.out, kFloats)),
+      : a_(read_operand(reader_, kANames, args.a, kATypes)),
+        b_(read_operand(reader_, kBNames, args.b, kBTypes)),
+        bias_(reader_.optional("bias", args.bias, bias_types(a_.data))),
+        c_(reader_.optional("c", args.c, result_types(a_.data))),
+        out_(reader_.required("out", args.out, result_types(a_.data))),
         alpha_(args.alpha ? *args.alpha : 1.0f),
         beta_(args.beta ? *args.beta : 1.0f),
         activation_(read_activation(args.activation)) {
     require_unused(args.reserved);
-    require_matching_types(b_.data, a_.data);
+    require_product_types(a_, b_, out_);
     require_dense_shapes(a_.data, b_, bias_, out_);
     a_.find_block();
     require_shape(c_, out_.shape, "[..., N]", {&a_.data, &b_.data});
-    require_writable(out_, {&a_.data, &a_.scale, &b_.data, &b_.scale, &bias_});
+    require_writable(out_,
+                     {&a_.data, &a_.scale, &b_.data, &b_.scale, &b_.zero_point, &b_.order, &bias_});
     if (c_.present() && !same_view(c_, out_)) require_writable(out_, {&c_});
     if (beta_ == 0.0f) c_ = View();
   }
@@ -53,7 +54,8 @@ class Gemm final : public Operation {
                     alpha_,
                     beta_,
                     activation_,
-                    {}},
+                    {},
+                    b_.packing()},
                    call);
     });
   }
@@ -69,24 +71,27 @@ class Linear final : public Operation {
  public:
   explicit Linear(const gk_linear_args& args)
       : x_(reader_.required("x", args.x, kPlainFloats)),
-        weight_(read_operand(reader_, {"weight", "weight.scale"}, args.weight)),
+        weight_(read_operand(reader_,
+                             {"weight", "weight.scale", "weight.zero_point", "weight.order"},
+                             args.weight, kWeightTypes)),
         bias_(reader_.optional("bias", args.bias, kPlainFloats)),
         input_scale_(reader_.optional("input_scale", args.input_scale, kScaleTypes)),
         out_(reader_.required("out", args.out, kFloats)),
         activation_(read_activation(args.activation)) {
     require_unused(args.reserved);
-    if (!is_fp8(weight_.data.type)) {
-      require_same_type(weight_.data, x_);
+    if (!is_quantized(weight_.data.type)) {
+      if (!is_four_bit(weight_.data.type)) require_same_type(weight_.data, x_);
       if (input_scale_.present()) {
-        bad_value("input_scale is given, but x is quantised only for an FP8 weight, and weight is ",
-                  name_of(weight_.data.type));
+        bad_value("input_scale is given, but x is quantised only for an FP8 or int8 weight, ",
+                  "and weight is ", name_of(weight_.data.type));
       }
     }
     if (input_scale_.present() && input_scale_.elements != 1) {
       bad_value("input_scale has shape ", input_scale_.shape.text(), ", but must be one element");
     }
     require_dense_shapes(x_, weight_, bias_, out_);
-    require_writable(out_, {&x_, &weight_.data, &weight_.scale, &bias_, &input_scale_});
+    require_writable(out_, {&x_, &weight_.data, &weight_.scale, &weight_.zero_point, &weight_.order,
+                            &bias_, &input_scale_});
   }
 
   void solve(const Backend& backend, Call& call) const override {
@@ -95,8 +100,9 @@ class Linear final : public Operation {
     slices.for_each(call, [&](int64_t slice) {
       GemmProblem problem;
       problem.a.values = slices.matrix(x_, slice);
-      if (is_fp8(weight_.data.type)) problem.a = quantized(problem.a.values, backend, call);
+      if (is_quantized(weight_.data.type)) problem.a = quantized(problem.a.values, backend, call);
       problem.b = weight_.operand();
+      problem.b_packing = weight_.packing();
       problem.out = slices.matrix(out_, slice);
       problem.bias = bias_.matrix();
       problem.activation = activation_;

@@ -16,12 +16,12 @@ int64_t read_run_rows(const gk_grouped_gemm_args& args) {
 class GroupedGemm final : public Operation {
  public:
   explicit GroupedGemm(const gk_grouped_gemm_args& args)
-      : a_(read_operand(reader_, {"a", "a.scale"}, args.a)),
-        b_(read_operand(reader_, {"b", "b.scale"}, args.b)),
-        out_(reader_.required("out", args.out, kFloats)) {
+      : a_(read_operand(reader_, kANames, args.a, kATypes)),
+        b_(read_operand(reader_, kBNames, args.b, kBTypes)),
+        out_(reader_.required("out", args.out, result_types(a_.data))) {
     const bool masked = args.counts != nullptr;
     const View indices = read_indices(args);
-    require_matching_types(b_.data, a_.data);
+    require_product_types(a_, b_, out_);
     require_rank(a_.data, masked ? 3 : 2, masked ? "[G, M, K] with counts" : "[T, K] with offsets");
     require_rank(b_.data, 3, "[G, N, K]");
     const Shape& a = a_.data.shape;
@@ -40,7 +40,8 @@ class GroupedGemm final : public Operation {
     if (args.expected_rows < 0) {
       bad_value("expected_rows is ", args.expected_rows, ", but must be 0 or more");
     }
-    require_writable(out_, {&a_.data, &a_.scale, &b_.data, &b_.scale, &indices});
+    require_writable(
+        out_, {&a_.data, &a_.scale, &b_.data, &b_.scale, &b_.zero_point, &b_.order, &indices});
     groups_ = {masked ? Groups::Kind::masked : Groups::Kind::offsets, indices.matrix(),
                args.zero_unused != 0, smaller(args.expected_rows, a.last(1))};
   }
@@ -50,6 +51,7 @@ class GroupedGemm final : public Operation {
     GemmProblem problem;
     problem.a = a_.operand();
     problem.b = b_.operand();
+    problem.b_packing = b_.packing();
     problem.out = out_.matrix();
     problem.groups = groups_;
     if (run_rows_ == 0) return backend.gemm(problem, call);

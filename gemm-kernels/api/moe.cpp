@@ -32,6 +32,15 @@ struct Half {
   }
 };
 
+void require_same_kind(const View& down, const View& gate_up) {
+  const auto both_are = [&](Types types) {
+    return types.has(down.type) && types.has(gate_up.type);
+  };
+  if (down.type == gate_up.type || both_are(kFp8) || both_are(kFourBit)) return;
+  bad_type("down has dtype ", name_of(down.type), " and gate_up has ", name_of(gate_up.type),
+           ", but they must both be FP8, both be 4-bit or have the same dtype");
+}
+
 class Moe final : public Operation {
  public:
   explicit Moe(const gk_moe_args& args)
@@ -40,12 +49,15 @@ class Moe final : public Operation {
         weights_(reader_.required("expert_weights", args.expert_weights, kPlainFloats)),
         out_(reader_.required("out", args.out, kPlainFloats)),
         custom_gate_(args, reader_) {
-    OperandView gate_up = read_operand(reader_, {"gate_up", "gate_up.scale"}, args.gate_up);
-    OperandView down = read_operand(reader_, {"down", "down.scale"}, args.down);
+    OperandView gate_up =
+        read_operand(reader_, {"gate_up", "gate_up.scale", "gate_up.zero_point", "gate_up.order"},
+                     args.gate_up, kWeightTypes);
+    OperandView down = read_operand(
+        reader_, {"down", "down.scale", "down.zero_point", "down.order"}, args.down, kWeightTypes);
     const View gate_up_bias = reader_.optional("gate_up_bias", args.gate_up_bias, kPlainFloats);
     const View down_bias = reader_.optional("down_bias", args.down_bias, kPlainFloats);
-    if (!is_fp8(gate_up.data.type)) require_same_type(gate_up.data, x_);
-    require_matching_types(down.data, gate_up.data);
+    if (kPlainFloats.has(gate_up.data.type)) require_same_type(gate_up.data, x_);
+    require_same_kind(down.data, gate_up.data);
     require_same_type(out_, x_);
 
     require_rows(x_, "[..., H]");
@@ -64,9 +76,12 @@ class Moe final : public Operation {
     require_shape(out_, x_.shape, "[..., H]", {&x_});
     down.find_block();
     lower_halves(gate_up, gate_up_bias, args.interleaved != 0);
-    require_writable(out_, {&x_, &gate_up.data, &gate_up.scale, &down.data, &down.scale, &ids_,
+    require_writable(out_, {&x_, &gate_up.data, &gate_up.scale, &gate_up.zero_point, &gate_up.order,
+                            &down.data, &down.scale, &down.zero_point, &down.order, &ids_,
                             &weights_, &gate_up_bias, &down_bias});
 
+    shared_.gate_up_packing = gate_up.packing();
+    shared_.down_packing = down.packing();
     shared_.down = down.operand();
     shared_.down_bias = down_bias.row_per_batch();
     shared_.gating = read_gate(args.activation);
@@ -103,7 +118,9 @@ class Moe final : public Operation {
   void lower_halves(OperandView& gate_up, const View& bias, bool interleaved) {
     const Shape& shape = gate_up.data.shape;
     const int64_t inner = shape.sizes[1] / 2;
-    const bool quantized_apart = gate_up.scale.shape.rank == 4 && gate_up.scale.elements != 1;
+    const bool packed = is_packed(gate_up.data.type);
+    const bool quantized_apart =
+        !packed && gate_up.scale.shape.rank == 4 && gate_up.scale.elements != 1;
     gate_up.find_block(quantized_apart ? Shape{shape.sizes[0], 2, inner, shape.sizes[2]} : shape);
 
     const auto lower = [&](int which, Operand& weights, Matrix& half_bias) {
@@ -116,7 +133,7 @@ class Moe final : public Operation {
         scales.first_row = half.first;
         scales.row_step = half.step;
       }
-      weights = {half.of_rows(gate_up.data), scales};
+      if (!packed) weights = {half.of_rows(gate_up.data), scales};
       half_bias = half.of_bias(bias);
     };
     lower(0, shared_.gate, shared_.gate_bias);

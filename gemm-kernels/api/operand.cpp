@@ -55,9 +55,44 @@ std::string counts_for(int64_t size, int32_t stated) {
             ". Unless it is a single element, ", advice);
 }
 
+void read_packing(Reader& reader, OperandNames names, const gk_operand& fields,
+                  OperandView& operand) {
+  const View& data = operand.data;
+  if (names.order == nullptr || !is_four_bit(data.type)) {
+    bad_type(names.data, " has dtype ", name_of(data.type), " and ",
+             fields.zero_point ? "a zero_point" : "an order", ", but only 4-bit weights take one");
+  }
+  operand.zero_point = reader.optional(names.zero_point, fields.zero_point, DType::u8);
+  operand.order = reader.optional(names.order, fields.order, DType::i32);
+  if (!operand.zero_point.present()) return;
+  if (data.type != DType::u4) {
+    bad_type(names.data, " has dtype ", name_of(data.type), " and a zero_point, but only uint4 ",
+             "takes one");
+  }
+  if (!operand.scale.present()) bad_value(names.zero_point, " needs ", names.scale, " beside it");
+}
+
+void require_packing_shapes(const OperandView& operand) {
+  const Shape& shape = operand.data.shape;
+  if (shape.rank != 2)
+    require_rank(operand.data, 3, "[N, K] or [G, N, K], with zero_point or order");
+  require_shape(operand.zero_point, operand.scale.shape, "the scale's shape", {&operand.scale});
+  const bool stacked = shape.rank == 3;
+  require_shape(operand.order, stacked ? Shape{shape.sizes[0], shape.last()} : Shape{shape.last()},
+                stacked ? "[G, K]" : "[K]", {&operand.data});
+}
+
+Scales scales_of(const View& view, int row_shift, int col_shift) {
+  // Empty data may have an empty scale, which a back end must not read.
+  if (view.elements == 0) return {};
+  return {view.at(0),     view.type,      row_shift,     col_shift,
+          view.stride(2), view.stride(1), view.stride(0)};
+}
+
 }  // namespace
 
 void OperandView::find_block(const Shape& values) {
+  if (zero_point.present() || order.present()) require_packing_shapes(*this);
   if (!scale.present()) return;
   if (scale.elements != 1) {
     if (scale.shape.rank != values.rank) bad_scale(*this, values);
@@ -71,11 +106,11 @@ void OperandView::find_block(const Shape& values) {
 }
 
 Operand OperandView::operand() const {
-  // Empty data may have an empty scale, which a back end must not read.
-  if (scale.elements == 0) return {data.matrix(), {}};
-  return {data.matrix(),
-          {scale.at(0), scale.type, row_shift, col_shift, scale.stride(2), scale.stride(1),
-           scale.stride(0)}};
+  return {data.matrix(), scales_of(scale, row_shift, col_shift)};
+}
+
+Packing OperandView::packing() const {
+  return {scales_of(zero_point, row_shift, col_shift), order.row_per_batch()};
 }
 
 OperandView read_operand(Reader& reader, OperandNames names, const gk_operand* given,
@@ -85,17 +120,49 @@ OperandView read_operand(Reader& reader, OperandNames names, const gk_operand* g
                       reader.optional(names.scale, fields.scale, scale_types),
                       read_block(names.data, "block_rows", fields.block_rows),
                       read_block(names.data, "block_cols", fields.block_cols)};
-  if (operand.scale.present() && !is_fp8(operand.data.type)) {
+  if (operand.scale.present() && (kPlainFloats | DType::b1).has(operand.data.type)) {
     bad_type(names.data, " has dtype ", name_of(operand.data.type),
-             " and a scale, but only float8_e4m3fn and float8_e5m2 data takes one");
+             " and a scale, but only 8-bit and 4-bit data takes one");
   }
+  if (fields.zero_point || fields.order) read_packing(reader, names, fields, operand);
   return operand;
 }
 
 void require_matching_types(const View& second, const View& first) {
-  if (second.type == first.type || (is_fp8(first.type) && is_fp8(second.type))) return;
+  const auto are = [&](Types firsts, Types seconds) {
+    return firsts.has(first.type) && seconds.has(second.type);
+  };
+  if (second.type == first.type || are(kFp8, kFp8) || are(kIntegers, kIntegers) ||
+      are(kPlainFloats, kFourBit)) {
+    return;
+  }
   bad_type(second.name, " has dtype ", name_of(second.type), " and ", first.name, " has ",
-           name_of(first.type), ", but they must both be FP8 or have the same dtype");
+           name_of(first.type),
+           ", but they must both be FP8, both be integers or have the same dtype",
+           is_four_bit(second.type) ? "; 4-bit weights also go with plain floats" : "");
+}
+
+Types result_types(const View& a) {
+  return is_integer(a.type) ? kFloats | kByteIntegers | DType::i32 : kFloats;
+}
+
+Types bias_types(const View& a) {
+  return is_integer(a.type) ? kPlainFloats | DType::i32 : kPlainFloats;
+}
+
+void require_product_types(const OperandView& a, const OperandView& b, const View& out) {
+  require_matching_types(b.data, a.data);
+  if (!is_integer(a.data.type)) return;
+  for (const View* part : {&b.zero_point, &b.order}) {
+    if (!part->present()) continue;
+    bad_type(part->name, " is given, so a must be plain floats, but it has dtype ",
+             name_of(a.data.type));
+  }
+  for (const View* scale : {&a.scale, &b.scale}) {
+    if (out.type != DType::i32 || !scale->present()) continue;
+    bad_type("out has dtype int32, which is for exact sums, but ", scale->name,
+             " is given; leave the scales out, or ask for floats or 8 bits");
+  }
 }
 
 }  // namespace gk::api

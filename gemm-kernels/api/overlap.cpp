@@ -63,6 +63,7 @@ bool overlap(const View& first, const View& second) {
       second.address + second.bytes <= first.address) {
     return false;
   }
+  if (is_packed(second.type)) return true;  // whose strides are not bytes to fold at
   return !interleave(first, second) && !interleave(second, first);
 }
 

@@ -18,7 +18,7 @@ class Quantize final : public Operation {
  public:
   explicit Quantize(const gk_quantize_args& args)
       : x_(reader_.required("x", args.x, kPlainFloats)),
-        out_(read_operand(reader_, {"out", "out.scale"}, args.out, kFp8, DType::f32)),
+        out_(read_operand(reader_, {"out", "out.scale"}, args.out, kFp8 | DType::i8, DType::f32)),
         power_of_two_(args.power_of_two != 0),
         amax_floor_(read_amax_floor(args.amax_floor)) {
     require_rows(x_, "[..., K]");
@@ -53,16 +53,20 @@ class Quantize final : public Operation {
 class Dequantize final : public Operation {
  public:
   explicit Dequantize(const gk_dequantize_args& args)
-      : q_(read_operand(reader_, {"q", "q.scale"}, args.q, kFp8)),
+      : q_(read_operand(reader_, {"q", "q.scale", "q.zero_point", "q.order"}, args.q,
+                        kFp8 | kByteIntegers | kFourBit)),
         out_(reader_.required("out", args.out, kPlainFloats)) {
     require_rows(q_.data, "[..., K]");
     q_.find_block();
     require_shape(out_, q_.data.shape, "[..., K]", {&q_.data});
-    require_writable(out_, {&q_.data, &q_.scale});
+    require_writable(out_, {&q_.data, &q_.scale, &q_.zero_point, &q_.order});
   }
 
   void solve(const Backend& backend, Call& call) const override {
     if (out_.elements == 0) return;
+    if (q_.zero_point.present() || q_.order.present()) {  // which come with one stack at most
+      return backend.dequantize({q_.operand(), out_.matrix(), q_.packing()}, call);
+    }
     const Slices slices({&out_}, &q_, /*use_batches=*/true);
     slices.for_each(call, [&](int64_t slice) {
       backend.dequantize({slices.operand(slice), slices.matrix(out_, slice)}, call);

@@ -28,7 +28,9 @@ Slices::Slices(std::initializer_list<const View*> views, const OperandView* scal
     return std::max_element(loops_, loops_ + loop_count_,
                             [](const Axis& a, const Axis& b) { return a.size < b.size; });
   };
-  if (loop_count_ > 0 && row_shift_ == 0 && longest_loop()->size > rows_.size) {
+  const bool rows_may_share_bytes = scaled != nullptr && is_packed(scaled->data.type);
+  if (loop_count_ > 0 && row_shift_ == 0 && !rows_may_share_bytes &&
+      longest_loop()->size > rows_.size) {
     std::swap(*longest_loop(), rows_);
   }
   if (loop_count_ > 0 && use_batches) std::swap(*longest_loop(), batches_);

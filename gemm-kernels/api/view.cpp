@@ -23,6 +23,13 @@ constexpr TypeEntry kTypes[] = {
     {GK_FLOAT8_E8M0, DType::e8m0, "float8_e8m0fnu"},
     {GK_INT32, DType::i32, "int32"},
     {GK_INT64, DType::i64, "int64"},
+    {GK_INT8, DType::i8, "int8"},
+    {GK_UINT8, DType::u8, "uint8"},
+    {GK_INT4, DType::i4, "int4"},
+    {GK_UINT4, DType::u4, "uint4"},
+    {GK_BINARY, DType::b1, "binary"},
+    {GK_NF4, DType::nf4, "nf4"},
+    {GK_FLOAT4_E2M1, DType::e2m1, "mxfp4"},
 };
 
 std::string list_of(Types types) {
@@ -76,6 +83,7 @@ void read_shape(const gk_tensor& tensor, View& view) {
 }
 
 void read_strides(const gk_tensor& tensor, View& view) {
+  const int64_t per_byte = 1 << packing_shift(view.type);
   int64_t dense_stride = 1, span = 1;
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
     const int64_t size = tensor.sizes[axis];
@@ -90,10 +98,15 @@ void read_strides(const gk_tensor& tensor, View& view) {
       bad_value(view.name, " has stride ", stride, " along axis ", axis,
                 "; strides must be 0 or more, and span at most 2^48 elements");
     }
+    if (axis < tensor.rank - 2 && (stride & (per_byte - 1)) != 0) {
+      bad_value(view.name, " has stride ", stride, " along axis ", axis, ", but each matrix of ",
+                name_of(view.type), " must start at a byte; make it a multiple of ", per_byte);
+    }
     view.strides[axis] = stride;
     span += reach;
   }
-  view.bytes = view.elements == 0 ? 0 : span * size_of(view.type);
+  const int64_t bytes = (span * size_of(view.type) + per_byte - 1) >> packing_shift(view.type);
+  view.bytes = view.elements == 0 ? 0 : bytes;
 }
 
 void read_address(const gk_tensor& tensor, View& view) {
@@ -179,7 +192,18 @@ View Reader::required(const char* name, const gk_tensor* given, Types types) {
   read_shape(tensor, view);
   read_strides(tensor, view);
   read_address(tensor, view);
+  if (view.type >= DType::i8 && cpu_only_name_ == nullptr) {
+    cpu_only_name_ = name;
+    cpu_only_type_ = view.type;
+  }
   return view;
+}
+
+void Reader::require_cuda_types() const {
+  if (cpu_only_name_ == nullptr) return;
+  throw Error(Fault::unsupported,
+              text(cpu_only_name_, " has dtype ", name_of(cpu_only_type_), ", which runs on the ",
+                   "CPU only; on CUDA, use FP8 or plain floats"));
 }
 
 void Reader::note_device(const char* name, const gk_tensor& tensor) {

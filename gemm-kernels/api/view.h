@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <string>
 
-#include "core/problem.h"
+#include "core/formats.h"
 #include "gemm_kernels.h"
 
 namespace gk::api {
@@ -24,6 +24,9 @@ struct Types {
 inline constexpr Types kPlainFloats = Types(DType::f32) | DType::f16 | DType::bf16;
 inline constexpr Types kFp8 = Types(DType::e4m3) | DType::e5m2;
 inline constexpr Types kFloats = kPlainFloats | kFp8;
+inline constexpr Types kByteIntegers = Types(DType::i8) | DType::u8;
+inline constexpr Types kIntegers = kByteIntegers | DType::i4 | DType::u4;
+inline constexpr Types kFourBit = Types(DType::i4) | DType::u4 | DType::nf4 | DType::e2m1;
 inline constexpr Types kScaleTypes = kPlainFloats | DType::e8m0;
 inline constexpr Types kIndexTypes = Types(DType::i32) | DType::i64;
 
@@ -65,7 +68,7 @@ struct View {
     return from_end < shape.rank ? strides[shape.rank - 1 - from_end] : 0;
   }
   void* at(int64_t offset) const {
-    return reinterpret_cast<void*>(address + offset * size_of(type));
+    return reinterpret_cast<void*>(address + (offset * size_of(type) >> packing_shift(type)));
   }
   // The last three axes. Of a tensor with more, the first stack.
   Matrix matrix() const;
@@ -85,11 +88,15 @@ class Reader {
   gk_device_type device_type() const { return device_type_; }
   int device_index() const { return device_index_; }
   const char* first_name() const { return first_name_; }
+  // Throws if a tensor has one of the integer or packed types, which CUDA has no kernels for.
+  void require_cuda_types() const;
 
  private:
   void note_device(const char* name, const gk_tensor& tensor);
 
   const char* first_name_ = nullptr;
+  const char* cpu_only_name_ = nullptr;
+  DType cpu_only_type_ = DType::none;
   gk_device_type device_type_ = GK_CPU;
   int device_index_ = 0;
 };

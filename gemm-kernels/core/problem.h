@@ -46,6 +46,12 @@ struct Operand {
   Scales scales;
 };
 
+// What 4-bit weights may have beside their scales. Both follow the data's columns.
+struct Packing {
+  Scales zero_points;  // u8, in the scales' blocks: subtracted before the scale is applied
+  Matrix order;        // [G, 1, K], i32: the data's column for each of the matrix's; may be wrong
+};
+
 enum class Activation : int32_t { none, relu, gelu, gelu_tanh, silu };
 
 // How `gated` in activation.h combines a gate and an up value.
@@ -86,6 +92,7 @@ struct TransposeProblem {
 struct DequantizeProblem {
   Operand x;
   Matrix out;
+  Packing packing = {};
 };
 
 // Which rows of `a` meet which batch of `b`. The indices are on the device and may be wrong.
@@ -106,6 +113,7 @@ struct Groups {
 };
 
 // out = activation(alpha * a @ b.T + bias + beta * c)
+// Beside plain floats, a 4-bit `b` is rounded to their type. Integers sum in int32, which wraps.
 struct GemmProblem {
   Operand a;    // [., M, K]
   Operand b;    // [G, N, K]
@@ -115,6 +123,7 @@ struct GemmProblem {
   float alpha = 1.0f, beta = 1.0f;
   Activation activation = Activation::none;
   Groups groups;
+  Packing b_packing = {};
 };
 
 // A grouped product whose rows come in runs, each of which names its group, in any order.
@@ -148,7 +157,8 @@ class CustomGate {
   ~CustomGate() = default;
 };
 
-// `gate` and `up` are views of one tensor, with equal types and blocks.
+// `gate` and `up` are views of one tensor, with equal types and blocks. A half of 4-bit weights
+// may begin within a byte, so those have only `gate_up`.
 struct MoeProblem {
   Matrix x;                   // [1, T, H]
   Operand gate, up;           // [E, I, H]
@@ -164,6 +174,7 @@ struct MoeProblem {
   Operand gate_up;           // [E, 2I, H]
   Matrix gate_up_bias;       // [E, 1, 2I]
   bool interleaved = false;  // the halves' rows alternate; otherwise the gate's come first
+  Packing gate_up_packing, down_packing;
 };
 
 }  // namespace gk

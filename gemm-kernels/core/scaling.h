@@ -25,7 +25,7 @@ GK_HOST_DEVICE float float_of(uint32_t bits) {
 GK_HOST_DEVICE uint32_t magnitude_bits(float value) { return bits_of(value) & 0x7fffffffu; }
 
 GK_HOST_DEVICE constexpr float largest_value(DType type) {
-  return type == DType::e4m3 ? 448.0f : 57344.0f;
+  return type == DType::e4m3 ? 448.0f : type == DType::i8 ? 127.0f : 57344.0f;
 }
 
 // A block that holds NaN or infinity gets such a scale, so that the fault stays visible.

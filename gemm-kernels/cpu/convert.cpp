@@ -1,5 +1,6 @@
 #include "cpu/convert.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
@@ -79,8 +80,19 @@ void load_strided(const void* data, DType type, int64_t first, int64_t stride, i
   const auto read = [&](const auto* elements, auto decode) {
     for (int64_t i = 0; i < count; ++i) values[i] = decode(elements[first + i * stride]);
   };
+  const auto as_float = [](auto value) { return float(value); };
   if (type == DType::f32) {
-    read(static_cast<const float*>(data), [](float value) { return value; });
+    read(static_cast<const float*>(data), as_float);
+  } else if (type == DType::i32) {
+    read(static_cast<const int32_t*>(data), as_float);
+  } else if (type == DType::i8) {
+    read(static_cast<const int8_t*>(data), as_float);
+  } else if (type == DType::u8) {
+    read(static_cast<const uint8_t*>(data), as_float);
+  } else if (is_packed(type)) {
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] = value_of_code(type, load_code(data, type, first + i * stride));
+    }
   } else if (type == DType::bf16) {
     read(static_cast<const uint16_t*>(data), [](uint16_t bits) { return Bf16::decode(bits); });
   } else if (type == DType::f16) {
@@ -117,6 +129,29 @@ void load(const Operand& operand, const Run& run, float* values) {
   }
 }
 
+void load(const Operand& operand, const Packing& packing, const Run& run, float* values) {
+  if (!packing.zero_points.present() && !packing.order.present()) return load(operand, run, values);
+  for (int64_t i = 0; i < run.count; ++i) {
+    const int64_t col = stored_column(packing.order, run.batch, run.col + i);
+    load(operand.values, {run.batch, run.row, col, 1}, &values[i]);
+    values[i] -= zero_point_at(packing.zero_points, run.batch, run.row, col);
+    if (operand.scales.present()) values[i] *= load_scale(operand.scales, run.batch, run.row, col);
+  }
+}
+
+void load(const Matrix& matrix, const Run& run, double* values) {
+  for (int64_t i = 0; i < run.count; ++i) {
+    if (matrix.type == DType::i32) {
+      const int64_t at = matrix.offset(run.batch, run.row, run.col + i);
+      values[i] = static_cast<const int32_t*>(matrix.data)[at];
+    } else {
+      float value;
+      load(matrix, {run.batch, run.row, run.col + i, 1}, &value);
+      values[i] = value;
+    }
+  }
+}
+
 int64_t load_index(const Matrix& indices, int64_t row, int64_t col) {
   const int64_t at = indices.offset(0, row, col);
   return indices.type == DType::i32 ? static_cast<const int32_t*>(indices.data)[at]
@@ -139,9 +174,23 @@ void store(const Matrix& matrix, const Run& run, const float* values) {
       return write([](float value) { return E4m3::encode(value); });
     case DType::e5m2:
       return write([](float value) { return E5m2::encode(value); });
+    case DType::i8:
+      return write([](float value) { return round_to_integer<int8_t>(value); });
+    case DType::u8:
+      return write([](float value) { return round_to_integer<uint8_t>(value); });
+    case DType::i32:
+      return write([](double value) { return round_to_integer<int32_t>(value); });
     default:
       return write([](float value) { return value; });
   }
+}
+
+void round_to(DType type, int64_t count, float* values) {
+  if (type == DType::f32) return;
+  std::transform(values, values + count, values, [type](float value) {
+    return type == DType::bf16 ? Bf16::decode(Bf16::encode(value))
+                               : F16::decode(F16::encode(value));
+  });
 }
 
 }  // namespace gk::cpu

@@ -1,7 +1,7 @@
 // Moves runs of a matrix's row to and from fp32, whatever its type and strides.
 #pragma once
 
-#include "core/problem.h"
+#include "core/formats.h"
 
 namespace gk::cpu {
 
@@ -12,11 +12,16 @@ struct Run {
 
 void load(const Matrix& matrix, const Run& run, float* values);
 void load(const Operand& operand, const Run& run, float* values);  // times their scales
+void load(const Operand& operand, const Packing& packing, const Run& run, float* values);
+void load(const Matrix& matrix, const Run& run, double* values);  // which hold any int32
 float load_scale(const Scales& scales, int64_t batch, int64_t row, int64_t col);
 int64_t load_index(const Matrix& indices, int64_t row, int64_t col);
 
-// Rounds to nearest even. FP8 saturates.
+// Rounds to nearest even. FP8 and integers saturate.
 void store(const Matrix& matrix, const Run& run, const float* values);
+
+// To a plain float type, in place.
+void round_to(DType type, int64_t count, float* values);
 
 // Visits a rectangle of one batch in runs short enough for a buffer on the stack.
 inline constexpr int64_t kLongestRun = 256;

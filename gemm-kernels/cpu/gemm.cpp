@@ -1,6 +1,7 @@
 // Tiles of both operands are widened to fp32, scales included, and multiplied in small patches.
 // Every element is summed in the same order wherever it lies, which makes rows batch-invariant.
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "core/activation.h"
@@ -11,6 +12,7 @@ namespace gk::cpu {
 namespace {
 
 constexpr int64_t kTileRows = 256, kTileCols = kLongestRun, kTileDepth = 128;
+static_assert(kTileDepth * 255 * 255 < 1 << 24, "fp32 must hold a tile's sum of integers exactly");
 constexpr int64_t kPatchRows = 4, kPatchCols = 8;
 
 // Four lanes exist on every processor that we build for.
@@ -58,7 +60,9 @@ class Multiplier {
         height_(round_up(smaller(problem.out.rows, kTileRows), kPatchRows)),
         a_(height_ * smaller(problem.a.values.cols, kTileDepth)),
         b_(pitch_ * smaller(problem.a.values.cols, kTileDepth)),
-        sums_(height_ * pitch_) {}
+        sums_(height_ * pitch_),
+        in_integers_(sums_in_integers(problem)),
+        integer_sums_(in_integers_ ? sums_.size() : 0) {}
 
   void multiply(const RowRange& range) { multiply(range, {0, problem_.a.values.cols}); }
 
@@ -68,6 +72,11 @@ class Multiplier {
       for (int64_t col = 0; col < problem_.out.cols; col += kTileCols) {
         const int64_t cols = smaller(kTileCols, problem_.out.cols - col);
         sum_tile(rows, summed, col, cols);
+        if (problem_.out.type == DType::i32) {
+          finish_int32_tile(rows, col, cols);
+          continue;
+        }
+        if (in_integers_) scale_integer_sums(rows, col, cols);
         finish_tile(rows, col, cols);
       }
     }
@@ -78,15 +87,18 @@ class Multiplier {
   void sum_tile(const RowRange& range, Depth summed, int64_t first_col, int64_t cols) {
     const int64_t rows = range.end - range.first;
     std::fill_n(sums_.begin(), round_up(rows, kPatchRows) * pitch_, 0.0f);
+    std::fill(integer_sums_.begin(), integer_sums_.end(), 0);
     for (int64_t k = summed.first; k < summed.end; k += kTileDepth) {
       const int64_t depth = smaller(kTileDepth, summed.end - k);
       for (int64_t row = 0; row < rows; ++row) {
-        load(problem_.a, {batch_in(problem_.a, range.batch), range.first + row, k, depth},
-             &a_[row * depth]);
+        load_factors(problem_.a, {},
+                     {batch_in(problem_.a, range.batch), range.first + row, k, depth},
+                     &a_[row * depth]);
       }
       for (int64_t col = 0; col < cols; ++col) {
         float values[kTileDepth];
-        load(problem_.b, {batch_in(problem_.b, range.group), first_col + col, k, depth}, values);
+        load_factors(problem_.b, problem_.b_packing,
+                     {batch_in(problem_.b, range.group), first_col + col, k, depth}, values);
         float* column = &b_[col / kPatchCols * kPatchCols * depth + col % kPatchCols];
         for (int64_t i = 0; i < depth; ++i) column[i * kPatchCols] = values[i];
       }
@@ -94,6 +106,57 @@ class Multiplier {
         for (int64_t col = 0; col < cols; col += kPatchCols) {
           add_patch(&a_[row * depth], &b_[col * depth], depth, &sums_[row * pitch_ + col], pitch_);
         }
+      }
+      if (in_integers_) move_to_integer_sums(rows, cols);
+    }
+  }
+
+  void load_factors(const Operand& operand, const Packing& packing, const Run& run,
+                    float* values) const {
+    if (in_integers_) return load(operand.values, run, values);
+    load(operand, packing, run, values);
+    const DType a_type = problem_.a.values.type;
+    if (is_four_bit(operand.values.type) && !is_integer(a_type))
+      round_to(a_type, run.count, values);
+  }
+
+  void move_to_integer_sums(int64_t rows, int64_t cols) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t at = row * pitch_; at < row * pitch_ + cols; ++at) {
+        integer_sums_[at] += int32_t(std::exchange(sums_[at], 0.0f));
+      }
+    }
+  }
+
+  int32_t integer_sum(int64_t row, int64_t col) const {
+    const Matrix& a = problem_.a.values;
+    const uint32_t sum = integer_sums_[row * pitch_ + col];
+    return a.type == DType::b1 ? differing_bits(a.cols, sum) : int32_t(sum);
+  }
+
+  void scale_integer_sums(const RowRange& range, int64_t first_col, int64_t cols) {
+    const auto scale_of = [](const Operand& operand, int64_t batch, int64_t row) {
+      if (!operand.scales.present()) return 1.0f;
+      return load_scale(operand.scales, batch_in(operand, batch), row, 0);
+    };
+    for (int64_t row = 0; row < range.end - range.first; ++row) {
+      const float row_scale = scale_of(problem_.a, range.batch, range.first + row);
+      for (int64_t col = 0; col < cols; ++col) {
+        sums_[row * pitch_ + col] = float(integer_sum(row, col)) * row_scale *
+                                    scale_of(problem_.b, range.group, first_col + col);
+      }
+    }
+  }
+
+  void finish_int32_tile(const RowRange& range, int64_t first_col, int64_t cols) const {
+    const GemmProblem& p = problem_;
+    double bias[kTileCols] = {}, c[kTileCols] = {};
+    if (p.bias.present()) load(p.bias, {range.group, 0, first_col, cols}, bias);
+    for (int64_t row = range.first; row < range.end; ++row) {
+      if (p.c.present()) load(p.c, {range.batch, row, first_col, cols}, c);
+      for (int64_t i = 0; i < cols; ++i) {
+        static_cast<int32_t*>(p.out.data)[p.out.offset(range.batch, row, first_col + i)] =
+            finish_int32(p, integer_sum(row - range.first, i), bias[i], c[i]);
       }
     }
   }
@@ -119,6 +182,8 @@ class Multiplier {
   const GemmProblem& problem_;
   int64_t pitch_, height_;
   std::vector<float> a_, b_, sums_;
+  bool in_integers_;
+  std::vector<uint32_t> integer_sums_;  // unsigned, so that they wrap as tensor cores do
 };
 
 void zero_rows_from(const Matrix& out, int64_t batch, int64_t first_row) {

@@ -14,10 +14,12 @@ Matrix take_matrix(Call& call, DType type, int64_t rows, int64_t cols) {
   return {call.take(rows * cols * size_of(type)), type, 1, rows, cols, 0, cols, 1};
 }
 
-// Room for the input of a product with `weights`: their type, and their blocks along K.
-Operand take_input_for(Call& call, const Operand& weights, int64_t rows) {
-  Operand input{take_matrix(call, weights.values.type, rows, weights.values.cols), {}};
-  if (is_fp8(weights.values.type)) {
+// Room for the input of a product with `weights`: quantised like them along K, or else plain.
+Operand take_input_for(Call& call, const Operand& weights, int64_t rows, DType plain_type) {
+  const bool quantized = is_quantized(weights.values.type);
+  const DType type = quantized ? weights.values.type : plain_type;
+  Operand input{take_matrix(call, type, rows, weights.values.cols), {}};
+  if (quantized) {
     const int shift = weights.scales.col_shift;
     const int64_t blocks = ceil_div(weights.values.cols, int64_t{1} << shift);
     input.scales = {call.take(rows * blocks * sizeof(float)), DType::f32, 0, shift, 0, blocks, 1};
@@ -26,7 +28,8 @@ Operand take_input_for(Call& call, const Operand& weights, int64_t rows) {
 }
 
 void* advanced(void* data, DType type, int64_t elements) {
-  return elements == 0 ? data : static_cast<char*>(data) + elements * size_of(type);
+  if (elements == 0) return data;
+  return static_cast<char*>(data) + (elements * size_of(type) >> packing_shift(type));
 }
 
 Matrix batch_of(Matrix matrix, int64_t batch) {
@@ -35,10 +38,9 @@ Matrix batch_of(Matrix matrix, int64_t batch) {
   return matrix;
 }
 
-Operand batch_of(const Operand& operand, int64_t batch) {
-  Scales scales = operand.scales;
+Scales batch_of(Scales scales, int64_t batch) {
   scales.data = advanced(scales.data, scales.type, batch * scales.batch_stride);
-  return {batch_of(operand.values, batch), scales};
+  return scales;
 }
 
 Matrix rows_of(Matrix matrix, int64_t first, int64_t count) {
@@ -57,12 +59,15 @@ class Layer {
         sorted_(static_cast<int64_t*>(call.take(slots_ * sizeof(int64_t)))),
         places_(static_cast<int64_t*>(call.take(slots_ * sizeof(int64_t)))),
         results_(take_matrix(call, problem.x.type, slots_, problem.x.cols)) {
-    const int64_t rows = smaller(slots_, kChunkRows), inner = problem.gate.values.rows;
+    const int64_t rows = smaller(slots_, kChunkRows), inner = problem.down.values.cols;
     tokens_ = take_matrix(call, DType::f32, rows, problem.x.cols);
     gate_ = take_matrix(call, DType::f32, rows, inner);
     up_ = take_matrix(call, DType::f32, rows, inner);
-    first_input_ = take_input_for(call, problem.gate, rows);
-    second_input_ = take_input_for(call, problem.down, rows);
+    const bool has_halves = problem.gate.values.present();
+    if (!has_halves) both_ = take_matrix(call, DType::f32, rows, 2 * inner);
+    const Operand& first = has_halves ? problem.gate : problem.gate_up;
+    first_input_ = take_input_for(call, first, rows, problem.x.type);
+    second_input_ = take_input_for(call, problem.down, rows, problem.x.type);
   }
 
   void run() {
@@ -104,10 +109,11 @@ class Layer {
   }
 
   void project(const Operand& input, const Operand& weights, const Matrix& bias, int64_t expert,
-               const Matrix& out) {
+               const Matrix& out, const Packing& packing = {}) {
     GemmProblem product;
     product.a = input;
-    product.b = batch_of(weights, expert);
+    product.b = {batch_of(weights.values, expert), batch_of(weights.scales, expert)};
+    product.b_packing = {batch_of(packing.zero_points, expert), batch_of(packing.order, expert)};
     product.bias = batch_of(bias, expert);
     product.out = out;
     gemm(product, call_);
@@ -121,9 +127,24 @@ class Layer {
     }
     const Operand input = narrow(rows_of(tokens_, 0, count), first_input_);
     const Matrix gate = rows_of(gate_, 0, count), up = rows_of(up_, 0, count);
-    project(input, p.gate, p.gate_bias, expert, gate);
-    project(input, p.up, p.up_bias, expert, up);
-    project(activate(gate, up), p.down, p.down_bias, expert, rows_of(results_, first, count));
+    if (both_.present()) {
+      project(input, p.gate_up, p.gate_up_bias, expert, rows_of(both_, 0, count),
+              p.gate_up_packing);
+      copy_half(0, gate);
+      copy_half(1, up);
+    } else {
+      project(input, p.gate, p.gate_bias, expert, gate);
+      project(input, p.up, p.up_bias, expert, up);
+    }
+    project(activate(gate, up), p.down, p.down_bias, expert, rows_of(results_, first, count),
+            p.down_packing);
+  }
+
+  void copy_half(int which, const Matrix& out) {
+    Matrix half = both_;
+    half.data = advanced(half.data, half.type, problem_.interleaved ? which : which * out.cols);
+    half.col_stride = problem_.interleaved ? 2 : 1;
+    dequantize({{half, {}}, out}, call_);
   }
 
   // The input of the second product. `gate` is overwritten.
@@ -160,6 +181,7 @@ class Layer {
   int64_t* sorted_;  // the slots that name an expert
   int64_t* places_;  // where each of those is in `sorted_`, and so in `results_`
   Matrix results_, tokens_, gate_, up_;
+  Matrix both_;  // gate and up together, for weights that have no halves
   Operand first_input_, second_input_;
 };
 

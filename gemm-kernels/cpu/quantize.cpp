@@ -49,7 +49,7 @@ void dequantize(const DequantizeProblem& problem, Call& call) {
   float values[kLongestRun];
   for (int64_t batch = 0; batch < out.batches; ++batch) {
     for_each_run(batch, 0, out.rows, 0, out.cols, [&](const Run& run) {
-      load(problem.x, run, values);
+      load(problem.x, problem.packing, run, values);
       store(out, run, values);
     });
   }

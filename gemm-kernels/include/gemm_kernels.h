@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 /* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
-#define GK_ABI_VERSION 1
+#define GK_ABI_VERSION 2
 
 typedef int32_t gk_status;
 enum {
@@ -47,7 +47,16 @@ enum {
   GK_FLOAT8_E5M2 = 5,
   GK_FLOAT8_E8M0 = 6, /* a power of two, for scales */
   GK_INT32 = 7,
-  GK_INT64 = 8
+  GK_INT64 = 8,
+  GK_INT8 = 9,
+  GK_UINT8 = 10,
+  /* Packed types, for operands only. Elements fill each byte from its least significant bit. Sizes
+   * and strides still count elements; strides before the last two axes are whole bytes. */
+  GK_INT4 = 11,
+  GK_UINT4 = 12,
+  GK_BINARY = 13,
+  GK_NF4 = 14,        /* an index into the 16 values of 4-bit NormalFloat */
+  GK_FLOAT4_E2M1 = 15 /* with an e8m0 scale for each 32, this is MXFP4 */
 };
 
 typedef int32_t gk_device_type;
@@ -73,7 +82,7 @@ typedef struct gk_tensor {
   const int64_t* strides; /* in elements, not negative; NULL for row-major with no gaps */
 } gk_tensor;
 
-/* Stands for data * scale. Only FP8 data may have a scale; without one, it is 1.
+/* Stands for data * scale. Plain floats and binary data take no scale; without one, it is 1.
  *
  * `scale` has the data's sizes, with the last two divided by the block and rounded up, or it is a
  * single element for the whole tensor. Its type is float32, float16, bfloat16 or e8m0.
@@ -84,6 +93,10 @@ typedef struct gk_operand {
   const gk_tensor* scale;
   int32_t block_rows;
   int32_t block_cols;
+  /* The rest is optional, and for 4-bit weights [N, K] or [G, N, K] beside plain floats. */
+  const gk_tensor* zero_point; /* uint8, of the scale's sizes: uint4 (data - zero_point) * scale */
+  /* [K] or [G, K], int32, a permutation: the matrix's column k is column order[k] of the above. */
+  const gk_tensor* order;
 } gk_operand;
 
 /* How to run. Each call takes NULL for all the defaults. */
@@ -116,7 +129,7 @@ GK_API const char* gk_last_error(void);
 typedef struct gk_quantize_args {
   size_t struct_size;
   const gk_tensor* x;    /* [..., K]: float32, float16 or bfloat16 */
-  const gk_operand* out; /* FP8 data of x's sizes and float32 scales; both are written */
+  const gk_operand* out; /* FP8 or int8 data of x's sizes and float32 scales; both are written */
   int64_t power_of_two;  /* round each scale up to a power of two */
   double amax_floor;     /* in place of 1e-30, which is also the least; 0 for that */
 } gk_quantize_args;
@@ -149,7 +162,7 @@ GK_API gk_status gk_quantize_transposed(const gk_quantize_transposed_args* args,
 /* out = data * scale */
 typedef struct gk_dequantize_args {
   size_t struct_size;
-  const gk_operand* q;  /* [..., K], FP8 */
+  const gk_operand* q;  /* [..., K]: FP8, int8, uint8 or 4-bit */
   const gk_tensor* out; /* q's sizes: float32, float16 or bfloat16 */
 } gk_dequantize_args;
 
@@ -159,7 +172,11 @@ GK_API gk_status gk_dequantize(const gk_dequantize_args* args, const gk_options*
                                void* workspace, size_t workspace_size, void* stream);
 
 /* out = activation(alpha * a @ b.T + beta * c + bias)
- * `a` and `b` are both FP8, or have the same plain float type. Strides carry any transposition. */
+ * `a` and `b` are both FP8, both integers of 8 or 4 bits, both binary, or of one plain float type;
+ * or `a` is plain floats and `b` is 4-bit. Strides carry any transposition.
+ *
+ * Integers sum in int32, and binary operands give popcount(a xor b). With either, `out` and `c` may
+ * also be int8, uint8 or int32, and `bias` int32. An int32 `out` needs operands without scales. */
 typedef struct gk_gemm_args {
   size_t struct_size;
   const gk_operand* a;   /* [..., K] */
@@ -179,12 +196,12 @@ GK_API gk_status gk_gemm(const gk_gemm_args* args, const gk_options* options, vo
                          size_t workspace_size, void* stream);
 
 /* out = activation(x @ weight.T + bias)
- * For an FP8 weight, each row of x is first quantised to that type, in the weight's blocks along K.
- */
+ * For an FP8 or int8 weight, each row of x is first quantised to that type, in the weight's blocks
+ * along K. */
 typedef struct gk_linear_args {
   size_t struct_size;
   const gk_tensor* x;           /* [..., K]: float32, float16 or bfloat16 */
-  const gk_operand* weight;     /* [N, K]: FP8, or x's type */
+  const gk_operand* weight;     /* [N, K]: FP8, int8, 4-bit, or x's type */
   const gk_tensor* out;         /* [..., N]: plain floats or FP8 */
   const gk_tensor* bias;        /* [N], optional */
   const gk_tensor* input_scale; /* one element, optional: quantise all of x with this scale */
@@ -197,7 +214,7 @@ GK_API gk_status gk_linear_workspace_size(const gk_linear_args* args, const gk_o
 GK_API gk_status gk_linear(const gk_linear_args* args, const gk_options* options, void* workspace,
                            size_t workspace_size, void* stream);
 
-/* out[g] = a[g] @ b[g].T, with types as for gk_gemm. Strides may put the axes in any order. */
+/* out[g] = a[g] @ b[g].T, for FP8 or one plain type. Strides may put the axes in any order. */
 typedef struct gk_batched_gemm_args {
   size_t struct_size;
   const gk_operand* a;  /* [G, M, K] */
@@ -321,8 +338,9 @@ GK_API gk_status gk_quantize_norm(const gk_quantize_norm_args* args, const gk_op
                                   void* workspace, size_t workspace_size, void* stream);
 
 /* out[t] = the sum over slots s of expert_weights[t, s] * expert(expert_ids[t, s])(x[t])
- * An id outside [0, E) adds nothing. The experts are both FP8, or both of x's type. Where gate_up's
- * halves were quantised apart, its scale is [E, 2, i, h] and the blocks start anew in each half. */
+ * An id outside [0, E) adds nothing. The experts are both FP8, both int8, both 4-bit, or both of
+ * x's type. Where the halves of an 8-bit gate_up were quantised apart, its scale is [E, 2, i, h]
+ * and the blocks start anew in each half. */
 typedef struct gk_moe_args {
   size_t struct_size;
   const gk_tensor* x;                    /* [..., H]: float32, float16 or bfloat16 */
@@ -336,8 +354,8 @@ typedef struct gk_moe_args {
   const gk_gated_activation* activation; /* NULL for silu(gate) * up */
   int64_t interleaved;                   /* gate and up rows alternate; else gate rows come first */
   /* Your own activation, in place of `activation`. A run calls it on its own thread, any number of
-   * times, with float32 matrices in the workspace. It fills `out`, with scales if that is FP8, on
-   * CUDA by queueing work on `stream`. Anything but 0 from it ends the run with GK_DEVICE_ERROR. */
+   * times, with float32 matrices in the workspace. It fills `out`, with scales if that is 8-bit,
+   * on CUDA by queueing work on `stream`. Any result but 0 ends the run with GK_DEVICE_ERROR. */
   int32_t (*custom_gate)(void* user_data, const gk_tensor* gate, const gk_tensor* up,
                          const gk_operand* out, void* stream);
   void* user_data;

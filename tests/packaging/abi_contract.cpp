@@ -47,8 +47,9 @@ class Call {
 
   // Bytes of 0x30 are a small, finite number in every float type; integers are 1.
   void tensor(const gk_tensor*& slot, gk_dtype dtype, std::vector<int64_t> sizes) {
-    size_t bytes = dtype == GK_FLOAT8_E4M3 ? 1 : 4;
-    for (const int64_t size : sizes) bytes *= size;
+    size_t bits = dtype == GK_UINT4 ? 4 : dtype == GK_FLOAT8_E4M3 || dtype == GK_UINT8 ? 8 : 32;
+    for (const int64_t size : sizes) bits *= size;
+    const size_t bytes = (bits + 7) / 8;
     Bytes& data = memory_.emplace_back(bytes, 0x30);
     for (size_t i = 0; dtype == GK_INT32 && i < bytes; ++i) data[i] = i % 4 == 0;
     const auto& kept = sizes_.emplace_back(sizes);
@@ -61,6 +62,18 @@ class Call {
     tensor(operand->data, GK_FLOAT8_E4M3, sizes);
     sizes.back() = (sizes.back() + 127) / 128;
     tensor(operand->scale, GK_FLOAT32, sizes);
+  }
+
+  // 4-bit, with every optional part.
+  void packed_weights(const gk_operand*& slot, std::vector<int64_t> sizes) {
+    gk_operand* operand = link(slot, {});
+    tensor(operand->data, GK_UINT4, sizes);
+    std::vector<int64_t> columns = sizes;
+    columns.erase(columns.end() - 2);
+    tensor(operand->order, GK_INT32, columns);
+    sizes.back() = (sizes.back() + 127) / 128;
+    tensor(operand->scale, GK_FLOAT32, sizes);
+    tensor(operand->zero_point, GK_UINT8, sizes);
   }
 
   template <class Args>
@@ -216,7 +229,7 @@ void check_norm_aliases_and_blocks() {
   const gk_tensor data = tensor_of(codes, GK_FLOAT8_E4M3, sizes);
   const auto norm = [&](const gk_tensor& sum, const std::vector<int64_t>& scale_sizes) {
     const gk_tensor scale = tensor_of(scales, GK_FLOAT32, scale_sizes);
-    const gk_operand out = {sizeof out, &data, &scale, 0, 0};
+    const gk_operand out = {sizeof out, &data, &scale, 0, 0, nullptr, nullptr};
     const gk_quantize_norm_args args = {sizeof args, &input, &out,    nullptr, nullptr,
                                         &added,      &sum,   nullptr, 0,       0};
     return gk_quantize_norm(&args, nullptr, workspace.data(), workspace.size(), nullptr);
@@ -240,8 +253,8 @@ void check_custom_gate() {
                   weights = tensor_of(&weight, GK_FLOAT32, one);
   const gk_tensor data[] = {tensor_of(first, GK_FLOAT32, first_sizes),
                             tensor_of(&second, GK_FLOAT32, second_sizes)};
-  const gk_operand gate_up = {sizeof gate_up, &data[0], nullptr, 0, 0},
-                   down = {sizeof down, &data[1], nullptr, 0, 0};
+  const gk_operand gate_up = {sizeof gate_up, &data[0], nullptr, 0, 0, nullptr, nullptr},
+                   down = {sizeof down, &data[1], nullptr, 0, 0, nullptr, nullptr};
   const auto subtract = [](void* user_data, const gk_tensor* gate, const gk_tensor* up,
                            const gk_operand* inner, void*) {
     *static_cast<float*>(inner->data->data) =
@@ -262,6 +275,35 @@ void check_custom_gate() {
   activation.struct_size = sizeof activation;
   args.activation = &activation;
   report(run() == GK_INVALID_VALUE, "a custom gate beside an activation is refused");
+}
+
+// Python starts each packed row at a byte. C need not.
+void check_packed_rows_without_gaps() {
+  const std::vector<int64_t> sizes = {2, 3}, square = {2, 2}, stacked = {2, 1, 3};
+  int32_t sums[4];
+  const gk_tensor out = tensor_of(sums, GK_INT32, square);
+  const auto gram = [&](Bytes bytes, gk_dtype dtype) {
+    const gk_tensor data = tensor_of(bytes.data(), dtype, sizes);
+    const gk_operand both = {sizeof both, &data, nullptr, 0, 0, nullptr, nullptr};
+    const gk_gemm_args args = {sizeof args, &both,   &both,   &out, nullptr,
+                               nullptr,     nullptr, nullptr, 0,    0};
+    const bool ran = gk_gemm(&args, nullptr, nullptr, 0, nullptr) == GK_OK;
+    return ran ? std::vector<int32_t>(sums, sums + 4) : std::vector<int32_t>();
+  };
+  report(gram({0x21, 0xf3, 0x70}, GK_INT4) == std::vector{14, 20, 20, 50},
+         "int4 rows 1 2 3 and -1 0 7 share a byte");
+  report(gram({0b11'101'011}, GK_BINARY) == std::vector{0, 2, 2, 0},
+         "binary rows 1 1 0 and 1 0 1 share a byte");
+
+  Bytes codes(3);
+  float values[6];
+  const gk_tensor data = tensor_of(codes.data(), GK_NF4, stacked);
+  const gk_tensor floats = tensor_of(values, GK_FLOAT32, stacked);
+  const gk_operand q = {sizeof q, &data, nullptr, 0, 0, nullptr, nullptr};
+  const gk_dequantize_args args = {sizeof args, &q, &floats};
+  report(gk_dequantize(&args, nullptr, nullptr, 0, nullptr) == GK_INVALID_VALUE &&
+             strstr(gk_last_error(), "must start at a byte"),
+         "a matrix that starts within a byte is refused");
 }
 
 bool messages_belong_to_their_thread() {
@@ -359,6 +401,20 @@ int main() {
     call.tensor(args.out, GK_FLOAT32, {kRows, kDepth});
     call.link(args.activation, {});
   });
+  CHECK_OPERATION(linear, {
+    call.tensor(args.x, GK_FLOAT32, {kRows, kDepth + 1});
+    call.packed_weights(args.weight, {kCols + 1, kDepth + 1});
+    call.tensor(args.out, GK_FLOAT32, {kRows, kCols + 1});
+  });
+  CHECK_OPERATION(moe, {
+    call.tensor(args.x, GK_FLOAT32, {kRows, kDepth});
+    call.packed_weights(args.gate_up, {kExperts, 2 * kInner, kDepth});
+    call.packed_weights(args.down, {kExperts, kDepth, kInner});
+    call.tensor(args.expert_ids, GK_INT32, {kRows, kTop});
+    call.tensor(args.expert_weights, GK_FLOAT32, {kRows, kTop});
+    call.tensor(args.out, GK_FLOAT32, {kRows, kDepth});
+  });
+  check_packed_rows_without_gaps();
   check_norm_aliases_and_blocks();
   check_custom_gate();
   report(messages_belong_to_their_thread(), "each thread has a message of its own");

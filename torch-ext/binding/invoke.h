@@ -6,7 +6,7 @@
 #include <atomic>
 #include <exception>
 
-#include "views.h"
+#include "input.h"
 
 namespace gk::binding {
 
@@ -20,6 +20,8 @@ struct Mode {
   bool plan_only() const { return bits >> 17 & 1; }   // run nothing, and fill `last_plans`
   bool variant() const { return bits >> 18 & 1; }     // the op's own switch
   bool high_floor() const { return bits >> 24 & 1; }  // quantize with DeepGEMM's least amax
+  Packing first_packing() const { return {bits >> 32 & 0xff}; }   // of a, or gate_up
+  Packing second_packing() const { return {bits >> 40 & 0xff}; }  // of b, weight, down or q
 };
 
 struct Settings {
@@ -77,8 +79,6 @@ inline std::string with_type_named(std::string message) {
   const int32_t code = std::stoi(message.substr(mark + 1), &digits) - kForeignTypes;
   const std::pair<int32_t, const char*> names[] = {
       {aoti_torch_dtype_float64(), "float64"},
-      {aoti_torch_dtype_int8(), "int8"},
-      {aoti_torch_dtype_uint8(), "uint8"},
       {aoti_torch_dtype_int16(), "int16"},
       {aoti_torch_dtype_bool(), "bool"},
       {aoti_torch_dtype_complex64(), "complex64"},

@@ -26,7 +26,7 @@ inline constexpr gk_dtype kForeignTypes = 1000;
 
 // Torch's codes, indexed by gk_dtype.
 inline const auto kTorchTypes = [] {
-  std::array<int32_t, GK_INT64 + 1> codes{-1};
+  std::array<int32_t, GK_UINT8 + 1> codes{-1};
   codes[GK_FLOAT32] = aoti_torch_dtype_float32();
   codes[GK_FLOAT16] = aoti_torch_dtype_float16();
   codes[GK_BFLOAT16] = aoti_torch_dtype_bfloat16();
@@ -35,12 +35,16 @@ inline const auto kTorchTypes = [] {
   codes[GK_FLOAT8_E8M0] = torch_dtype_float8_e8m0fnu();
   codes[GK_INT32] = aoti_torch_dtype_int32();
   codes[GK_INT64] = aoti_torch_dtype_int64();
+  codes[GK_INT8] = aoti_torch_dtype_int8();
+  codes[GK_UINT8] = aoti_torch_dtype_uint8();
   return codes;
 }();
 
 // Borrows from the tensor, which must outlive it.
 class View {
  public:
+  View() = default;
+  explicit View(const gk_tensor& view) : view_(view) {}
   View(const char* name, const Tensor& tensor) { read(name, tensor.get()); }
   View(const char* name, const MaybeTensor& tensor) {
     if (tensor) read(name, tensor->get());
@@ -157,8 +161,8 @@ inline int32_t torch_type_of(const View& view) {
 class Rows {
  public:
   template <class Given>
-  Rows(const char* name, const Given& tensor) : view_(name, tensor) {
-    if (view_.has_even_rows()) return;
+  Rows(const char* name, const Given& tensor, bool may_copy = true) : view_(name, tensor) {
+    if (!may_copy || view_.has_even_rows()) return;
     copy_ = allocate(Layout(view_), torch_type_of(view_), view_);
     TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy_->get(), MaybeTensor(tensor)->get(), 0));
     view_ = View(name, copy_);
@@ -172,7 +176,7 @@ class Rows {
 };
 
 inline gk_operand operand(const View& data, const View& scale) {
-  return {sizeof(gk_operand), data, scale, 0, 0};
+  return {sizeof(gk_operand), data, scale, 0, 0, nullptr, nullptr};
 }
 
 }  // namespace gk::binding

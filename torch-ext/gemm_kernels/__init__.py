@@ -7,10 +7,13 @@ from ._dense import gemm, linear
 from ._einsum import einsum
 from ._expert_parallel import expert_parallel_moe
 from ._finegrained import matmul_2d, matmul_batched, matmul_grouped
+from ._four_bit import quantize_packed, stack_experts
 from ._fused import quantize_gated, quantize_layer_norm, quantize_rms_norm
 from ._grouped import grouped_gemm
+from ._importers import from_awq, from_gptq, from_mxfp4, from_nf4
 from ._modules import FP8Experts, FP8Linear
 from ._moe import moe
+from ._packed import Packed, pack, unpack
 from ._patch import patch_model
 from ._planning import configure, plan
 from ._quantized import Quantized, dequantize, quantize
@@ -22,6 +25,7 @@ __all__ = [
     "FP8Linear",
     "GatedActivation",
     "ModelReport",
+    "Packed",
     "Quantized",
     "configure",
     "convert_model",
@@ -29,6 +33,10 @@ __all__ = [
     "dequantize",
     "einsum",
     "expert_parallel_moe",
+    "from_awq",
+    "from_gptq",
+    "from_mxfp4",
+    "from_nf4",
     "gemm",
     "grouped_gemm",
     "layers",
@@ -37,11 +45,15 @@ __all__ = [
     "matmul_batched",
     "matmul_grouped",
     "moe",
+    "pack",
     "patch_model",
     "plan",
     "quantize",
     "quantize_gated",
     "quantize_layer_norm",
+    "quantize_packed",
     "quantize_rms_norm",
     "route",
+    "stack_experts",
+    "unpack",
 ]

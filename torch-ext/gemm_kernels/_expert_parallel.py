@@ -12,6 +12,7 @@ from ._activations import Activation
 from ._calls import without_backward
 from ._modes import PLAN_ONLY
 from ._moe import run_moe
+from ._packed import parts_of
 from ._quantized import Operand, split, split_weight
 
 _TERMS = "experts per rank, hidden size, top_k and dtype of x"
@@ -82,7 +83,7 @@ def expert_parallel_moe(
             if isinstance(x, Tensor):  # which tells the device to use for telling the others
                 _agree(x.new_zeros(ranks, dtype=torch.int64), None, group)
             raise
-        share, hidden, top_k = len(first[0]), x.shape[-1], expert_ids.shape[-1]
+        share, hidden, top_k = first[0].shape[0], x.shape[-1], expert_ids.shape[-1]
         count = x.shape[:-1].numel()
         ids = expert_ids.reshape(count, top_k).long()
 
@@ -111,5 +112,6 @@ def expert_parallel_moe(
 
     if not torch.is_grad_enabled():
         return result
-    weights = (*split("gate_up", gate_up), *split("down", down), gate_up_bias, down_bias)
-    return without_backward(result, (x, expert_weights, *weights))
+    first = parts_of("gate_up", *split("gate_up", gate_up))
+    second = parts_of("down", *split("down", down))
+    return without_backward(result, (x, expert_weights, *first, *second, gate_up_bias, down_bias))

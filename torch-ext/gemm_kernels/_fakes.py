@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _custom, _modes  # noqa: F401, since _custom defines ops too
 from ._ops import add_op_namespace_prefix, ops
+from ._packed import shape_in_elements
 
 _DTYPES = {code: dtype for dtype, code in _modes.OUT_TYPES.items()}
 
@@ -18,6 +19,16 @@ def _result(model: Tensor, mode: int, last: list[int] | torch.Size) -> Tensor:
     default = model.dtype if model.dtype in _modes.PLAIN_TYPES else torch.bfloat16
     dtype = _DTYPES[mode & _modes.TYPE_MASK] or default
     return model.new_empty((*model.shape[:-1], *last), dtype=dtype)
+
+
+def _shape(data: Tensor, mode: int, packing_shift: int) -> list[int]:
+    return shape_in_elements(data, mode >> packing_shift & 0xFF)
+
+
+def _product(a: Tensor, scales: tuple[Any, Any], mode: int, last: list[int]) -> Tensor:
+    exact = not a.is_floating_point() and all(scale is None for scale in scales)
+    dtype = torch.int32 if exact and not mode & _modes.TYPE_MASK else _result(a, mode, []).dtype
+    return a.new_empty((*_shape(a, mode, _modes.FIRST_PACKING)[:-1], *last), dtype=dtype)
 
 
 def _blocks_along(size: int, block: int) -> int:
@@ -57,16 +68,16 @@ def _quantize_norm(
     return (*_quantize(x, mode, 1, block_cols), x.new_empty(0 if residual is None else x.shape))
 
 
-def _dequantize(q: Tensor, q_scale: Tensor | None, mode: int) -> Tensor:
-    return _result(q, mode, q.shape[-1:])
+def _dequantize(q: Tensor, q_scale: Tensor | None, mode: int, *_: Any) -> Tensor:
+    return q.new_empty(_shape(q, mode, _modes.SECOND_PACKING), dtype=_result(q, mode, []).dtype)
 
 
 def _gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
-    return _result(a, mode, b.shape[:1])
+    return _product(a, (a_scale, b_scale), mode, _shape(b, mode, _modes.SECOND_PACKING)[:1])
 
 
 def _linear(x: Tensor, weight: Tensor, weight_scale: Any, mode: int, *_: Any) -> Tensor:
-    return _result(x, mode, weight.shape[:1])
+    return _result(x, mode, _shape(weight, mode, _modes.SECOND_PACKING)[:1])
 
 
 def _batched_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int) -> Tensor:
@@ -76,7 +87,7 @@ def _batched_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int) -
 
 
 def _grouped_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
-    return _result(a, mode, b.shape[1:2])
+    return _product(a, (a_scale, b_scale), mode, _shape(b, mode, _modes.SECOND_PACKING)[1:2])
 
 
 def _k_grouped_gemm(

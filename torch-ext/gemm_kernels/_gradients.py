@@ -9,6 +9,7 @@ from . import _modes
 from ._calls import call
 from ._grouped import grouped_gemm
 from ._ops import ops
+from ._packed import Packed
 from ._quantized import Operand, dequantize, quantize, split
 from ._transposed import k_grouped_gemm, padded_transposes, quantize_transposed
 
@@ -44,7 +45,12 @@ def input_gradient(
     """`gradient @ weight`. `in_fp8` casts a plain weight, as `compute_dtype` does."""
     data, scale = split("weight", weight)
     operands: tuple[Operand, Operand]
-    if data.dtype in _modes.FP8_TYPES:
+    if isinstance(data, Packed) or data.dtype == torch.int8:
+        # Grouped products on CUDA take no fp32.
+        narrow = offsets is not None and gradient.is_cuda and gradient.dtype == torch.float32
+        dtype = torch.bfloat16 if narrow else gradient.dtype
+        operands = gradient.to(dtype), dequantize(weight, dtype).mT
+    elif data.dtype in _modes.FP8_TYPES:
         operands = _frozen_operands(gradient, data, scale)
     elif in_fp8:
         operands = quantize(gradient), _cast_transpose(data)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._calls import call, call_into
 from ._modes import VARIANT, product_mode, require_count
 from ._ops import ops
-from ._quantized import Operand, split
+from ._quantized import Operand, product_arguments
 
 _grouped_gemm = ops.grouped_gemm.default
 _grouped_gemm_out = ops.grouped_gemm_out.default
@@ -39,10 +39,10 @@ def grouped_gemm(
     in use in each matrix of `a` `[G, M, K]`. Unused rows are zero in a new result and untouched in
     `out`. `expected_rows`, the usual size of a group, only helps the planner.
     """
-    operands = (*split("a", a), *split("b", b))
-    mode = product_mode(None, out_dtype, batch_invariant)
-    groups = (offsets, counts, rows_hint(expected_rows))
+    mode = product_mode(None, out_dtype, batch_invariant) + (_ZERO_UNUSED if out is None else 0)
+    operands, packing = product_arguments(a, b, mode)
+    groups = (offsets, counts, rows_hint(expected_rows), *packing)
     if out is not None:
-        return call_into(_grouped_gemm_out, out, out_dtype, *operands, mode, *groups)
-    result: Tensor = call(_grouped_gemm, *operands, mode + _ZERO_UNUSED, *groups)
+        return call_into(_grouped_gemm_out, out, out_dtype, *operands, *groups)
+    result: Tensor = call(_grouped_gemm, *operands, *groups)
     return result

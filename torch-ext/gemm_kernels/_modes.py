@@ -14,11 +14,14 @@ BATCH_INVARIANT = 1 << 16
 PLAN_ONLY = 1 << 17
 VARIANT = 1 << 18  # the op's own switch
 HIGH_FLOOR = 1 << 24  # quantize with DeepGEMM's least amax
+FIRST_PACKING = 32  # the shift of the byte that tells how a, or gate_up, is packed
+SECOND_PACKING = 40  # likewise for b, weight, down or q
 
 # The codes are those of gemm_kernels.h.
 PLAIN_TYPES: Codes = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 FP8_TYPES: Codes = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
-OUT_TYPES = {None: 0, **PLAIN_TYPES, **FP8_TYPES}
+QUANTIZED_TYPES: Codes = {**FP8_TYPES, torch.int8: 9}
+OUT_TYPES = {None: 0, **PLAIN_TYPES, **QUANTIZED_TYPES, torch.uint8: 10, torch.int32: 7}
 GATES: Codes = {"relu": 1 << 8, "gelu": 2 << 8, "gelu_tanh": 3 << 8, "silu": 4 << 8}
 ACTIVATIONS = {None: 0, **GATES}
 SCORINGS = {"softmax": 0, "sigmoid": 1 << 8, "sqrt_softplus": 2 << 8, None: 3 << 8}

@@ -13,6 +13,7 @@ from ._calls import any_requires_grad, differentiable, run
 from ._custom import moe_custom
 from ._moe_backward import Layer, Settings, moe_gradients
 from ._ops import ops
+from ._packed import parts_of
 from ._quantized import Operand, split, split_weight
 
 _moe = ops.moe.default
@@ -37,25 +38,24 @@ def run_moe(
     bits, *gating = gating_of(activation)
     mode += bits + (_INTERLEAVED if interleaved else 0)
     mode += _modes.BATCH_INVARIANT if batch_invariant else 0
-    first = split_weight("gate_up", gate_up, compute_dtype)
-    second = split_weight("down", down, compute_dtype)
+    first = parts_of("gate_up", *split_weight("gate_up", gate_up, compute_dtype))
+    second = parts_of("down", *split_weight("down", down, compute_dtype))
+    mode += (first[4] << _modes.FIRST_PACKING) + (second[4] << _modes.SECOND_PACKING)
+    rest = (gate_up_bias, down_bias, *first[2:4], *second[2:4], *gating)
     op = moe_custom if callable(activation) else _moe
-    result: Tensor = run(
-        op, x, *first, *second, expert_ids, expert_weights, mode, gate_up_bias, down_bias, *gating
-    )
+    result: Tensor = run(op, x, *first[:2], *second[:2], expert_ids, expert_weights, mode, *rest)
     return result
 
 
 class _Moe(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: tuple[Any, ...], *tensors: Any) -> Tensor:
-        activation, interleaved, compute_dtype, batch_invariant = options
+        activation, interleaved, compute_dtype, batch_invariant, packings = options
         layer = Layer(*tensors)
         result = run_moe(
             0,
             layer.x,
-            (layer.gate_up, layer.gate_up_scale),
-            (layer.down, layer.down_scale),
+            *layer.operands(packings),
             layer.expert_ids,
             layer.expert_weights,
             activation,
@@ -67,7 +67,7 @@ class _Moe(torch.autograd.Function):
         )
         if isinstance(activation, str):
             activation = GatedActivation(activation)
-        ctx.settings = Settings(activation, interleaved, compute_dtype)
+        ctx.settings = Settings(activation, interleaved, compute_dtype, packings)
         ctx.save_for_backward(*tensors)
         return result
 
@@ -75,7 +75,7 @@ class _Moe(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[1:7]
         gradients = moe_gradients(gradient, Layer(*ctx.saved_tensors), ctx.settings, wanted)
-        return (None, *gradients, None, None, None)
+        return (None, *gradients, *[None] * (len(Layer._fields) - len(gradients)))
 
 
 def moe(
@@ -100,13 +100,13 @@ def moe(
     """
     biases = (gate_up_bias, down_bias)
     if is_grad_enabled():
-        (first, first_scale), (second, second_scale) = (
-            split("gate_up", gate_up),
-            split("down", down),
-        )
-        layer = (x, first, second, expert_weights, *biases, first_scale, second_scale, expert_ids)
+        first = parts_of("gate_up", *split("gate_up", gate_up))
+        second = parts_of("down", *split("down", down))
+        scales = (first[1], second[1])
+        layer = (x, first[0], second[0], expert_weights, *biases, *scales, expert_ids)
         if any_requires_grad(*layer):
-            options = (activation, interleaved, compute_dtype, batch_invariant)
-            return differentiable(_Moe, options, layer, frozen=(first_scale, second_scale))
+            packings = (first[4], second[4])
+            options = (activation, interleaved, compute_dtype, batch_invariant, packings)
+            return differentiable(_Moe, options, (*layer, *first[2:4], *second[2:4]), scales)
     tensors = (x, gate_up, down, expert_ids, expert_weights)
     return run_moe(0, *tensors, activation, interleaved, *biases, compute_dtype, batch_invariant)

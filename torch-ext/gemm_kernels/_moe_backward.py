@@ -7,7 +7,7 @@ Nothing is summed with atomics, and nothing is read on the host.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from . import _modes
 from ._activations import Activation, slopes_of
 from ._gradients import as_rows, input_gradient, plain_weight_gradient, product_gradients
 from ._grouped import grouped_gemm
+from ._packed import Packed, from_parts
 from ._quantized import Operand, quantize, split_weight
 
 
@@ -32,12 +33,23 @@ class Layer(NamedTuple):
     gate_up_scale: Tensor | None
     down_scale: Tensor | None
     expert_ids: Tensor
+    gate_up_zero_point: Tensor | None
+    gate_up_order: Tensor | None
+    down_zero_point: Tensor | None
+    down_order: Tensor | None
+
+    def operands(self, packings: tuple[int, int]) -> tuple[Operand, Operand]:
+        """`gate_up` and `down`, as the caller gave them."""
+        first = (self.gate_up, self.gate_up_scale, self.gate_up_zero_point, self.gate_up_order)
+        second = (self.down, self.down_scale, self.down_zero_point, self.down_order)
+        return from_parts(*first, packings[0]), from_parts(*second, packings[1])
 
 
 class Settings(NamedTuple):
     activation: Activation
     interleaved: bool
     compute_dtype: torch.dtype | None
+    packings: tuple[int, int]
 
 
 class _Slots:
@@ -88,9 +100,9 @@ def _halves_quantized_apart(layer: Layer, interleaved: bool) -> list[Operand]:
     return [(gate, scale[:, 0]), (up, scale[:, 1])]
 
 
-def _as_input_of(x: Tensor, data: Tensor, scale: Tensor | None) -> Operand:
+def _as_input_of(x: Tensor, data: Any, scale: Tensor | None) -> Operand:
     """`x` as the forward pass multiplied it with this weight."""
-    if data.dtype not in _modes.FP8_TYPES:
+    if isinstance(data, Packed) or data.dtype not in _modes.QUANTIZED_TYPES:
         return x
     if scale is not None and scale.numel() > 1 and scale.shape[-1] > 1:
         for block in (128, 64, 32, 1):
@@ -100,7 +112,7 @@ def _as_input_of(x: Tensor, data: Tensor, scale: Tensor | None) -> Operand:
 
 
 def _gate_and_up(layer: Layer, settings: Settings, slots: _Slots, x: Tensor) -> tuple[Tensor, ...]:
-    whole = split_weight("gate_up", (layer.gate_up, layer.gate_up_scale), settings.compute_dtype)
+    whole = split_weight("gate_up", layer.operands(settings.packings)[0], settings.compute_dtype)
     rows = _as_input_of(x, *whole)
     weights = _halves_quantized_apart(layer, settings.interleaved) or [whole]
     parts = [grouped_gemm(rows, weight, slots.offsets, out_dtype=x.dtype) for weight in weights]
@@ -118,6 +130,7 @@ def moe_gradients(
     wants_x, wants_gate_up, wants_down, wants_weights, wants_first_bias, wants_second_bias = wanted
     of_x = of_gate_up = of_weights = of_first_bias = of_second_bias = None
     in_fp8 = settings.compute_dtype is not None
+    first, second = layer.operands(settings.packings)
     slots = _Slots(layer.expert_ids, layer.down.shape[0])
     x, gradient = slots.of_tokens(layer.x), slots.of_tokens(gradient)
     weights = layer.expert_weights.flatten().index_select(0, slots.order)
@@ -128,7 +141,7 @@ def moe_gradients(
     of_inner, of_down = product_gradients(
         gradient,
         (gate.result * weights).to(x.dtype) if wants_down else None,
-        (layer.down, layer.down_scale),
+        second,
         in_fp8,
         wants_input=True,
         offsets=slots.offsets,
@@ -148,7 +161,6 @@ def moe_gradients(
         of_both = _joined(of_gate, of_up, settings.interleaved)
         apart = _halves_quantized_apart(layer, settings.interleaved)
         if not apart:
-            first = (layer.gate_up, layer.gate_up_scale)
             of_x, of_gate_up = product_gradients(
                 of_both, x if wants_gate_up else None, first, in_fp8, wants_x, slots.offsets
             )

@@ -13,7 +13,7 @@ from . import _modes
 from ._calls import call
 from ._grouped import rows_hint
 from ._ops import ops
-from ._quantized import Operand, split
+from ._quantized import Operand, product_arguments
 
 
 class _Unchanged:
@@ -89,7 +89,8 @@ def plan(
         mode += _modes.VARIANT if out is None else 0
     else:
         raise ValueError("bias, activation, c and alpha cannot go with offsets or counts")
-    arguments = (*split("a", a), *split("b", b), mode, *rest)
+    operands, packing = product_arguments(a, b, mode)
+    arguments = (*operands, *rest, *packing)
     if any(isinstance(value, Tensor) and value.is_meta for value in (out, *arguments)):
         raise ValueError("a, b or another tensor is on the meta device; plans need a real device")
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""FP8 operands: making them, undoing them, and taking them apart for an op."""
+"""FP8 and int8 operands: making them, undoing them, and taking them apart for an op."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _modes
 from ._calls import call
 from ._ops import ops
+from ._packed import Packed, parts_of
 
 _quantize = ops.quantize.default
 _dequantize = ops.dequantize.default
@@ -23,7 +24,7 @@ class Quantized(NamedTuple):
     scale: Tensor
 
 
-Operand = Union[Tensor, tuple[Tensor, Optional[Tensor]]]
+Operand = Union[Tensor, Packed, tuple[Tensor, Optional[Tensor]]]
 
 
 def split(name: str, operand: Any) -> Any:
@@ -38,6 +39,19 @@ def split(name: str, operand: Any) -> Any:
     return operand
 
 
+def product_arguments(a: Any, b: Any, mode: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """What a product's op takes first, and what it takes last if an operand is packed."""
+    (a, a_scale), (b, b_scale) = split("a", a), split("b", b)
+    if not isinstance(a, Packed) and not isinstance(b, Packed):
+        return (a, a_scale, b, b_scale, mode), ()
+    a, a_scale, a_zero_point, a_order, first = parts_of("a", a, a_scale)
+    b, b_scale, zero_point, order, second = parts_of("b", b, b_scale)
+    if a_zero_point is not None or a_order is not None:
+        raise TypeError("a has a zero_point or an order, but only 4-bit weights, as b, take one")
+    mode += (first << _modes.FIRST_PACKING) + (second << _modes.SECOND_PACKING)
+    return (a, a_scale, b, b_scale, mode), (zero_point, order)
+
+
 def split_weight(name: str, weight: Any, compute_dtype: object) -> Any:
     """Like `split`, but quantises a plain weight if `compute_dtype` asks for that."""
     data, scale = split(name, weight)
@@ -47,12 +61,13 @@ def split_weight(name: str, weight: Any, compute_dtype: object) -> Any:
         raise TypeError(
             f"compute_dtype is {compute_dtype!r}, but must be torch.float8_e4m3fn or None"
         )
+    form = data.format if isinstance(data, Packed) else getattr(data, "dtype", None)
+    if isinstance(data, Packed) or form in (torch.float8_e5m2, torch.int8):
+        raise TypeError(
+            f"compute_dtype is {compute_dtype}, but {name} is already {form}; pass None"
+        )
     if not isinstance(data, Tensor) or data.dim() < 2:
         return data, scale  # for the op to refuse by its name
-    if data.dtype == torch.float8_e5m2:
-        raise TypeError(
-            f"compute_dtype is {compute_dtype}, but {name} is already {data.dtype}; pass None"
-        )
     if scale is None and data.dtype in _modes.PLAIN_TYPES:
         return quantize(data, block=(128, 128))
     return data, scale
@@ -72,13 +87,13 @@ def quantize(
     block: tuple[int | None, int | None] = (1, 128),
     power_of_two: bool = False,
 ) -> Quantized:
-    """Casts `x` to FP8, with one fp32 scale for each block of its last two axes.
+    """Casts `x` to FP8 or int8, with one fp32 scale for each block of its last two axes.
 
     `scale = max(amax, 1e-30) / largest value of dtype`, rounded up if `power_of_two`, and
     `data = x * (1 / scale)`. Each side of `block` is 1, 32, 64, 128, or None for the whole axis.
     """
     require_pair(block)
-    mode = _modes.choose("dtype", dtype, _modes.FP8_TYPES, TypeError)
+    mode = _modes.choose("dtype", dtype, _modes.QUANTIZED_TYPES, TypeError)
     data, scale = call(
         _quantize,
         x,
@@ -90,7 +105,9 @@ def quantize(
 
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """`data * scale`, computed in fp32 and rounded to `dtype`."""
+    """The values that `q` stands for, computed in fp32 and rounded to `dtype`."""
     mode = _modes.choose("dtype", dtype, _modes.PLAIN_TYPES, TypeError)
-    result: Tensor = call(_dequantize, *split("q", q), mode)
+    data, scale, zero_point, order, packing = parts_of("q", *split("q", q))
+    mode += packing << _modes.SECOND_PACKING
+    result: Tensor = call(_dequantize, data, scale, mode, zero_point, order)
     return result

@@ -1,0 +1,91 @@
+// Integer and packed element types: what their codes mean, and how results are rounded to them.
+#pragma once
+
+#include <cmath>
+
+#include "core/activation.h"
+#include "core/problem.h"
+
+namespace gk {
+
+// The operands of a product with whole-number sums.
+GK_HOST_DEVICE constexpr bool is_integer(DType type) {
+  return type >= DType::i8 && type <= DType::b1;
+}
+
+GK_HOST_DEVICE constexpr bool is_packed(DType type) { return type >= DType::i4; }
+
+GK_HOST_DEVICE constexpr bool is_four_bit(DType type) {
+  return is_packed(type) && type != DType::b1;
+}
+
+// log2 of the elements in a byte.
+GK_HOST_DEVICE constexpr int packing_shift(DType type) {
+  return type == DType::b1 ? 3 : is_packed(type) ? 1 : 0;
+}
+
+// Of a packed type. Elements fill each byte from its least significant bit.
+GK_HOST_DEVICE int load_code(const void* data, DType type, int64_t index) {
+  const int shift = packing_shift(type), bits = 8 >> shift;
+  const int byte = static_cast<const uint8_t*>(data)[index >> shift];
+  return byte >> (index * bits & 7) & ((1 << bits) - 1);
+}
+
+// Binary codes become signs, for `differing_bits`.
+constexpr float value_of_code(DType type, int code) {
+  constexpr float kE2m1[] = {0.0f, 0.5f, 1.0f, 1.5f, 2.0f, 3.0f, 4.0f, 6.0f};
+  constexpr float kNf4[] = {-1.0f,        -0.6961928f,  -0.52507305f,  -0.3949175f,
+                            -0.28444138f, -0.18477343f, -0.091050036f, 0.0f,
+                            0.0795803f,   0.1609302f,   0.2461123f,    0.33791524f,
+                            0.44070983f,  0.562617f,    0.72295684f,   1.0f};
+  if (type == DType::nf4) return kNf4[code];
+  if (type == DType::e2m1) return code < 8 ? kE2m1[code] : -kE2m1[code - 8];
+  if (type == DType::b1) return code ? -1.0f : 1.0f;
+  return float(type == DType::i4 ? (code ^ 8) - 8 : code);
+}
+
+// popcount(a xor b), from the product of `depth` signs.
+GK_HOST_DEVICE int32_t differing_bits(uint32_t depth, uint32_t product) {
+  return int32_t((depth - product) / 2);
+}
+
+// The column of the data that holds column `col` of the matrix.
+GK_HOST_DEVICE int64_t stored_column(const Matrix& order, int64_t batch, int64_t col) {
+  if (!order.present()) return col;
+  const int64_t stored = static_cast<const int32_t*>(order.data)[order.offset(batch, 0, col)];
+  return larger<int64_t>(smaller(stored, order.cols - 1), 0);
+}
+
+GK_HOST_DEVICE float zero_point_at(const Scales& points, int64_t batch, int64_t row, int64_t col) {
+  if (!points.present()) return 0.0f;
+  return static_cast<const uint8_t*>(points.data)[points.offset(batch, row, col)];
+}
+
+// Whether one int32 sum can run over all of K, with any scales applied after it.
+inline bool sums_in_integers(const GemmProblem& problem) {
+  return is_integer(problem.a.values.type) && problem.a.scales.col_shift == kWholeAxis &&
+         problem.b.scales.col_shift == kWholeAxis;
+}
+
+// Rounds to nearest even and saturates. NaN becomes 0.
+template <class Integer, class Real>
+GK_HOST_DEVICE Integer round_to_integer(Real value) {
+  constexpr Real kLeast = std::numeric_limits<Integer>::min();
+  constexpr Real kMost = std::numeric_limits<Integer>::max();
+  return value == value ? Integer(std::rint(larger(smaller(value, kMost), kLeast))) : 0;
+}
+
+// The epilogue of an int32 result. In fp64 it is exact wherever its terms are whole numbers.
+GK_HOST_DEVICE int32_t finish_int32(const GemmProblem& problem, int32_t sum, double bias,
+                                    double c) {
+  double value = std::fma(double{problem.alpha}, double(sum), bias);
+  if (problem.c.present()) value = std::fma(double{problem.beta}, c, value);
+  if (problem.activation == Activation::relu) {
+    value = larger(value, 0.0);
+  } else if (problem.activation != Activation::none) {
+    value = activate(problem.activation, float(value));
+  }
+  return round_to_integer<int32_t>(value);
+}
+
+}  // namespace gk
