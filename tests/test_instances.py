@@ -10,7 +10,7 @@ from .reference import E4M3, E5M2
 
 pytestmark = pytest.mark.gpu
 
-# Both operands' types and blocks. Together these reach the whole catalog but its gated kernels.
+# Both operands' types and blocks. Together these reach the catalog's ungated kernels for floats.
 KINDS = {
     "blocks": (E4M3, (1, 128), E4M3, (128, 128)),
     "rows": (E4M3, (1, 128), E4M3, (1, 128)),

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import dense, einsum, experts, fused, overheads, plain, training
+from . import dense, einsum, experts, formats, fused, overheads, plain, training
 from .base import Suite
 
 SUITES: dict[str, Suite[Any]] = (
     dense.SUITES
     | overheads.SUITES
     | plain.SUITES
+    | formats.SUITES
     | experts.SUITES
     | fused.SUITES
     | einsum.SUITES

@@ -28,7 +28,6 @@ const Backend& backend_for(const Reader& reader) {
                                 cpu::moe};
   if (reader.device_type() == GK_CPU) return kCpu;
 #ifdef CUDA_KERNEL
-  reader.require_cuda_types();
   static constexpr Backend kCuda{cuda::quantize,
                                  cuda::quantize_transposed,
                                  cuda::quantize_norm,

@@ -192,18 +192,7 @@ View Reader::required(const char* name, const gk_tensor* given, Types types) {
   read_shape(tensor, view);
   read_strides(tensor, view);
   read_address(tensor, view);
-  if (view.type >= DType::i8 && cpu_only_name_ == nullptr) {
-    cpu_only_name_ = name;
-    cpu_only_type_ = view.type;
-  }
   return view;
-}
-
-void Reader::require_cuda_types() const {
-  if (cpu_only_name_ == nullptr) return;
-  throw Error(Fault::unsupported,
-              text(cpu_only_name_, " has dtype ", name_of(cpu_only_type_), ", which runs on the ",
-                   "CPU only; on CUDA, use FP8 or plain floats"));
 }
 
 void Reader::note_device(const char* name, const gk_tensor& tensor) {

@@ -88,15 +88,11 @@ class Reader {
   gk_device_type device_type() const { return device_type_; }
   int device_index() const { return device_index_; }
   const char* first_name() const { return first_name_; }
-  // Throws if a tensor has one of the integer or packed types, which CUDA has no kernels for.
-  void require_cuda_types() const;
 
  private:
   void note_device(const char* name, const gk_tensor& tensor);
 
   const char* first_name_ = nullptr;
-  const char* cpu_only_name_ = nullptr;
-  DType cpu_only_type_ = DType::none;
   gk_device_type device_type_ = GK_CPU;
   int device_index_ = 0;
 };

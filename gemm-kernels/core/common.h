@@ -30,6 +30,11 @@ GK_HOST_DEVICE constexpr bool is_fp8(DType type) {
   return type == DType::e4m3 || type == DType::e5m2;
 }
 
+// The operands of a product with whole-number sums.
+GK_HOST_DEVICE constexpr bool is_integer(DType type) {
+  return type >= DType::i8 && type <= DType::b1;
+}
+
 // The types that `quantize` makes. Weights of these meet inputs that are quantised alike.
 GK_HOST_DEVICE constexpr bool is_quantized(DType type) { return is_fp8(type) || type == DType::i8; }
 

@@ -8,11 +8,6 @@
 
 namespace gk {
 
-// The operands of a product with whole-number sums.
-GK_HOST_DEVICE constexpr bool is_integer(DType type) {
-  return type >= DType::i8 && type <= DType::b1;
-}
-
 GK_HOST_DEVICE constexpr bool is_packed(DType type) { return type >= DType::i4; }
 
 GK_HOST_DEVICE constexpr bool is_four_bit(DType type) {

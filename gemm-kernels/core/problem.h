@@ -124,6 +124,7 @@ struct GemmProblem {
   Activation activation = Activation::none;
   Groups groups;
   Packing b_packing = {};
+  bool counts_bits = false;  // a and b are binary operands, widened to int8 signs
 };
 
 // A grouped product whose rows come in runs, each of which names its group, in any order.

@@ -50,7 +50,12 @@ struct alignas(kBytes == 1 ? 8 : 16) PackedChunk {
   }
 
   GK_DEVICE static PackedChunk pack(DType type, const Chunk& chunk) {
-    return type == kCommonType ? pack_as<kCommonType>(chunk) : pack_as<kOtherType>(chunk);
+    if (type == kCommonType) return pack_as<kCommonType>(chunk);
+    if constexpr (kBytes == 1) {
+      if (type == DType::i8)
+        return {pack_integers(type, chunk.values), pack_integers(type, chunk.values + 4)};
+    }
+    return pack_as<kOtherType>(chunk);
   }
 
   GK_DEVICE Chunk unpack(DType type) const {
@@ -104,7 +109,7 @@ struct alignas(kBytes == 1 ? 8 : 16) PackedChunk {
 
 // Whether the matrix consists of PackedChunks.
 inline bool has_whole_chunks(const Matrix& matrix) {
-  return matrix.cols % kChunk == 0 && has_aligned_rows(matrix, is_fp8(matrix.type) ? 8 : 16);
+  return matrix.cols % kChunk == 0 && has_aligned_rows(matrix, size_of(matrix.type) == 1 ? 8 : 16);
 }
 
 // A source gives chunks in two steps, so that a kernel can have many loads in flight: `fetch`, then
@@ -187,7 +192,7 @@ class ChunkWriter {
 
   GK_DEVICE void store(Chunk chunk, int down = 0) const {
     if constexpr (kWhole) {
-      if (is_fp8(out_.type)) return store_as<1>(chunk, down);
+      if (is_quantized(out_.type)) return store_as<1>(chunk, down);
       if (out_.type == DType::f32) return store_as<4>(chunk, down);
       store_as<2>(chunk, down);
     } else {
@@ -195,7 +200,7 @@ class ChunkWriter {
       const int count = down < rows_ ? smaller<int64_t>(out_.cols - col_, kChunk) : 0;
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        store_float(out_.data, out_.type, first + i * out_.col_stride, chunk.values[0]);
+        store_float<true>(out_.data, out_.type, first + i * out_.col_stride, chunk.values[0]);
 #pragma unroll
         for (int j = 1; j < kChunk; ++j) chunk.values[j - 1] = chunk.values[j];
       }

@@ -27,7 +27,14 @@ GK_DEVICE float load_factor(const void* data, DType type, int64_t index) {
                              : __half2float(__ushort_as_half(bits));
 }
 
+// Here and below, `kIntegers` adds int8, uint8 and int32 to the types, at the cost of a branch.
+template <bool kIntegers = false>
 GK_DEVICE float load_float(const void* data, DType type, int64_t index) {
+  if constexpr (kIntegers) {
+    if (type == DType::i8) return static_cast<const int8_t*>(data)[index];
+    if (type == DType::u8) return static_cast<const uint8_t*>(data)[index];
+    if (type == DType::i32) return static_cast<const int32_t*>(data)[index];
+  }
   return is_fp8(type) ? fp8_to_float(type, static_cast<const uint8_t*>(data)[index])
                       : load_factor(data, type, index);
 }
@@ -50,9 +57,26 @@ GK_DEVICE uint32_t pack_fp8(DType type, float first, float second) {
                              : __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E5M2);
 }
 
+// Four int8 or uint8 values, rounded to nearest even and saturated; NaN becomes 0.
+GK_DEVICE uint32_t pack_integers(DType type, const float* values) {
+  const int least = type == DType::i8 ? -128 : 0;
+  uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    bits |= uint32_t(min(max(__float2int_rn(values[i]), least), least + 255) & 255) << 8 * i;
+  }
+  return bits;
+}
+
+template <bool kIntegers = false>
 GK_DEVICE void store_float(void* data, DType type, int64_t index, float value) {
   if (type == DType::f32) {
     static_cast<float*>(data)[index] = value;
+  } else if (kIntegers && type == DType::i32) {
+    static_cast<int32_t*>(data)[index] = __float2int_rn(value);
+  } else if (kIntegers && is_integer(type)) {
+    const float four[4] = {value};
+    static_cast<uint8_t*>(data)[index] = pack_integers(type, four);
   } else if (is_fp8(type)) {
     static_cast<uint8_t*>(data)[index] = pack_fp8(type, value, 0.0f);
   } else {
@@ -60,10 +84,13 @@ GK_DEVICE void store_float(void* data, DType type, int64_t index, float value) {
   }
 }
 
-// `address` is aligned to the four elements' size.
+// `address` is aligned to the four elements' size, and their type is not int32.
+template <bool kIntegers = false>
 GK_DEVICE void store_four(void* address, DType type, const float (&values)[4]) {
   if (type == DType::f32) {
     *static_cast<float4*>(address) = {values[0], values[1], values[2], values[3]};
+  } else if (kIntegers && is_integer(type)) {
+    *static_cast<uint32_t*>(address) = pack_integers(type, values);
   } else if (is_fp8(type)) {
     *static_cast<uint32_t*>(address) =
         pack_fp8(type, values[0], values[1]) | pack_fp8(type, values[2], values[3]) << 16;

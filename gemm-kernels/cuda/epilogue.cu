@@ -1,3 +1,4 @@
+#include "core/formats.h"
 #include "cuda/epilogue.cuh"
 #include "cuda/epilogue.h"
 #include "cuda/runtime.h"
@@ -16,11 +17,27 @@ struct EpilogueParams {
   OutputTiles tiles;
 };
 
+GK_DEVICE double load_exactly(const Matrix& matrix, Place at) {
+  if (matrix.type != DType::i32) return load_or_zero(matrix, at);
+  return static_cast<const int32_t*>(matrix.data)[matrix.offset(at.batch, at.row, at.col)];
+}
+
+GK_DEVICE void finish_int32_column(const EpilogueParams& p, const OutputTile& tile, Place at) {
+  const GemmProblem& problem = p.problem;
+  const double bias = load_exactly(problem.bias, {tile.group, 0, at.col});
+#pragma unroll 1
+  for (; at.row < tile.end_row; ++at.row) {
+    static_cast<int32_t*>(problem.out.data)[problem.out.offset(at.batch, at.row, at.col)] =
+        finish_int32(problem, int32_t(load_exactly(p.sums, at)), bias, load_exactly(problem.c, at));
+  }
+}
+
 __global__ void __launch_bounds__(kTileCols) finish_tiles(const EpilogueParams p) {
   ptx::wait_for_predecessor();
   const OutputTile tile = p.tiles.of_block(p.problem);
   Place at = {tile.first.batch, tile.first.row, tile.first.col + threadIdx.x};
   if (at.row == tile.end_row || at.col >= p.problem.out.cols) return;
+  if (p.problem.out.type == DType::i32) return finish_int32_column(p, tile, at);
   const float bias = load_or_zero(p.problem.bias, {tile.group, 0, at.col});
 #pragma unroll 1
   for (; at.row < tile.end_row; ++at.row) {

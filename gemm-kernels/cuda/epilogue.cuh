@@ -40,15 +40,15 @@ class OutputTiles {
 
 GK_DEVICE float load_or_zero(const Matrix& matrix, Place at) {
   if (!matrix.present()) return 0.0f;
-  return load_float(matrix.data, matrix.type, matrix.offset(at.batch, at.row, at.col));
+  return load_float<true>(matrix.data, matrix.type, matrix.offset(at.batch, at.row, at.col));
 }
 
 GK_DEVICE void finish_element(const GemmProblem& problem, Place at, float sum, float bias) {
   const Matrix& out = problem.out;
   float value = fmaf(problem.alpha, sum, bias);
   if (problem.c.present()) value = fmaf(problem.beta, load_or_zero(problem.c, at), value);
-  store_float(out.data, out.type, out.offset(at.batch, at.row, at.col),
-              activate(problem.activation, value));
+  store_float<true>(out.data, out.type, out.offset(at.batch, at.row, at.col),
+                    activate(problem.activation, value));
 }
 
 }  // namespace gk::cuda

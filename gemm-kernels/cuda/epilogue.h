@@ -6,7 +6,8 @@
 
 namespace gk::cuda {
 
-// `sums` is a @ b.T in fp32, like `problem.out` in shape, or absent if K is 0.
+// `sums` is a @ b.T, like `problem.out` in shape, or absent if K is 0. Its type is int32 for an
+// int32 result, and otherwise fp32.
 void apply_epilogue(const GemmProblem& problem, const Matrix& sums, Call& call);
 
 }  // namespace gk::cuda

@@ -4,6 +4,8 @@
 #include "core/error.h"
 #include "cublaslt/gemm.h"
 #include "cuda/backend.h"
+#include "cuda/copy.h"
+#include "cuda/decode.h"
 #include "cuda/epilogue.h"
 #include "cuda/groups.h"
 #include "cuda/layout.h"
@@ -32,10 +34,31 @@ bool is_batch_of_few_rows(const GemmProblem& problem) {
 }
 
 bool prefers_cublaslt(const GemmProblem& problem, const Options& options) {
-  if (is_fp8(problem.a.values.type) || is_grouped(problem) || options.batch_invariant) return false;
+  if (size_of(problem.a.values.type) == 1 || is_grouped(problem) || options.batch_invariant)
+    return false;
   if (options.forced_plan) return std::string_view(options.forced_plan) == cublaslt::kPlanName;
   if (is_batch_of_few_rows(problem)) return false;
   return cublaslt::fuses_epilogue(problem);  // ours fuses any, which beats a second pass
+}
+
+// Our kernels read no integer terms, and write int32 sums only as they are. Groups have no terms.
+bool needs_second_pass(const GemmProblem& p) {
+  if (p.out.type == DType::i32) {
+    return p.bias.present() || p.c.present() || p.alpha != 1.0f || p.activation != Activation::none;
+  }
+  return p.bias.type == DType::i32 || p.c.type == DType::i32 || is_integer(p.c.type);
+}
+
+void run_in_two_passes(const GemmProblem& problem, Call& call) {
+  const Matrix& out = problem.out;
+  const DType type = out.type == DType::i32 ? DType::i32 : DType::f32;
+  GemmProblem sums;
+  sums.a = problem.a;
+  sums.b = problem.b;
+  sums.counts_bits = problem.counts_bits;
+  sums.out = take_matrix(type, out.batches, out.rows, out.cols, call);
+  gemm(sums, call);
+  apply_epilogue(problem, sums.out, call);
 }
 
 }  // namespace
@@ -44,9 +67,11 @@ void gemm(const GemmProblem& problem, Call& call) {
   if (problem.a.values.cols == 0 || (is_grouped(problem) && problem.groups.indices.cols == 0)) {
     return apply_epilogue(problem, {}, call);
   }
-  if (portable::is_needed_for(problem.a) || portable::is_needed_for(problem.b)) {
-    return portable::gemm(problem, call);
+  if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type)) {
+    return gemm(widened(problem, call), call);
   }
+  if (portable::is_needed_for(problem)) return portable::gemm(problem, call);
+  if (needs_second_pass(problem)) return run_in_two_passes(problem, call);
   if (problem.a.values.type == DType::f32) {
     require_cublaslt(problem, call.options);
     return cublaslt::gemm(problem, call);

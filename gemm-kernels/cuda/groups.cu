@@ -23,7 +23,7 @@ GK_DEVICE void zero_row(const GroupParams& p, int64_t batch, int64_t row) {
   char* first = static_cast<char*>(p.out.data) + p.out.offset(batch, row, 0) * bytes;
   for (int64_t i = lane; i < p.vectors_per_row; i += 32) reinterpret_cast<uint4*>(first)[i] = {};
   for (int64_t col = p.vectors_per_row * (16 / bytes) + lane; col < p.out.cols; col += 32) {
-    store_float(first, p.out.type, col * p.out.col_stride, 0.0f);
+    store_float<true>(first, p.out.type, col * p.out.col_stride, 0.0f);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "core/formats.h"
 #include "cuda/copy.h"
 #include "cuda/layout.h"
 #include "cuda/runtime.h"
@@ -63,7 +64,8 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   request.transposed = is_read_transposed(b);
   request.token_type = a.type;
   request.weight_type = b.type;
-  request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales);
+  request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales) ||
+                        (is_integer(a.type) && !sums_in_integers(problem));
   request.weights_per_scale = weights_per_scale(problem.b.scales);
   if (gated) {
     request.gated = true;

@@ -1,5 +1,6 @@
 // A grouped product whose rows name their groups. Only its tile table differs from any other's.
 #include "cuda/backend.h"
+#include "cuda/decode.h"
 #include "cuda/groups.cuh"
 #include "cuda/product.h"
 #include "cuda/runtime.h"
@@ -57,14 +58,14 @@ void make_room_for_runs(const RunsProblem& problem, Product& product, Call& call
 }  // namespace
 
 void gemm_in_runs(const RunsProblem& problem, Call& call) {
-  const Operand &a = problem.product.a, &b = problem.product.b;
-  if (a.values.cols == 0 || a.values.type == DType::f32 || portable::is_needed_for(a) ||
-      portable::is_needed_for(b)) {
+  const GemmProblem wide = widened(problem.product, call);
+  const Operand &a = wide.a, &b = wide.b;
+  if (a.values.cols == 0 || a.values.type == DType::f32 || portable::is_needed_for(wide)) {
     throw Error(Fault::unsupported,
                 "row_groups on CUDA needs K above 0, operands that are not float32, and scales "
-                "that cover at least 32 elements of K; use offsets");
+                "that cover at least 32 elements of K, or all of it for uint8; use offsets");
   }
-  Product product = prepare(problem.product, std::nullopt, call);
+  Product product = prepare(wide, std::nullopt, call);
   make_room_for_runs(problem, product, call);
   launch_kernel(
       write_table_of_runs, {1, kTableThreads, kRoomForSuccessor},

@@ -67,11 +67,12 @@ GK_DEVICE void finish_as_rows(const Params& params, const Sums<T>& sums, Slots<T
                          seat.lane);
     }
   } else {
-    constexpr int kBatch = T::kBlocksPerSm * T::kWarpgroups > 2 || T::kWidth <= 64 ? 2 : 4;
+    constexpr int kBatch =
+        T::kBlocksPerSm * T::kWarpgroups > 2 || T::kWidth <= 64 || T::kIntegers ? 2 : 4;
 #pragma unroll 1
     for (int pass = 0; pass < 2 * T::kParts; ++pass) {
-      finish_rows<T::kWidth, kBatch>(params.epilogue, stage_sums<T>(sums, slots, tile, seat, pass),
-                                     seat.lane);
+      finish_rows<T::kWidth, kBatch, T::kIntegers>(
+          params.epilogue, stage_sums<T>(sums, slots, tile, seat, pass), seat.lane);
     }
   }
 }

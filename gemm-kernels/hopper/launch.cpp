@@ -111,7 +111,7 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   epilogue.c = shared_by_groups(problem.c, one_batch);
   const bool one_weight = problem.b.values.batches == 1;
   epilogue.bias[0] = shared_by_groups(problem.bias, problem.bias.batches == 1);
-  if (applies_in_epilogue(problem.b.scales))
+  if (applies_in_epilogue(problem.b.scales) || instance.sums_in_integers())
     epilogue.column_scales[0] = shared_by_groups(problem.b.scales, one_weight);
   if (const auto& gated = product.gated) {
     epilogue.bias[1] = gated->up_bias;
@@ -120,6 +120,7 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
     epilogue.gating = gated->gating;
     epilogue.is_swiglu = is_swiglu(gated->gating);
   }
+  epilogue.counts_bits = problem.counts_bits;
   epilogue.alpha = problem.alpha;
   epilogue.beta = problem.beta;
   epilogue.activation = problem.activation;

@@ -1,6 +1,7 @@
 // The main loops: they turn a tile's stages into fp32 sums.
 #pragma once
 
+#include "hopper/integer_sums.cuh"
 #include "hopper/ring.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
@@ -11,8 +12,8 @@ inline constexpr int kRowLocations = plan::kStageBytesOfK / 16;
 
 // Starts one part's product over the `step`th 32 bytes of K of the stage at `location`.
 template <class T>
-GK_DEVICE void start_step(float (&sums)[T::kSums], uint32_t location, int warpgroup, int part,
-                          int step, bool accumulate) {
+GK_DEVICE void start_step(typename T::Product (&sums)[T::kSums], uint32_t location, int warpgroup,
+                          int part, int step, bool accumulate) {
   const int first_weight =
       T::kSwapped ? (part * T::kWarpgroups + warpgroup) * 64 : part * T::kWidth;
   const int first_token = T::kSwapped ? 0 : warpgroup * 64;
@@ -71,11 +72,12 @@ struct ProductScales {
   }
 
   // Every instance rounds in this order, which is what makes `batch_invariant` hold.
-  GK_DEVICE void add(float (&sums)[T::kSums], const float (&product)[T::kSums]) const {
+  GK_DEVICE void add(float (&sums)[T::kSums],
+                     const typename T::Product (&product)[T::kSums]) const {
 #pragma unroll
     for (int i = 0; i < T::kSums; ++i) {
       const float column = i % 2 ? columns[i / 4].y : columns[i / 4].x;
-      sums[i] = __fmaf_rn(product[i], __fmul_rn(rows[i / 2 % 2], column), sums[i]);
+      sums[i] = __fmaf_rn(float(product[i]), __fmul_rn(rows[i / 2 % 2], column), sums[i]);
     }
   }
 };
@@ -93,7 +95,7 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
                                       const ScalePlaces<T>& places, int warpgroup) {
   constexpr int kPerStage = T::kScaleSets * T::kParts, kProducts = kStages * kPerStage;
   constexpr int kInFlight = smaller(T::kInFlight, kProducts), kSteps = 4 / T::kScaleSets;
-  float products[kInFlight][T::kSums];
+  typename T::Product products[kInFlight][T::kSums];
   ProductScales<T> scales[kInFlight] = {};
   int stages[kStages] = {};
 
@@ -101,7 +103,7 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
   for (int next = 0; next < kProducts + kInFlight; ++next) {
     const int oldest = next - kInFlight, set = next % kPerStage / T::kParts,
               part = next % T::kParts;
-    float (&product)[T::kSums] = products[next % kInFlight];
+    auto& product = products[next % kInFlight];
     ProductScales<T>& own_scales = scales[next % kInFlight];
     if (oldest >= 0) {
       ptx::wait_for_products(smaller(kInFlight, kProducts - oldest) - 1);
@@ -130,9 +132,10 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
   }
 }
 
-// 16-bit products accumulate in fp32 by themselves.
+// 16-bit products accumulate in fp32 by themselves, and integers in int32.
 template <class T>
-GK_DEVICE void multiply_plain_stages(Sums<T>& sums, MathRing<T>& ring, int warpgroup, int stages) {
+GK_DEVICE void multiply_plain_stages(typename T::Product (&sums)[T::kParts][T::kSums],
+                                     MathRing<T>& ring, int warpgroup, int stages) {
   int previous = 0;
 #pragma unroll 1
   for (int done = 0; done < stages; ++done, ring.advance()) {
@@ -176,6 +179,11 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
 #pragma unroll
     for (int i = 0; i < T::kParts * T::kSums; ++i)
       asm volatile("mov.b32 %0, 0;" : "=f"(sums[i / T::kSums][i % T::kSums]));
+  } else if constexpr (T::kScaleSets == 0 && T::kIntegers) {
+    const TokenScales scales(params.load, tile, seat);
+    int32_t integers[T::kParts][T::kSums] = {};
+    multiply_plain_stages<T>(integers, ring, warpgroup, stages);
+    convert_sums<T>(params, integers, scales, sums);
   } else if constexpr (T::kScaleSets == 0) {
     clear<T>(sums);
     multiply_plain_stages<T>(sums, ring, warpgroup, stages);

@@ -45,6 +45,7 @@ struct EpilogueParams {
   bool is_swiglu;
   bool adds_to_out;  // in place of reading `c`, which is `out`
   bool has_out_map;
+  bool counts_bits;
   bool has_column_terms;  // alpha, column scales or bias
   bool from_fragments;    // the results are converted in registers
   bool vectors;           // out and c can be accessed four elements at a time

@@ -46,6 +46,7 @@ GK_DEVICE float widen(const uint4& raw, DType type, int index) {
 }
 
 // For any strides and alignment: one element to a lane.
+template <bool kIntegers>
 GK_DEVICE void finish_by_elements(const EpilogueParams& params, const StagedRows& rows, int cols,
                                   int lane) {
 #pragma unroll 1
@@ -62,15 +63,15 @@ GK_DEVICE void finish_by_elements(const EpilogueParams& params, const StagedRows
                                          params.c.offset(rows.group, out_row, out_col));
         value = __fmaf_rn(params.beta, c, value);
       }
-      cuda::store_float(params.out.data, params.out.type,
-                        params.out.offset(rows.group, out_row, out_col),
-                        activate(params.activation, value));
+      cuda::store_float<kIntegers>(params.out.data, params.out.type,
+                                   params.out.offset(rows.group, out_row, out_col),
+                                   activate(params.activation, value));
     }
   }
 }
 
 // Four elements to a lane and kBatch rows at a time. With `in_place` the results replace the sums.
-template <int kCols, int kBatch>
+template <int kCols, int kBatch, bool kIntegers>
 GK_DEVICE void finish_by_vectors(const EpilogueParams& params, const StagedRows& rows, int cols,
                                  int lane, bool in_place) {
   constexpr int kRowLanes = kCols <= 32   ? kCols / 4
@@ -123,7 +124,7 @@ GK_DEVICE void finish_by_vectors(const EpilogueParams& params, const StagedRows&
             in_place ? &ptx::shared_at<char>(rows.address + row_of(b) * rows.row_bytes +
                                              col * size_of(params.out.type))
                      : element_of(params.out, rows.group, rows.first_row + row_of(b), out_col);
-        if (in_use(b)) cuda::store_four(target, params.out.type, values[b]);
+        if (in_use(b)) cuda::store_four<kIntegers>(target, params.out.type, values[b]);
       }
     }
   }
@@ -140,15 +141,38 @@ GK_DEVICE void store_rows(const EpilogueParams& params, const StagedRows& rows, 
   }
 }
 
-template <int kCols, int kBatch>
+// The staged sums are the result.
+GK_DEVICE void store_int32_rows(const EpilogueParams& params, const StagedRows& rows, int cols,
+                                int lane) {
+  if (params.bulk_rows) {
+    ptx::order_before_copy_engine();
+    __syncwarp();
+    store_rows(params, rows, cols, lane);
+    return ptx::commit_stores();
+  }
+#pragma unroll 1
+  for (int row = 0; row < rows.count; ++row) {
+#pragma unroll 1
+    for (int col = lane; col < cols; col += 32) {
+      *reinterpret_cast<float*>(
+          element_of(params.out, rows.group, rows.first_row + row, rows.first_col + col)) =
+          ptx::shared_at<float>(rows.address + row * rows.row_bytes + 4 * col);
+    }
+  }
+}
+
+// Only a product of integers, `kIntegers`, can have an integer result.
+template <int kCols, int kBatch, bool kIntegers = false>
 GK_DEVICE void finish_rows(const EpilogueParams& params, const StagedRows& rows, int lane) {
   const int cols = smaller(kCols, int(params.out.cols) - rows.first_col);
   if (cols <= 0 || rows.count <= 0) return;
-  if (!params.vectors) return finish_by_elements(params, rows, cols, lane);
+  if (kIntegers && params.out.type == DType::i32) return store_int32_rows(params, rows, cols, lane);
+  if (!params.vectors) return finish_by_elements<kIntegers>(params, rows, cols, lane);
   const bool are_final = params.bulk_rows && params.out.type == DType::f32 &&
                          !params.has_column_terms && !params.c.present() &&
                          params.activation == Activation::none;
-  if (!are_final) finish_by_vectors<kCols, kBatch>(params, rows, cols, lane, params.bulk_rows);
+  if (!are_final)
+    finish_by_vectors<kCols, kBatch, kIntegers>(params, rows, cols, lane, params.bulk_rows);
   if (params.bulk_rows) {
     ptx::order_before_copy_engine();
     __syncwarp();

@@ -1,6 +1,8 @@
 // An entry of the catalog, as constants that device code can use.
 #pragma once
 
+#include <type_traits>
+
 #include "plan/catalog.h"
 
 namespace gk::hopper {
@@ -21,6 +23,8 @@ struct Traits {
   // wgmma's operands: A has the 64-row side.
   static constexpr DType kTypeA = kSwapped ? kInstance.weight_type : kInstance.token_type;
   static constexpr DType kTypeB = kSwapped ? kInstance.token_type : kInstance.weight_type;
+  static constexpr bool kIntegers = is_integer(kTypeA);
+  using Product = std::conditional_t<kIntegers, int32_t, float>;
 
   // A stage holds the weights, then the tokens.
   static constexpr int kStageBytes = kInstance.stage_bytes();

@@ -69,7 +69,8 @@ struct GatedSource {
 
 void apply_gate(const Gate& gating, const GateInputs& inputs, const Operand& out, Call& call) {
   const GatedSource source = {inputs.gate, inputs.up, gating, has_aligned_rows(inputs.up, 16)};
-  if (!is_fp8(out.values.type)) return rescale<1>(source, Rescale::multiply, {}, out.values, call);
+  if (!is_quantized(out.values.type))
+    return rescale<1>(source, Rescale::multiply, {}, out.values, call);
   if (out.scales.col_shift > 0) return quantize_rows<1>(source, {out}, call);
   const Matrix wide = take_matrix(DType::f32, 1, out.values.rows, out.values.cols, call);
   rescale<1>(source, Rescale::multiply, {}, wide, call);

@@ -3,17 +3,18 @@
 // With S = tokens * top_k slots, E experts, and H and I rounded up to 16, the scratch bytes are
 //   S * H * size of x                    the sorted tokens, and later the experts' results
 //   + S * I * size of a weight           the gated values
-//   + 4 * S * (K blocks of H and of I)   the scales of both, for FP8 experts
+//   + 4 * S * (K blocks of H and of I)   the scales of both, for 8-bit experts
 //   + 8 * S * I                          only if the gate is not fused into the first product
 //   + 4 * S * I                          only if `down` has a scale for each element of a row
 //   + at most 16 * S + 12 * E            positions and the sort
 //   + 16 for each row tile               of each product: at most S / tile rows + E
-// and a copy of any weights whose layout the copy engine cannot read.
+// and a copy of any weights whose layout the copy engine cannot read, or that are 4-bit.
 #include <vector>
 
 #include "core/error.h"
 #include "cuda/backend.h"
 #include "cuda/copy.h"
+#include "cuda/decode.h"
 #include "cuda/product.h"
 #include "moe/steps.h"
 #include "portable/gemm.h"
@@ -36,6 +37,9 @@ void require_supported(const MoeProblem& problem) {
   if (problem.gate.values.type == DType::f32) {
     refuse("no float32 gate_up and down; use bfloat16, float16 or FP8");
   }
+  if (is_packed(problem.down.values.type) && problem.x.type == DType::f32) {
+    refuse("no float32 x with 4-bit experts; use bfloat16 or float16");
+  }
   require_at_most(problem.down.values.batches, kMaxMoeExperts, "experts");
   require_at_most(problem.ids.cols, kMaxMoeTopK, "expert_ids per token");
   require_at_most(problem.ids.rows * problem.ids.cols, kMaxMoeSlots, "expert_ids");
@@ -44,7 +48,7 @@ void require_supported(const MoeProblem& problem) {
 // `rows` as the input of a product with `weights`: in their type, and in their blocks along K.
 Operand input_for(const Operand& weights, Matrix rows, Call& call) {
   rows.type = weights.values.type;
-  if (!is_fp8(rows.type)) return {rows, {}};
+  if (!is_quantized(rows.type)) return {rows, {}};
   const int shift = weights.scales.col_shift;
   const int64_t blocks = shift == kWholeAxis ? 1 : ceil_div(rows.cols, int64_t{1} << shift);
   const Matrix by_block = take_matrix(DType::f32, 1, blocks, rows.rows, call);
@@ -115,6 +119,11 @@ Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call)
 
 void run_gate(const MoeProblem& p, const GateInputs& inputs, const Operand& out, Call& call) {
   if (!p.custom_gate) return apply_gate(p.gating, inputs, out, call);
+  if (out.values.type == DType::i8) {  // which the gates that Python compiles cannot write
+    const Matrix wide = take_matrix(DType::f32, 1, out.values.rows, out.values.cols, call);
+    run_gate(p, inputs, {wide, {}}, call);
+    return quantize({wide, out}, call);
+  }
   if (!call.dry_run) p.custom_gate->apply(inputs.gate, inputs.up, out, call.stream);
 }
 
@@ -143,6 +152,7 @@ void moe(const MoeProblem& problem, Call& call) {
   if (slots == 0 || problem.down.values.batches == 0)
     return sum_slots(problem, {}, nullptr, false, call);
   require_supported(problem);
+  if (is_packed(problem.down.values.type)) return moe(widened(problem, call), call);
 
   // The first products are done with the tokens before the last one writes its results.
   const Matrix results = take_matrix(problem.x.type, 1, slots, problem.x.cols, call);

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kTableThreads)
   const int shift = job.target.out.scales.col_shift;
   if (!Source::kWhole && shift == 0) {
     write_single_copies(job.target, at.col, chunk, positions, top_k);
-  } else if (is_fp8(rows.type)) {
+  } else if (is_quantized(rows.type)) {
     const float scale = job.target.scale(
         shift == kWholeAxis
             ? block_max(amax_to_row_end(p.source, {0, at.row, threadIdx.x * kChunk}, rows.cols))

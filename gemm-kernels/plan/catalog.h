@@ -88,6 +88,13 @@ inline constexpr Instance kCatalog[] = {
     plain(transposed(usual(2, 2, 128)), DType::bf16),
     plain(transposed(swapped(2, 1, 32, 1, 1, 2)), DType::f16),
     plain(transposed(usual(2, 2, 128)), DType::f16),
+    // Integers.
+    plain(usual(1, 1, 32, 1, 1, 2), DType::i8),
+    plain(usual(2, 2, 128), DType::i8),
+    plain(usual(2, 2, 128), DType::u8),
+    with(usual(2, 2, 128), Scaling::none, DType::u8, DType::i8),
+    with(usual(2, 2, 128), Scaling::none, DType::i8, DType::u8),
+    with(usual(2, 1, 128), Scaling::fine, DType::i8, DType::i8),
 };
 
 inline constexpr int kInstanceCount = std::size(kCatalog);

@@ -12,7 +12,7 @@ inline constexpr int kStageBytesOfK = 128;
 
 // How finely the main loop can apply scales.
 enum class Scaling {
-  none,    // 16-bit operands
+  none,    // 16-bit operands, and integers whose scales wait for the end of K
   blocks,  // per 128 of K; runs of `weights_per_scale` weights share one
   rows,    // per 128 of K and per weight
   fine,    // per 32 of K and per weight
@@ -38,6 +38,10 @@ struct Instance {
   constexpr int threads() const { return 128 * (warpgroups + 1); }
   constexpr int stage_bytes() const { return (tokens() + weights()) * kStageBytesOfK; }
 
+  constexpr bool sums_in_integers() const {
+    return is_integer(token_type) && scaling == Scaling::none;
+  }
+
   constexpr int weights_per_scale() const {
     if (scaling != Scaling::blocks) return 1;
     return gated ? 32 : std::gcd(weights(), 128);
@@ -59,6 +63,7 @@ struct Instance {
   // A larger tile's partial sums take longer to exchange than splitting K saves, and a third
   // warpgroup would need more than kSplitBarriers.
   constexpr bool can_split() const {
+    if (sums_in_integers()) return false;  // shares are added in fp32
     return swapped || (parts == 1 && warpgroups <= 2 && tokens() * width <= 128 * 128);
   }
 

@@ -21,6 +21,7 @@ bool serves(const Instance& instance, const Request& request) {
       (request.needs_swapped && !instance.swapped)) {
     return false;
   }
+  if (is_integer(instance.token_type)) return instance.sums_in_integers() != request.fine_scales;
   if (instance.scaling == Scaling::none) return true;
   // Finer steps round differently, so they serve coarse scales only where nothing else exists.
   const bool only_fine = request.token_type != DType::e4m3 || request.weight_type != DType::e4m3;

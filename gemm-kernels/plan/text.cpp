@@ -24,6 +24,7 @@ constexpr Setting kSettings[] = {
 
 const char* name_of(DType type) {
   if (is_fp8(type)) return type == DType::e4m3 ? "e4m3" : "e5m2";
+  if (is_integer(type)) return type == DType::i8 ? "i8" : "u8";
   return type == DType::bf16 ? "bf16" : "f16";
 }
 

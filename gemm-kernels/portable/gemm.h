@@ -2,13 +2,20 @@
 #pragma once
 
 #include "core/call.h"
-#include "core/problem.h"
+#include "core/formats.h"
 
 namespace gk::portable {
 
 // Tensor cores add 32 products before a scale can be applied.
 inline bool is_needed_for(const Operand& operand) {
   return operand.scales.present() && operand.scales.col_shift == 0;
+}
+
+// Of integers, only int8 has a tensor-core kernel for scales that change along K.
+inline bool is_needed_for(const GemmProblem& problem) {
+  const bool is_unsigned = problem.a.values.type == DType::u8 || problem.b.values.type == DType::u8;
+  return is_needed_for(problem.a) || is_needed_for(problem.b) ||
+         (is_unsigned && !sums_in_integers(problem));
 }
 
 // Takes any strides, types, scales and groups, and is batch-invariant. There is at least one group.

@@ -38,6 +38,12 @@ GK_DEVICE void pin(float (&values)[kCount]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
+template <int kCount>
+GK_DEVICE void pin(int32_t (&values)[kCount]) {
+#pragma unroll
+  for (int32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
 template <int kRegisters>
 GK_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -134,6 +140,25 @@ GK_DEFINE_MULTIPLY(144)
 GK_DEFINE_MULTIPLY(160)
 GK_DEFINE_MULTIPLY(176)
 GK_DEFINE_MULTIPLY(192)
+
+// The same for int8 and uint8, whose sums are int32 and wrap.
+#undef GK_FOUR
+#define GK_FOUR(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
+#define GK_WGMMA_INTEGERS(N, TYPES)                                                     \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" \
+               #N "k32.s32" TYPES " {" GK_NAMES_##N "}, %0, %1, p; }"                   \
+               : "+l"(a), "+l"(b), "+r"(accumulate), GK_REGS_##N)
+#define GK_DEFINE_MULTIPLY_INTEGERS(N)                                                  \
+  template <DType kA, DType kB, bool kTransposeA, bool kTransposeB>                     \
+  GK_DEVICE void multiply(int32_t (&d)[N / 2], uint64_t a, uint64_t b, int accumulate) { \
+    if constexpr (kA == DType::i8 && kB == kA) GK_WGMMA_INTEGERS(N, ".s8.s8");          \
+    else if constexpr (kA == DType::i8) GK_WGMMA_INTEGERS(N, ".s8.u8");                 \
+    else if constexpr (kB == DType::i8) GK_WGMMA_INTEGERS(N, ".u8.s8");                 \
+    else GK_WGMMA_INTEGERS(N, ".u8.u8");                                                \
+  }
+
+GK_DEFINE_MULTIPLY_INTEGERS(32)
+GK_DEFINE_MULTIPLY_INTEGERS(128)
 // clang-format on
 
 }  // namespace gk::ptx

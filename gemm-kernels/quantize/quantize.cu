@@ -1,7 +1,9 @@
 // Picks the kernels for `quantize` and `dequantize`.
 #include <type_traits>
 
+#include "core/formats.h"
 #include "cuda/backend.h"
+#include "cuda/decode.h"
 #include "quantize/rescale.cuh"
 #include "quantize/rows.cuh"
 #include "quantize/tiles.cuh"
@@ -117,7 +119,9 @@ void quantize(const QuantizeProblem& problem, Call& call) {
 
 void dequantize(const DequantizeProblem& problem, Call& call) {
   const auto& [x, scales] = problem.x;
-  if (is_fp8(x.type) && has_whole_chunks(x) && rescales_whole_chunks(scales, problem.out)) {
+  if (is_integer(x.type) || is_packed(x.type)) {
+    decode(problem.x, problem.packing, problem.out, call);
+  } else if (is_fp8(x.type) && has_whole_chunks(x) && rescales_whole_chunks(scales, problem.out)) {
     rescale_source(WholeSource<1>{x}, Rescale::multiply, scales, problem.out, call);
   } else {
     rescale_source(StridedSource{x}, Rescale::multiply, scales, problem.out, call);

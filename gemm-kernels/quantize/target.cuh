@@ -7,7 +7,7 @@
 namespace gk::cuda {
 
 struct QuantizeTarget {
-  Operand out;  // FP8 values and fp32 scales
+  Operand out;  // FP8 or int8 values, and fp32 scales
   float amax_floor = kAmaxFloor;
   bool power_of_two = false;
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ..calls import hold_the_stream
 from ..checks import assert_close, assert_same_bits
 from ..data import F32
 from ..test_compile import OpRecorder, compiled, fresh_compiler  # noqa: F401
@@ -136,3 +137,26 @@ def test_a_scale_is_refused_a_gradient(gk, data):
     result = gk.linear(data.normal((9, 96), F32), weight)
     with pytest.raises(NotImplementedError, match="scales"):
         result.sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.raw_memory
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_weights_that_the_kernel_before_wrote_are_used(gk, data, format):
+    x, w = data.normal((9, 1024)), data.normal((512, 1024))
+    a = gk.quantize(x, I8, block=(1, None))
+
+    def multiply(floats, wait):
+        values, scale = gk.quantize(floats, I8, block=(1, None))
+        wait()
+        return gk.gemm(
+            a,
+            (values, scale)
+            if format == "int8"
+            else gk.Packed(values.view(torch.uint8)[:, :512], format, scale),
+        )
+
+    stack = [w * turn for turn in (1, -2, 3)]
+    expected = [multiply(floats, torch.cuda.synchronize) for floats in stack]
+    hold_the_stream(5)
+    assert_same_bits([multiply(floats, lambda: None) for floats in stack], expected)

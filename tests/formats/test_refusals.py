@@ -154,9 +154,11 @@ def test_the_other_arguments_are_valid(gk, data):
 
 
 @pytest.mark.gpu
-def test_these_formats_are_refused_on_cuda(gk, data):
-    m = Maker(gk, data)
-    for call in (m.spoilt, m.moe, lambda: m.gemm(m.a, m.b), lambda: gk.quantize(m.x, I8)):
-        with pytest.raises(NotImplementedError, match="CPU only"):
-            call()
-    assert_untouched(m.out)
+def test_fp32_is_refused_where_cuda_has_no_kernel_for_it(gk, data):
+    maker = Maker(gk, data)
+    maker.x = maker.x.float()
+    with pytest.raises(NotImplementedError, match="float32 x with 4-bit experts"):
+        maker.moe()
+    with pytest.raises(NotImplementedError, match=r"batch_invariant.*float32"):
+        maker.gemm(maker.x, maker.weight, batch_invariant=True)
+    assert_untouched(maker.out)
