@@ -108,11 +108,27 @@ class OpRecorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-ONE_CALL_OF_EACH_OP = [name for name in CALLS if "many" not in name] + WRITING_CALLS
+def custom_calls(gk, data):
+    def gate(g, u):
+        return g.relu() * u
+
+    if data.device == "cuda":
+        pytest.importorskip("cutlass")
+    halves = data.normal((5, 256)), data.normal((5, 256))
+    layer = data.layer(5, 256, 128, experts=4, top_k=2)
+    return {
+        "custom quantiser": lambda: gk.quantize_gated(*halves, activation=gate),
+        "custom moe": lambda: gk.moe(*layer, activation=gate),
+    }
+
+
+CUSTOM_CALLS = ["custom quantiser", "custom moe"]
+ONE_CALL_OF_EACH_OP = [name for name in CALLS if "many" not in name] + WRITING_CALLS + CUSTOM_CALLS
 
 
 def ops_of(gk, data, name):
-    call = CALLS[name](gk, data) if name in CALLS else writing_calls(gk, data)[name]
+    others = custom_calls if name in CUSTOM_CALLS else writing_calls
+    call = CALLS[name](gk, data) if name in CALLS else others(gk, data)[name]
     with OpRecorder() as recorder:
         call()
     assert recorder.calls
@@ -138,7 +154,8 @@ def test_opcheck_reaches_every_op_that_computes(gk):
     prefix = calls[0][0].namespace + "::"
     schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith(prefix)]
     with_tensors = {schema.name for schema in schemas if "Tensor" in str(schema)}
-    assert with_tensors - checked == {prefix + "refuse_backward"}  # which only raises
+    # One only raises, and the other runs only inside moe_custom.
+    assert with_tensors - checked == {prefix + "refuse_backward", prefix + "moe_with_callback"}
 
 
 def check_one_graph_serves(model, backend):

@@ -231,16 +231,21 @@ __global__ void __launch_bounds__(kMaxThreads, Row::kBlocksPerSm)
         value =
             __fmul_rn(Row::kKeepsChanges ? value : value - moments.mean, moments.inverse_deviation);
       }
-      if (!problem.weight.present())
-        return problem.bias.present() ? plus(chunk, terms_at<kWhole>(problem.bias, col)) : chunk;
-      const Chunk weights = terms_at<kWhole>(problem.weight, col);
-      if (!problem.bias.present())
-        return combined(chunk, weights, [](float a, float b) { return __fmul_rn(a, b); });
-      const Chunk biases = terms_at<kWhole>(problem.bias, col);
+      const bool has_weight = problem.weight.present(), has_bias = problem.bias.present();
+      // With a scale for each row, holding both terms at once would spill.
+      if (!kScalePerRow && has_weight && has_bias) {
+        const Chunk weights = terms_at<kWhole>(problem.weight, col);
+        const Chunk biases = terms_at<kWhole>(problem.bias, col);
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i)
-        chunk.values[i] = fmaf(chunk.values[i], weights.values[i], biases.values[i]);
-      return chunk;
+        for (int i = 0; i < kChunk; ++i)
+          chunk.values[i] = fmaf(chunk.values[i], weights.values[i], biases.values[i]);
+        return chunk;
+      }
+      if (has_weight) {
+        chunk = combined(chunk, terms_at<kWhole>(problem.weight, col),
+                         [](float a, float b) { return __fmul_rn(a, b); });
+      }
+      return has_bias ? plus(chunk, terms_at<kWhole>(problem.bias, col)) : chunk;
     });
   };
 
