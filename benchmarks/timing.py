@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ ROUNDS = 7
 DENSE_CALLS = 16
 GROUPED_CALLS = 4
 _HEAD_START_CYCLES_PER_GRAPH = 100_000
+_LONGEST_REST_SECONDS = 0.25
 
 # Gets the call's number in its graph, by which it picks a copy of the weights.
 Run = Callable[[int], Any]
@@ -79,10 +81,9 @@ def race(
             except Exception as exception:
                 outcomes[name].failure = describe(exception)
         names = list(batches)
-        # A power-limited card slows down after a hungry contender, so the order turns.
-        order = [
-            names[(i + turn) % len(names)] for turn in range(rounds) for i in range(len(names))
-        ]
+        # A power-limited card slows down after a hungry contender, so each round has its own order.
+        shuffler = random.Random(0)
+        order = [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
         for batch in batches.values():
             batch()
         times = clock.measure([batches[name] for name in order])
@@ -135,6 +136,8 @@ class _GraphClock:
             batch()
             mark.record()
         torch.cuda.synchronize()
+        # Lets the clock recover, or the next race would see it change midway.
+        time.sleep(min(2e-3 * marks[0].elapsed_time(marks[-1]), _LONGEST_REST_SECONDS))
         return [1e3 * marks[i].elapsed_time(marks[i + 1]) for i in range(len(batches))]
 
 

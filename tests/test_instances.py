@@ -13,6 +13,7 @@ pytestmark = pytest.mark.gpu
 # Both operands' types and blocks. Together these reach the catalog's ungated kernels for floats.
 KINDS = {
     "blocks": (E4M3, (1, 128), E4M3, (128, 128)),
+    "blocks streamed": (E4M3, (1, 128), E4M3, (128, 128)),
     "rows": (E4M3, (1, 128), E4M3, (1, 128)),
     "rows streamed": (E4M3, (1, 128), E4M3, (1, 128)),
     "channels": (E4M3, (1, None), E4M3, (1, None)),
@@ -29,11 +30,20 @@ KINDS = {
 N, K = 424, 1168
 
 
+def in_runs(scale):
+    """In aligned runs along the rows, in memory that ends with the last scale."""
+    rows, blocks = scale.shape[-2:]
+    run = rows + -rows % 4
+    strides = (run * blocks, 1, run)[-scale.dim() :]
+    size = scale.numel() // rows * run - (run - rows)
+    return scale.new_full([size], torch.nan).as_strided(scale.shape, strides).copy_(scale)
+
+
 def operands(make, kind, a_shape, b_shape):
     a_type, a_block, b_type, b_block = KINDS[kind]
     a, b = make(a_shape, a_block, a_type), make(b_shape, b_block, b_type)
     if "streamed" in kind:
-        a, b = ((values, scale.mT.contiguous().mT) for values, scale in (a, b))
+        a, b = (a[0], a[1].mT.contiguous().mT), (b[0], in_runs(b[1]))
     return a, b.mT.contiguous().mT if "transposed" in kind else b
 
 
@@ -52,7 +62,7 @@ def assert_all_plans_give(gk, plans, run, expected):
 
 @pytest.mark.parametrize("max_sms", [None, 2], ids=["one tile a block", "many tiles a block"])
 @pytest.mark.parametrize("epilogue", ["none", "bias", "c", "odd", "in place"])
-@pytest.mark.parametrize("m", [5, 332])
+@pytest.mark.parametrize("m", [5, 333])
 @pytest.mark.parametrize("kind", KINDS)
 def test_dense(gk, data, kind, m, epilogue, max_sms):
     n = N + 1 if epilogue == "odd" else N
@@ -79,7 +89,7 @@ def test_dense(gk, data, kind, m, epilogue, max_sms):
 @pytest.mark.parametrize("max_sms", [None, 2])
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "e5m2" not in kind])
 def test_grouped(gk, data, kind, max_sms):
-    ends = [0, 1, 20, 20, 290, 420]
+    ends = [0, 1, 20, 20, 290, 421]
     a, b = operands(data.exact, kind, (ends[-1], K), (len(ends), N, K))
     offsets = data.indices(ends)
     expected = data.put((expect(reference.grouped_gemm, a, b, ends) + 0.0).to(BF16))
@@ -88,6 +98,28 @@ def test_grouped(gk, data, kind, max_sms):
         assert_all_plans_give(
             gk, plans, lambda out: gk.grouped_gemm(a, b, offsets, out=out), expected
         )
+
+
+@pytest.mark.parametrize("rows", [130, 131])
+def test_each_batch_streams_its_own_scales(gk, data, rows):
+    (values, scale), b = data.exact((3, rows, K)), data.exact((3, N, K), (128, 128))
+    a = values, scale.permute(2, 0, 1).contiguous().permute(1, 2, 0)
+    expected = data.put((reference.real(a) @ reference.real(b).mT + 0.0).to(BF16))
+    counts = data.indices([rows] * 3)
+    plans = gk._tuning.candidates(a, b, counts=counts)
+    assert_all_plans_give(
+        gk, plans, lambda out: gk.grouped_gemm(a, b, counts=counts, out=out), expected
+    )
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("m", [129, 130, 259])
+def test_streamed_scales_end_with_the_operand(gk, data, m):
+    a, b = operands(data.exact, "rows streamed", (m, K), (m + 2, K))
+    c = data.integers((m, m + 2), F32)
+    expected = data.put((expect(reference.gemm, a, b, c=c) + 0.0).to(F32))
+    plans = [plan for plan in gk._tuning.candidates(a, b) if "swapped" not in plan]
+    assert_all_plans_give(gk, plans, lambda out: gk.gemm(a, b, c=c, out=out), expected)
 
 
 @pytest.mark.parametrize("m", [1, 150])

@@ -96,14 +96,15 @@ def weight_gradients(bench: Bench, case: Grouped) -> Iterator[Row]:
         return Contender(run, check_and_clear)
 
     contenders = {
-        OURS: Contender(lambda call: native.k_grouped_gemm(a, b, ends, total.dtype, total), check),
-        f"{OURS} deep_gemm": through(bench.gk.deep_gemm),
-        f"{OURS} new bf16": Contender(
-            lambda call: native.k_grouped_gemm(a, b, ends, torch.bfloat16), check
-        ),
+        OURS: Contender(lambda call: native.k_grouped_gemm(a, b, ends, torch.bfloat16), check),
+        f"{OURS} added to fp32": through(bench.gk.deep_gemm),
         **peers.with_each_pdl_setting("DeepGEMM/", lambda: through(peers.deep_gemm())),
     }
-    yield Row(str(case), "all", case.rows, bench.race(contenders, GROUPED_CALLS), ["DeepGEMM"])
+    row = Row(str(case), "all", case.rows, bench.race(contenders, GROUPED_CALLS), ["DeepGEMM"])
+    _, added, theirs = row.times().values()
+    if added is not None and theirs is not None:
+        row.facts["Speed, added to fp32"] = theirs / added
+    yield row
 
 
 SUITES: dict[str, Suite[Any]] = {
@@ -114,8 +115,8 @@ SUITES: dict[str, Suite[Any]] = {
         step,
     ),
     "weight_gradients": Suite(
-        "The experts' FP8 weight gradients added to fp32, the only form that DeepGEMM has; the "
-        "same through the `deep_gemm` submodule; and as a new bf16 tensor, which `moe` makes.",
+        "The experts' FP8 weight gradients as a new bf16 tensor, which is what `moe`'s backward "
+        "pass makes; and added to fp32 through the `deep_gemm` submodule, DeepGEMM's only form.",
         [
             Grouped(8, 4096, 4096, 7168, "uniform"),
             Grouped(16, 2048, 7168, 2048, "uniform"),

@@ -29,7 +29,7 @@ void require_cublaslt(const GemmProblem& problem, const Options& options) {
 // Such a product is one read of its weights, which our kernel starts sooner.
 bool is_batch_of_few_rows(const GemmProblem& problem) {
   const Matrix &a = problem.a.values, &b = problem.b.values;
-  return b.batches > 1 && a.rows <= 32 && hopper::is_loadable(a) &&
+  return b.batches > 1 && a.rows <= 128 && hopper::is_loadable(a) &&
          (hopper::is_loadable(b) || hopper::is_loadable(transposed(b)));
 }
 

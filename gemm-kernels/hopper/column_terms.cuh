@@ -49,6 +49,16 @@ GK_DEVICE char* element_of(const Matrix& matrix, int group, int row, int col) {
   return static_cast<char*>(matrix.data) + matrix.offset(group, row, col) * size_of(matrix.type);
 }
 
+// Called before the main loop too, for what a warp's 16 rows are added to. Two lanes take a row,
+// and a line at a time.
+GK_DEVICE void prefetch_addend(const Matrix& addend, int group, int row, int first_col, int cols,
+                               int lane) {
+  const int line = 128 / size_of(addend.type), end = smaller(first_col + cols, int(addend.cols));
+#pragma unroll 1
+  for (int col = first_col + lane % 2 * line; col < end; col += 2 * line)
+    ptx::prefetch_to_l2(element_of(addend, group, row, col));
+}
+
 // Runs `body` with a function of gate and up, so that the common kinds of gate cost no branch.
 template <class Body>
 GK_DEVICE void with_gating(const EpilogueParams& params, Body&& body) {

@@ -100,6 +100,10 @@ struct Epilogue {
       if (params.epilogue.has_column_terms && seat.warp == 0 && 8 * seat.lane < T::kColumns) {
         prefetch_column_terms(params.epilogue, tile.group, tile.col + 8 * seat.lane);
       }
+      const Matrix& addend = params.epilogue.adds_to_out ? params.epilogue.out : params.epilogue.c;
+      const int row = 16 * seat.warp + seat.lane / 2;
+      if (!T::kGated && addend.present() && row < tile.rows)
+        prefetch_addend(addend, tile.group, tile.row + row, tile.col, T::kColumns, seat.lane);
       return nullptr;
     }
   }

@@ -72,10 +72,9 @@ void describe(const Matrix& matrix, const OperandShape& shape, OperandMaps& maps
   if (shape.tail_rows > 0) maps.tail = operand_map(matrix, shape.tail_rows);
 }
 
-bool are_runs(const Scales& scales, int64_t rows) {
+bool are_runs(const Scales& scales) {
   return scales.type == DType::f32 && scales.row_shift == 0 && scales.row_stride == 1 &&
-         scales.first_row == 0 && scales.row_step == 1 && rows % 4 == 0 &&
-         scales.col_stride % 4 == 0 && scales.batch_stride % 4 == 0 &&
+         scales.first_row == 0 && scales.row_step == 1 &&
          reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
 }
 
@@ -208,8 +207,11 @@ void launch(const cuda::Product& product, const Call& call) {
       load.weight_scales[half] = shared_by_groups(weights.scales, !load.weights.is_batched);
   }
   load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
-  load.token_scales_are_runs = are_runs(load.token_scales, tokens.rows);
-  load.weight_scales_are_runs = are_runs(load.weight_scales[0], load.weights.rows);
+  load.token_scales_are_runs = are_runs(load.token_scales);
+  // The main loop reads the weights' scales in pairs, so their runs cannot begin early.
+  const Scales& runs = load.weight_scales[0];
+  load.weight_scales_are_runs = are_runs(runs) && (runs.col_stride | runs.batch_stride) % 4 == 0;
+  load.token_run_step = load.token_scales_are_runs ? 4 * (load.token_scales.col_stride % 4) : 0;
   load.k = tokens.cols;
   load.prefetch_stride = product.table.bands
                              ? 1

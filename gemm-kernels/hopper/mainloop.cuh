@@ -33,17 +33,27 @@ template <class T>
 struct ScalePlaces {
   static constexpr bool kPerColumn = T::kWeightsPerScale == 1;
   uint32_t rows, columns;
+  uint32_t early_bytes = 0;  // by which this stage's run of token scales begins before the tile's
+  const int32_t& step;
 
-  GK_DEVICE ScalePlaces(const Params& params, const Tile& tile, Seat seat) {
-    // Streamed scales begin at a multiple of four rows.
-    const uint32_t tokens = streams_scales<T, false>(params) ? 4 * (tile.row & 3) : 0;
-    rows =
-        held((T::kSwapped ? T::kWeightScaleOffset : tokens) + 4 * (16 * seat.warp + seat.lane / 4),
-             seat.lane);
+  GK_DEVICE ScalePlaces(const Params& params, const Tile& tile, Seat seat)
+      : step(params.load.token_run_step) {
+    rows = held((T::kSwapped ? T::kWeightScaleOffset : 0) + 4 * (16 * seat.warp + seat.lane / 4),
+                seat.lane);
+    if constexpr (T::kStreamsScales) {
+      const uint32_t batch_stride = params.load.token_scales.batch_stride;
+      const uint32_t first =
+          streams_scales<T, false>(params) ? tile.group * batch_stride + tile.row : 0;
+      early_bytes = held((4 * first + tile.k_begin * step) & 12);
+    }
     columns = T::kSwapped ? 0 : T::kWeightScaleOffset;
     // A scale known to be the same in all lanes would stall the warp on its way to a uniform
     // register.
     if constexpr (kPerColumn) columns += 8 * (seat.lane % 4) + opaque_zero(seat.lane);
+  }
+
+  GK_DEVICE void advance() {
+    if constexpr (T::kStreamsScales) early_bytes = (early_bytes + step) & 12;
   }
 };
 
@@ -56,8 +66,9 @@ struct ProductScales {
   GK_DEVICE void read(uint32_t set, const ScalePlaces<T>& places, int part) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      rows[half] = ptx::shared_at<float>(
-          set + places.rows + 4 * (8 * half + (T::kSwapped ? 64 * T::kWarpgroups * part : 0)));
+      rows[half] =
+          ptx::shared_at<float>(set + places.early_bytes + places.rows +
+                                4 * (8 * half + (T::kSwapped ? 64 * T::kWarpgroups * part : 0)));
     }
 #pragma unroll
     for (int j = 0; j < T::kWidth / 8; ++j) {
@@ -91,8 +102,8 @@ inline constexpr bool kIsTight =
 // FP8 tensor cores accumulate with few bits, so each product starts from zero and is then added to
 // the sums in fp32, with its scales. Up to kInFlight products run while an earlier one is added.
 template <class T, int kStages>
-GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
-                                      const ScalePlaces<T>& places, int warpgroup) {
+GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring, ScalePlaces<T>& places,
+                                      int warpgroup) {
   constexpr int kPerStage = T::kScaleSets * T::kParts, kProducts = kStages * kPerStage;
   constexpr int kInFlight = smaller(T::kInFlight, kProducts), kSteps = 4 / T::kScaleSets;
   typename T::Product products[kInFlight][T::kSums];
@@ -126,6 +137,7 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring,
       if (step == kSteps - 1) ptx::commit_products();
       if (step == kSteps / 2 && next % kPerStage == kPerStage - 1) {
         ring.advance();
+        places.advance();
         if constexpr (!kIsTight<T>) ring.peek();
       }
     }
@@ -188,7 +200,7 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
     clear<T>(sums);
     multiply_plain_stages<T>(sums, ring, warpgroup, stages);
   } else {
-    const ScalePlaces<T> places(params, tile, seat);
+    ScalePlaces<T> places(params, tile, seat);
     ring.seen_filled = false;
     clear<T>(sums);
     if constexpr (T::kUnroll > 1) {

@@ -26,6 +26,7 @@ struct LoadParams {
   Scales token_scales;
   Scales weight_scales[2];
   int32_t k;
+  int32_t token_run_step;  // by which `early_bytes` of the main loop moves from stage to stage
   int32_t prefetch_blocks, prefetch_stride;
   // Such scales are fp32, next to each other along the rows, and aligned.
   bool token_scales_are_runs, weight_scales_are_runs;

@@ -73,27 +73,35 @@ GK_DEVICE void gather_scales(const Params& params, Ring<T>& ring, const Tile& ti
   }
 }
 
-// Where a stage's scales are one run in memory. The copy engine needs 16-byte alignment, so the run
-// of a group's tokens begins up to three rows early.
+// Where a stage's scales are one run in memory. The copy engine moves aligned fours, so it begins
+// up to three rows early, and the last few of a run that ends the operand come one by one.
 template <class T, bool kOfWeights>
-GK_DEVICE void stream_scales(const Params& params, Ring<T>& ring, const Tile& tile) {
+GK_DEVICE void stream_scales(const Params& params, Ring<T>& ring, const Tile& tile, int lane) {
   const Scales& scales = kOfWeights ? params.load.weight_scales[0] : params.load.token_scales;
-  const int row = kOfWeights ? tile.col : tile.row, first = row & ~3;
-  const int rows = kOfWeights ? smaller(params.load.weights.rows - row, T::kWeights) : tile.rows;
-  const int bytes = rows > 0 ? 4 * round_up(row - first + rows, 4) : 0;
+  const int row = kOfWeights ? tile.col : tile.row;
+  const int left_in_operand = (kOfWeights ? params.load.weights : params.load.tokens).rows - row;
+  const int rows = kOfWeights ? smaller(left_in_operand, T::kWeights) : tile.rows;
   const uint32_t place = kOfWeights ? T::kWeightScaleOffset : 0;
-  const float* run = static_cast<const float*>(scales.data) + tile.group * scales.batch_stride +
-                     first + tile.k_begin * scales.col_stride;
+  int64_t first = tile.group * scales.batch_stride + row + tile.k_begin * scales.col_stride;
 
   ptx::wait_for_predecessor();
 #pragma unroll 1
   for (int left = tile.k_end - tile.k_begin; left > 0;
-       --left, run += scales.col_stride, ring.advance()) {
+       --left, first += scales.col_stride, ring.advance()) {
+    const int early = first & 3;
+    const int count = rows > 0 ? smaller(round_up(early + rows, 4), early + left_in_operand) : 0;
+    const int whole = count & ~3, bytes = 4 * whole;
+    const float* run = static_cast<const float*>(scales.data) + (first - early);
     ring.wait_until_empty();
     // A warp's reads of the old scales can still be queued when its release arrives.
     ptx::order_before_copy_engine();
     if (bytes > 0 && ptx::elect_one())
       ptx::load_bytes(ring.scales() + place, ring.filled(), run, bytes);
+    if (whole + lane < count) {
+      ptx::copy_word_async(ring.scales() + place + bytes + 4 * lane, run + whole + lane);
+      ptx::hold_until_copied(ring.filled());
+    }
+    __syncwarp();
     if (ptx::elect_one()) ptx::arrive_expecting(ring.filled(), bytes);
   }
 }
@@ -101,7 +109,7 @@ GK_DEVICE void stream_scales(const Params& params, Ring<T>& ring, const Tile& ti
 template <class T, bool kOfWeights>
 GK_DEVICE void load_scales(const Params& params, Ring<T>& ring, const Tile& tile, int lane) {
   if (streams_scales<T, kOfWeights>(params)) {
-    stream_scales<T, kOfWeights>(params, ring, tile);
+    stream_scales<T, kOfWeights>(params, ring, tile, lane);
   } else {
     gather_scales<T, kOfWeights>(params, ring, tile, lane);
   }

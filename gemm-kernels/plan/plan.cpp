@@ -180,8 +180,6 @@ std::vector<Plan> candidates(const Request& request, const DeviceFacts& device) 
   for (int index = 0; index < kInstanceCount; ++index) {
     const Instance& instance = kCatalog[index];
     if (!serves(instance, request)) continue;
-    // Ragged groups would leave a third warpgroup idle too often.
-    if (request.groups && !request.batched && instance.warpgroups > 2) continue;
     for (int share = 1; share <= instance.blocks_per_sm; ++share) {
       for (int resident = 1; resident <= share; ++resident) {
         for (const Pairing pairing : {Pairing::none, Pairing::weights, Pairing::tokens}) {
