@@ -2,6 +2,8 @@
 // reach a stage in fp32.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/convert.cuh"
 #include "hopper/ring.cuh"
 #include "ptx/shared.cuh"
@@ -82,28 +84,38 @@ GK_DEVICE void stream_scales(const Params& params, Ring<T>& ring, const Tile& ti
   const int left_in_operand = (kOfWeights ? params.load.weights : params.load.tokens).rows - row;
   const int rows = kOfWeights ? smaller(left_in_operand, T::kWeights) : tile.rows;
   const uint32_t place = kOfWeights ? T::kWeightScaleOffset : 0;
-  int64_t first = tile.group * scales.batch_stride + row + tile.k_begin * scales.col_stride;
+  const int64_t first = tile.group * scales.batch_stride + row + tile.k_begin * scales.col_stride;
+  const float* run = static_cast<const float*>(scales.data) + first;
+  const auto count_from = [&](int early) {
+    return rows > 0 ? smaller(round_up(early + rows, 4), early + left_in_operand) : 0;
+  };
 
-  ptx::wait_for_predecessor();
+  // Small tiles feel every instruction here, so runs that are all alike get a loop of their own.
+  const auto fill_stages = [&](auto are_alike) {
 #pragma unroll 1
-  for (int left = tile.k_end - tile.k_begin; left > 0;
-       --left, first += scales.col_stride, ring.advance()) {
-    const int early = first & 3;
-    const int count = rows > 0 ? smaller(round_up(early + rows, 4), early + left_in_operand) : 0;
-    const int whole = count & ~3, bytes = 4 * whole;
-    const float* run = static_cast<const float*>(scales.data) + (first - early);
-    ring.wait_until_empty();
-    // A warp's reads of the old scales can still be queued when its release arrives.
-    ptx::order_before_copy_engine();
-    if (bytes > 0 && ptx::elect_one())
-      ptx::load_bytes(ring.scales() + place, ring.filled(), run, bytes);
-    if (whole + lane < count) {
-      ptx::copy_word_async(ring.scales() + place + bytes + 4 * lane, run + whole + lane);
-      ptx::hold_until_copied(ring.filled());
+    for (int left = tile.k_end - tile.k_begin; left > 0;
+         --left, run += scales.col_stride, ring.advance()) {
+      const int early = are_alike ? first & 3 : reinterpret_cast<uintptr_t>(run) / 4 % 4;
+      const int count = count_from(early), whole = count & ~3, bytes = 4 * whole;
+      ring.wait_until_empty();
+      // A warp's reads of the old scales can still be queued when its release arrives.
+      ptx::order_before_copy_engine();
+      if (bytes > 0 && ptx::elect_one())
+        ptx::load_bytes(ring.scales() + place, ring.filled(), run - early, bytes);
+      if constexpr (!are_alike) {
+        if (whole + lane < count) {
+          ptx::copy_word_async(ring.scales() + place + bytes + 4 * lane,
+                               run - early + whole + lane);
+          ptx::hold_until_copied(ring.filled());
+        }
+        __syncwarp();
+      }
+      if (ptx::elect_one()) ptx::arrive_expecting(ring.filled(), bytes);
     }
-    __syncwarp();
-    if (ptx::elect_one()) ptx::arrive_expecting(ring.filled(), bytes);
-  }
+  };
+  const bool are_alike = scales.col_stride % 4 == 0 && count_from(first & 3) % 4 == 0;
+  ptx::wait_for_predecessor();
+  are_alike ? fill_stages(std::true_type{}) : fill_stages(std::false_type{});
 }
 
 template <class T, bool kOfWeights>

@@ -45,7 +45,6 @@ inline constexpr Instance kCatalog[] = {
     swapped(1, 1, 16, 2, 2, 3),
     swapped(1, 1, 32, 2, 2, 2),
     swapped(1, 1, 64, 2, 4, 2),
-    swapped(2, 1, 32, 1, 1, 2),
     // Some.
     usual(1, 1, 32, 2, 4, 2),
     usual(1, 1, 64, 2, 4, 2),

@@ -23,10 +23,10 @@ struct GroupSizes {
     } else if (request.groups) {
       total_rows = double(request.groups) * std::max(request.expected_rows, 1);
       if (!request.masked) total_rows = std::min<double>(total_rows, request.m);
-      // Rows fall on groups at random, and the groups' popularity varies by 15%.
+      // Rows fall on groups at random, and the groups' popularity varies by a quarter.
       groups = request.groups * -std::expm1(-total_rows / request.groups);
       const double mean = total_rows / groups;
-      const double spread = std::sqrt(std::max(mean - 1, 0.0) + std::pow(0.15 * mean, 2));
+      const double spread = std::sqrt(std::max(mean - 1, 0.0) + std::pow(0.25 * mean, 2));
       constexpr double kOctiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
       for (int i = 0; i < 8; ++i)
         rows[i] = std::clamp<int64_t>(std::llround(mean + kOctiles[i] * spread), 1, request.m);
@@ -56,6 +56,7 @@ Workload workload_of(const Plan& plan, const Request& request, const DeviceFacts
   Workload work;
   work.steps =
       ceil_div(ceil_div(schedule.k_blocks, schedule.splits), std::max(request.k_groups, 1));
+  work.most_rows = sizes.rows.back();
   work.tiles_per_group = row_tiles / sizes.groups;
 
   const int fits =
@@ -70,6 +71,7 @@ Workload workload_of(const Plan& plan, const Request& request, const DeviceFacts
   work.blocks = plan.cluster() *
                 std::min({items, double(schedule.clusters), side_by_side * work.blocks_per_sm});
   work.free_share = std::clamp(fits * device.sms / work.blocks - 1, 0.0, 1.0);
+  work.empty_share = std::max(1 - work.blocks / (fits * side_by_side * plan.cluster()), 0.0);
 
   if (instance.swapped) {
     work.mean_warpgroups = work.most_warpgroups = warpgroups;
@@ -100,6 +102,8 @@ Workload workload_of(const Plan& plan, const Request& request, const DeviceFacts
   const double weight_rows = sizes.groups * request.n * (instance.gated ? 2 : 1);
   work.memory_bytes =
       (weight_rows + sizes.total_rows) * row_bytes + 2 * sizes.total_rows * request.n;
+  work.reread_bytes =
+      plan.weights_read_once ? (work.tiles_per_group - 1) * weight_rows * row_bytes : 0;
   return work;
 }
 
