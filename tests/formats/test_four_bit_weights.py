@@ -31,6 +31,7 @@ def test_dequantize(gk, data, format, layout, shuffled):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "padded"])
+@pytest.mark.memcheck
 def test_dequantize_with_more_axes(gk, data, layout):
     weight = four_bit(gk, data, (4, 5, 3, 64), "mxfp4", layout=layout)
     assert_same_bits(gk.dequantize(weight.operand, F32), weight.values)
@@ -107,6 +108,7 @@ def test_moe(gk, data, format, interleaved, tokens, dtype):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.memcheck
 def test_moe_whose_halves_begin_within_a_byte(gk, data, interleaved):
     gate_up = four_bit(gk, data, (4, 2 * 37, 75), "nf4", layout="transposed")
     down = four_bit(gk, data, (4, 75, 37), "uint4", (1, None))
@@ -120,6 +122,7 @@ def test_moe_with_a_custom_activation(gk, data):
     check_moe(gk, data, gate_up, down, 7, BF16, activation=lambda gate, up: F.relu(gate) * up)
 
 
+@pytest.mark.memcheck
 def test_a_wrong_order_reads_nothing_out_of_bounds(gk, data):
     weight = four_bit(gk, data, (5, 64), "uint4")
     order = torch.randint(-(2**31), 2**31, [64])

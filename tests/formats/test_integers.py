@@ -134,6 +134,7 @@ def test_the_full_epilogue(gk, data, activation, block):
     "ends", [[16, 16, 32], [0, 0, 0], [0, 150, 150], [16, 40, 141], [90, -5, 999]], ids=str
 )
 @pytest.mark.parametrize("format", ALIKE)
+@pytest.mark.memcheck
 def test_groups(gk, data, format, ends):
     a, b = integers(gk, data, (150, 139), format), integers(gk, data, (3, 40, 139), format)
     expected, start = torch.zeros(150, 40, dtype=torch.int64), 0
