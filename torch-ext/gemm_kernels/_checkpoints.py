@@ -8,16 +8,10 @@ from typing import Optional
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ._quantized import Operand
+from ._quantized import BLOCK_SIDES, Operand, block_count
 
 # A checkpoint's `weight_block_size`: rows and columns, or None for one scale per matrix.
 BlockSize = Optional[Sequence[int]]
-
-BLOCK_SIDES = (1, 32, 64, 128)
-
-
-def block_count(size: int, side: int) -> int:
-    return (size + side - 1) // side
 
 
 def stored_weight(data: Tensor, scale: Tensor, block_size: BlockSize) -> tuple[Tensor, Tensor]:

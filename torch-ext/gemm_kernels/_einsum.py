@@ -12,8 +12,9 @@ from torch import Tensor
 from . import _modes
 from ._calls import call
 from ._ops import ops
+from ._packed import require_tensor
 from ._pattern import Axes, Side, read_pattern
-from ._quantized import Operand, quantize, split
+from ._quantized import Operand, block_count, quantize, split
 
 _batched_gemm = ops.batched_gemm.default
 _ROWS_FIRST = _modes.VARIANT
@@ -45,7 +46,7 @@ def _blocks_of(name: str, shape: Sequence[int], counts: Sequence[int]) -> list[i
         elif count == size:
             blocks.append(1)
         elif not is_leading:
-            blocks += [block for block in _BLOCKS if (size + block - 1) // block == count]
+            blocks += [block for block in _BLOCKS if block_count(size, block) == count]
     if not len(blocks) == len(shape) == len(counts):
         raise ValueError(
             f"{name}.scale has shape {list(counts)}, which does not fit data of shape "
@@ -89,7 +90,7 @@ def _reblocked(
         if found:
             scale = _repeated(scale, axis, block or size, size)
         elif block != _WHOLE:
-            count = (run * size + merged - 1) // merged
+            count = block_count(run * size, merged)
             scale, found = _repeated(scale, axis, run * block // merged, count), True
         else:
             run *= size
@@ -138,8 +139,8 @@ def _parts(name: str, operand: Any) -> tuple[Tensor, Tensor | None]:
     if not isinstance(data, Tensor):
         hint = "; the pattern comes last" if isinstance(data, str) else ""
         raise TypeError(f"{name} has type {type(data).__name__}, but must be a tensor{hint}")
-    if scale is not None and not isinstance(scale, Tensor):
-        raise TypeError(f"{name}.scale has type {type(scale).__name__}, but must be a tensor")
+    if scale is not None:
+        require_tensor(f"{name}.scale", scale)
     return data, scale
 
 

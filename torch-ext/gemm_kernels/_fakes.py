@@ -11,6 +11,7 @@ from torch import Tensor
 from . import _custom, _modes  # noqa: F401, since _custom defines ops too
 from ._ops import add_op_namespace_prefix, ops
 from ._packed import shape_in_elements
+from ._quantized import block_count
 
 _DTYPES = {code: dtype for dtype, code in _modes.OUT_TYPES.items()}
 
@@ -32,7 +33,7 @@ def _product(a: Tensor, scales: tuple[Any, Any], mode: int, last: list[int]) -> 
 
 
 def _blocks_along(size: int, block: int) -> int:
-    return (size + block - 1) // block if block > 0 else int(bool(size > 0))
+    return block_count(size, block) if block > 0 else int(bool(size > 0))
 
 
 def _quantize(x: Tensor, mode: int, block_rows: int, block_cols: int) -> tuple[Tensor, Tensor]:

@@ -6,17 +6,10 @@ import torch
 from torch import Tensor
 
 from . import _modes
-from ._checkpoints import (
-    BLOCK_SIDES,
-    BlockSize,
-    block_count,
-    has_scaled_halves,
-    scale_for_each_row,
-    stored_weight,
-)
+from ._checkpoints import BlockSize, has_scaled_halves, scale_for_each_row, stored_weight
 from ._dense import linear
 from ._grouped import grouped_gemm
-from ._quantized import Quantized, quantize
+from ._quantized import quantize_for
 
 
 def matmul_2d(
@@ -49,15 +42,6 @@ def _stack(B: Tensor, Bs: Tensor, block_size: BlockSize) -> tuple[Tensor, Tensor
     return data, scale
 
 
-def _quantized_for(rows: Tensor, data: Tensor, scale: Tensor) -> Quantized:
-    """In the weight's blocks along K, as `linear` does it."""
-    depth, count = data.shape[-1], scale.shape[-1]
-    for side in BLOCK_SIDES:
-        if count > 1 and block_count(depth, side) == count:
-            return quantize(rows, data.dtype, block=(1, side))
-    return quantize(rows, data.dtype, block=(1, None))
-
-
 def matmul_grouped(
     A: Tensor,
     B: Tensor,
@@ -72,7 +56,7 @@ def matmul_grouped(
     `offsets` holds the row at which each expert ends, so `tokens_per_expert` is not read.
     """
     stack = _stack(B, Bs, block_size)
-    rows = _quantized_for(A, *stack)
+    rows = quantize_for(A, *stack)
     return grouped_gemm(rows, stack, offsets, out_dtype=output_dtype or A.dtype)
 
 

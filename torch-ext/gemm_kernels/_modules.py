@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from . import _modes
 from ._activations import GatedActivation
-from ._checkpoints import BLOCK_SIDES, BlockSize, block_count, stored_gate_up, stored_weight
+from ._checkpoints import BlockSize, stored_gate_up, stored_weight
 from ._dense import linear
 from ._gates import Gate
 from ._moe import moe
+from ._quantized import BLOCK_SIDES, block_count
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

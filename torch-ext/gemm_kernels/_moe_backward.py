@@ -18,7 +18,7 @@ from ._activations import Activation, slopes_of
 from ._gradients import as_rows, input_gradient, plain_weight_gradient, product_gradients
 from ._grouped import grouped_gemm
 from ._packed import Packed, from_parts
-from ._quantized import Operand, quantize, split_weight
+from ._quantized import Operand, quantize_for, split_weight
 
 
 class Layer(NamedTuple):
@@ -104,11 +104,7 @@ def _as_input_of(x: Tensor, data: Any, scale: Tensor | None) -> Operand:
     """`x` as the forward pass multiplied it with this weight."""
     if isinstance(data, Packed) or data.dtype not in _modes.QUANTIZED_TYPES:
         return x
-    if scale is not None and scale.numel() > 1 and scale.shape[-1] > 1:
-        for block in (128, 64, 32, 1):
-            if (x.shape[-1] + block - 1) // block == scale.shape[-1]:
-                return quantize(x, data.dtype, block=(1, block))
-    return quantize(x, data.dtype, block=(1, None))
+    return quantize_for(x, data, scale)
 
 
 def _gate_and_up(layer: Layer, settings: Settings, slots: _Slots, x: Tensor) -> tuple[Tensor, ...]:

@@ -14,7 +14,8 @@ from ._packed import Packed, parts_of
 
 _quantize = ops.quantize.default
 _dequantize = ops.dequantize.default
-_BLOCKS = {1: 1, 32: 32, 64: 64, 128: 128, None: -1}
+BLOCK_SIDES = (1, 32, 64, 128)
+_BLOCKS: _modes.Codes = {**{side: side for side in BLOCK_SIDES}, None: -1}
 
 
 class Quantized(NamedTuple):
@@ -73,6 +74,10 @@ def split_weight(name: str, weight: Any, compute_dtype: object) -> Any:
     return data, scale
 
 
+def block_count(size: int, side: int) -> int:
+    return (size + side - 1) // side
+
+
 def require_pair(block: object) -> None:
     if not isinstance(block, (tuple, list)):
         raise TypeError(f"block is {block!r}, but must be a pair such as (1, 128)")
@@ -102,6 +107,16 @@ def quantize(
         _modes.choose("block[1]", block[1], _BLOCKS),
     )
     return Quantized(data, scale)
+
+
+def quantize_for(x: Tensor, data: Tensor, scale: Tensor | None) -> Quantized:
+    """`x` in the type of a weight and in its blocks along K, as `linear` and `moe` cast it."""
+    count = 1 if scale is None or scale.dim() == 0 else scale.shape[-1]
+    if count > 1:
+        for side in reversed(BLOCK_SIDES):
+            if block_count(data.shape[-1], side) == count:
+                return quantize(x, data.dtype, block=(1, side))
+    return quantize(x, data.dtype, block=(1, None))
 
 
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:

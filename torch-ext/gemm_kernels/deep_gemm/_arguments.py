@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._modes import FP8_TYPES, PLAIN_TYPES
-from .._quantized import split
+from .._packed import require_tensor
+from .._quantized import block_count, split
 
 Pair = tuple[Tensor, Optional[Tensor]]
 Recipe = Optional[Sequence[int]]
@@ -52,12 +53,11 @@ def named(name: str, function: Function) -> Function:
     return product(function)
 
 
-def tensor(name: str, value: object, rank: int | None = None) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} has type {type(value).__name__}, but must be a tensor")
+def tensor(name: str, value: Any, rank: int | None = None) -> Tensor:
+    require_tensor(name, value)
     if rank is not None and value.dim() != rank:
         raise ValueError(f"{name} has shape {list(value.shape)}, but must have {rank} axes")
-    return value
+    return cast(Tensor, value)
 
 
 def operand(
@@ -85,7 +85,7 @@ def require_block(name: str, shape: Sequence[int], scale: Tensor, block: Sequenc
         raise ValueError(
             f"the recipe gives {name} the block {tuple(block)}, but it needs two sizes"
         )
-    wanted = [*shape[:-2], *((size + side - 1) // side for size, side in zip(shape[-2:], block))]
+    wanted = [*shape[:-2], *map(block_count, shape[-2:], block)]
     if list(scale.shape) != wanted:
         raise ValueError(
             f"{name} has shape {list(scale.shape)}, but the recipe's blocks of {block[0]} x "
