@@ -69,6 +69,9 @@ def popularity(groups: int, routing: str) -> torch.Tensor:
     return (1.0 + torch.randperm(groups, generator=torch.Generator().manual_seed(1))).rsqrt()
 
 
+FORMAT_LAYERS = [(8192, 8192), (6144, 4096), (4096, 14336)]
+
+
 def dense_shapes(rows: Iterable[int], layers: Iterable[tuple[int, int]]) -> list[Dense]:
     return [Dense(m, n, k) for n, k in layers for m in rows]
 

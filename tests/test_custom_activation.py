@@ -313,9 +313,9 @@ def test_a_missing_dsl_is_named(gk, monkeypatch):
         module(gk, "_custom_launch")._dsl()
 
 
-def compile_for_hopper(gk, function, *form):
+def compile_for(gk, architecture, function, *form):
     formula = module(gk, "_formula").formula_of(function)
-    variant = module(gk, "_custom_launch").Variant(formula, *form, "sm_90a")
+    variant = module(gk, "_custom_launch").Variant(formula, *form, architecture)
     return module(gk, "_cute_kernel").compile_kernel(variant, "--keep-ptx")
 
 
@@ -337,9 +337,34 @@ def test_it_compiles_for_hopper_without_a_gpu(
     gk, function, form, instructions, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)  # where the DSL leaves the PTX
-    ptx = compile_for_hopper(gk, function, *form).__ptx__
+    ptx = compile_for(gk, "sm_90a", function, *form).__ptx__
     assert ".target sm_90" in ptx and ptx.count(".entry") == 1
     assert [name for name in instructions if name not in ptx] == []
+
+
+@needs_dsl
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize(("dtype", "access"), [(E4M3, "whole"), (E5M2, "strided")], ids=str)
+def test_it_compiles_for_other_gpus(gk, architecture, dtype, access, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ptx = compile_for(gk, architecture, swiglu, BF16, dtype, 128, False, access).__ptx__
+    assert f".target {architecture}" in ptx
+    assert ("satfinite" in ptx) == (architecture not in ("sm_80", "sm_86"))
+
+
+@needs_dsl
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_rounding_by_hand_gives_the_hardwares_bits(gk, data, dtype, monkeypatch):
+    gate = data.normal((37, 1024), F32) * data.put(2 ** (-24 * torch.rand(37, 1024)))
+    gate[1, 5], gate[2, 7] = torch.nan, torch.inf
+    inputs = gate, torch.ones_like(gate), dtype
+    expected = gk.quantize(gate, dtype)
+    major, minor = torch.cuda.get_device_capability()
+    here = {f"sm_{major}{minor}", f"sm_{major}{minor}a"}
+    monkeypatch.setattr(module(gk, "_cute_kernel"), "_WITHOUT_FP8", here)
+    monkeypatch.setattr(module(gk, "_custom_launch"), "_kernels", {})
+    assert_same_bits(gk.quantize_gated(*inputs, activation=lambda g, u: g * u), expected)
 
 
 @needs_dsl
@@ -347,7 +372,7 @@ def test_a_launch_would_pass_whole_addresses_and_the_stream(gk, tmp_path, monkey
     from cuda.bindings.driver import CUstream
 
     monkeypatch.chdir(tmp_path)
-    kernel = compile_for_hopper(gk, swiglu, BF16, E4M3, 128, False, "whole")
+    kernel = compile_for(gk, "sm_90a", swiglu, BF16, E4M3, 128, False, "whole")
     values = [2**46 + i for i in range(15)]
     arguments = module(gk, "_cute_kernel").Numbers(values[:-1]), CUstream(values[-1])
     pointers, _ = kernel.generate_execution_args(*arguments)

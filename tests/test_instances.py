@@ -147,7 +147,9 @@ def test_gated(gk, data, dtype, tokens, batch_invariant):
     expected = expect(reference.moe, *layer, **options)
     options["batch_invariant"] = batch_invariant
     usual = gk.moe(*layer, **options)
-    plans = [plan for plan in gk._tuning.moe_plans(*layer, **options)[1] if "gated" in plan]
+    # The portable kernels apply the gate in a pass of its own.
+    plans = gk._tuning.moe_plans(*layer, **options)[1]
+    plans = [plan for plan in plans if "gated" in plan or plan.startswith("portable")]
     assert plans
     for plan in plans:
         with gk._tuning.forced(f"{plan};auto"):

@@ -65,9 +65,6 @@ class Manifest:
     def files(self, backend: str) -> list[str]:
         return [name for section in self.sections(backend) for name in section.files]
 
-    def capabilities(self, backend: str) -> list[str]:
-        return sorted({c for section in self.sections(backend) for c in section.capabilities})
-
     def stable_abi(self, backend: str) -> tuple[int, int]:
         major, minor = self._table["torch"]["stable-abi"][backend].split(".")
         return int(major), int(minor)

@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from . import templates
+from .capabilities import capabilities_for, gencode
 from .files import digests, fingerprint, write_file
 from .manifest import PACKAGE, Manifest, Section, ToolError
 from .objects import ObjectCache, Unit
@@ -13,12 +14,6 @@ from .toolchain import Toolchain, find_torch, run
 
 OPTIMIZE = ["-std=c++20", "-O3", "-DNDEBUG"]
 PYTHON_ABI = "-DPy_LIMITED_API=0x03090000"
-
-
-def gencode(capability: str) -> str:
-    number = capability.removesuffix("+PTX").replace(".", "")
-    code = f"[sm_{number},compute_{number}]" if capability.endswith("+PTX") else f"sm_{number}"
-    return f"-gencode=arch=compute_{number},code={code}"
 
 
 class Variant:
@@ -92,7 +87,15 @@ class Variant:
         tools = sorted(Path(__file__).parent / name for name in ("templates.py", "variant.py"))
         contents = [path.read_bytes() for path in [*(root / name for name in names), *tools]]
         versions = [unit.versions for unit in self.binding]
-        return fingerprint(contents, self._package, versions, self.debug)
+        return fingerprint(contents, self._package, versions, self.debug, self._all_capabilities())
+
+    def _capabilities(self, section: Section) -> list[str]:
+        cuda = self.toolchain.cuda
+        return capabilities_for(section.capabilities, cuda.version) if cuda else []
+
+    def _all_capabilities(self) -> list[str]:
+        sections = self.manifest.sections(self.backend)
+        return sorted({one for section in sections for one in self._capabilities(section)})
 
     def _common_flags(self, section: Section) -> list[str]:
         defines = ["-DCUDA_KERNEL", "-DUSE_CUDA=1"] if self.toolchain.cuda else ["-DCPU_KERNEL"]
@@ -121,7 +124,7 @@ class Variant:
         assert self.toolchain.cuda
         command = [self.toolchain.cuda.nvcc, "-ccbin", self.toolchain.cxx]
         command += [*self._common_flags(section), *section.cuda_flags]
-        command += [*map(gencode, section.capabilities), "-Xcompiler=-fPIC", "-Xptxas=-v"]
+        command += [*map(gencode, self._capabilities(section)), "-Xcompiler=-fPIC", "-Xptxas=-v"]
         command += ["-DGK_DEBUG"] if self.debug else []
         # Left alone, nvcc names anonymous namespaces after the absolute path and a random number.
         command += [f"-X{stage}=--orig_src_path_name={source}" for stage in ("cudafe", "cicc")]
@@ -146,7 +149,7 @@ class Variant:
 
     def _metadata(self, files: dict[str, bytes]) -> bytes:
         backend: dict[str, object] = {"type": self.backend}
-        if archs := self.manifest.capabilities(self.backend):
+        if archs := self._all_capabilities():
             backend["archs"] = archs
         metadata = {
             **{key: self.manifest.general[key] for key in ("name", "version", "license")},

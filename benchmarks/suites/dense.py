@@ -20,17 +20,22 @@ _FAST_ACCUMULATION_TOLERANCE = 0.15
 _TORCH_BF16_TOLERANCE = 5e-3  # torch may add up the parts of a split K in bf16
 
 
+def _in_bf16(bench: Bench, shape: Dense) -> Contender:
+    m, n, k = shape
+    x, plain = bench.values((m, k), torch.bfloat16), bench.copies((n, k), torch.bfloat16)
+    return Contender(
+        lambda call: x @ plain[call % len(plain)].t(),
+        dense_check(x, plain[0], _TORCH_BF16_TOLERANCE),
+    )
+
+
 def _context(bench: Bench, shape: Dense) -> dict[str, Contender]:
     m, n, k = shape
     a, weights = bench.activations(m, k, (None, None)), bench.weights(n, k, (None, None))
     check = dense_check(a, weights[0], _FAST_ACCUMULATION_TOLERANCE)
-    x, plain = bench.values((m, k), torch.bfloat16), bench.copies((n, k), torch.bfloat16)
     return {
         "cuBLASLt tensor": peers.scaled_mm(a, weights, check, fast_accumulation=True),
-        "bf16": Contender(
-            lambda call: x @ plain[call % len(plain)].t(),
-            dense_check(x, plain[0], _TORCH_BF16_TOLERANCE),
-        ),
+        "bf16": _in_bf16(bench, shape),
     }
 
 
@@ -48,6 +53,17 @@ def against_peers(
     unrelated = torch.zeros(256, device=bench.device).neg_ if alone else None
     outcomes = bench.race(contenders, rotation_calls(len(weights)), before=unrelated)
     yield Row(str(shape), row_range(shape.m), shape.m, outcomes, ["DeepGEMM", "cuBLASLt block"])
+
+
+def portable(bench: Bench, shape: Dense) -> Iterator[Row]:
+    a, weights = bench.activations(shape.m, shape.k), bench.weights(shape.n, shape.k)
+    contenders = {
+        OURS: bench.gemm(a, weights, dense_check(a, weights[0])),
+        "bf16": _in_bf16(bench, shape),
+    }
+    with bench.gk._tuning.forced("portable"):
+        outcomes = bench.race(contenders, rotation_calls(len(weights)))
+    yield Row(str(shape), row_range(shape.m), shape.m, outcomes, ["bf16"])
 
 
 def _deep_gemm_products(shape: Dense) -> list[peers.DeepGemmProduct]:
@@ -119,4 +135,9 @@ SUITES = {
         scales,
     ),
     "invariant": Suite("`batch_invariant=True` against the default.", shapes.DENSE, invariant),
+    "portable": Suite(
+        "FP8 `gemm` on the portable kernels, against bf16 in torch.",
+        shapes.dense_shapes((1, 16, 64, 512, 4096), shapes.FORMAT_LAYERS),
+        portable,
+    ),
 }

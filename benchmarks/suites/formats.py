@@ -1,25 +1,34 @@
-"""Products of int8, and of bf16 with 4-bit weights."""
+"""Products of int8, and of 16-bit floats with 4-bit weights."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import shapes
 from ..checks import RowCheck, dense_check, sample
 from ..operands import rotation_calls
 from ..results import OURS, Row
-from ..shapes import Dense
+from ..shapes import Dense, row_range
 from ..timing import Contender, Run
 from .base import Bench, Suite
 
-_LAYERS = [(8192, 8192), (6144, 4096), (4096, 14336)]
 _GROUP = 128
+# The format, the type of its scales if that is not the quantiser's, and the type of the tokens.
+_KINDS: dict[str, tuple[str, torch.dtype | None, torch.dtype]] = {
+    "int4": ("int4", torch.bfloat16, torch.bfloat16),
+    "GPTQ or AWQ in fp16": ("uint4", torch.float16, torch.float16),
+    "int4 with fp32 scales": ("int4", None, torch.bfloat16),
+    "NF4": ("nf4", None, torch.bfloat16),
+    "MXFP4": ("mxfp4", None, torch.bfloat16),
+}
 # Wide enough for torch, which may add up the parts of a split K in bf16.
 _TORCH_TOLERANCE = 5e-3
 
@@ -53,39 +62,60 @@ def _torch_int4(bench: Bench, x: Tensor, weight: Any) -> Run:
     codes = (bench.gk.unpack(weight) + 8).view(torch.uint8)
     stored = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     terms = torch.stack([weight.scale.t(), torch.zeros_like(weight.scale.t())], -1).contiguous()
-    copies = _cold_copies(bench, stored)
-    return _in_turn(copies, lambda copy: torch._weight_int4pack_mm(x, copy, _GROUP, terms))
+    copies = [(copy, terms.clone()) for copy in _cold_copies(bench, stored)]
+    return _in_turn(copies, lambda copy: torch._weight_int4pack_mm(x, copy[0], _GROUP, copy[1]))
 
 
-def four_bit(bench: Bench, shape: Dense) -> Iterator[Row]:
+def four_bit_copies(bench: Bench, n: int, k: int, kind: str) -> tuple[list[Any], Tensor]:
+    """Cold copies of a weight, scales included, and its values."""
+    format, scale_type, dtype = _KINDS[kind]
+    weight = bench.gk.quantize_packed(bench.values((n, k), dtype) / k**0.5, format)
+    scale, points = weight.scale.to(scale_type or weight.scale.dtype), weight.zero_point
+    copies = [
+        replace(
+            weight,
+            data=data,
+            scale=scale.clone(),
+            zero_point=None if points is None else points.clone(),
+        )
+        for data in _cold_copies(bench, weight.data)
+    ]
+    return copies, bench.gk.dequantize(copies[0], dtype)
+
+
+def four_bit(bench: Bench, shape: Dense, kinds: Sequence[str]) -> Iterator[Row]:
     m, n, k = shape
-    gk, x = bench.gk, bench.values((m, k), torch.bfloat16)
-    weight = gk.quantize_packed(bench.values((n, k), torch.bfloat16), "int4", group_size=_GROUP)
-    weight = replace(weight, scale=weight.scale.bfloat16())
-    plain = gk.unpack(weight) * weight.scale.repeat_interleave(_GROUP, 1)
-    packed = [replace(weight, data=data) for data in _cold_copies(bench, weight.data)]
-    check = dense_check(x, plain)
-    wide_check = replace(check, tolerance=_TORCH_TOLERANCE)
-    contenders = {
-        OURS: Contender(_in_turn(packed, lambda copy: gk.linear(x, copy)), check),
-        "bf16": Contender(_in_turn(_cold_copies(bench, plain), lambda w: x @ w.t()), wide_check),
-    }
-    if x.is_cuda and m <= 16:
-        contenders["torch int4"] = Contender(_torch_int4(bench, x, weight), wide_check)
-    outcomes = bench.race(contenders, rotation_calls(len(packed)))
-    yield Row(str(shape), "few rows" if m <= 16 else "many rows", m, outcomes, ["bf16"])
+    for kind in kinds:
+        packed, plain = four_bit_copies(bench, n, k, kind)
+        x = bench.values((m, k), plain.dtype)
+        check = dense_check(x, plain)
+        wide_check = replace(check, tolerance=_TORCH_TOLERANCE)
+        in_16_bits = _in_turn(_cold_copies(bench, plain), partial(F.linear, x))
+        contenders = {
+            OURS: Contender(_in_turn(packed, partial(bench.gk.linear, x)), check),
+            "16 bits": Contender(in_16_bits, wide_check),
+        }
+        if x.is_cuda and m <= 16 and kind == "int4":
+            contenders["torch int4"] = Contender(_torch_int4(bench, x, packed[0]), wide_check)
+        outcomes = bench.race(contenders, rotation_calls(len(packed)))
+        yield Row(f"{shape} {kind}", f"{kind}, {row_range(m)}", m, outcomes, ["16 bits"])
 
 
 SUITES = {
     "int8": Suite(
         "`gemm` on int8 with an exact int32 result, against `torch._int_mm`.",
-        shapes.dense_shapes([4096], _LAYERS),
+        shapes.dense_shapes([4096], shapes.FORMAT_LAYERS),
         int8,
     ),
     "four_bit": Suite(
-        "`linear` on int4 weights in groups of 128, against bf16 weights in torch. "
+        "`linear` on int4 weights with a bf16 scale for each 128, against bf16 weights in torch. "
         "`torch._weight_int4pack_mm` gives context for few rows.",
-        shapes.dense_shapes((1, 16, 4096), _LAYERS),
-        four_bit,
+        shapes.dense_shapes((1, 16, 64, 4096), shapes.FORMAT_LAYERS),
+        partial(four_bit, kinds=["int4"]),
+    ),
+    "four_bit-formats": Suite(
+        "`linear` on the other kinds of 4-bit weights, against 16-bit weights in torch.",
+        shapes.dense_shapes((1, 16), shapes.FORMAT_LAYERS),
+        partial(four_bit, kinds=list(_KINDS)[1:]),
     ),
 }

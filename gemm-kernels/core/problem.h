@@ -35,9 +35,11 @@ struct Scales {
   int64_t first_row = 0, row_step = 1;
 
   GK_HOST_DEVICE bool present() const { return type != DType::none; }
+  GK_HOST_DEVICE int64_t block_of(int64_t row) const {
+    return (first_row + row * row_step) >> row_shift;
+  }
   GK_HOST_DEVICE int64_t offset(int64_t batch, int64_t row, int64_t col) const {
-    return batch * batch_stride + ((first_row + row * row_step) >> row_shift) * row_stride +
-           (col >> col_shift) * col_stride;
+    return batch * batch_stride + block_of(row) * row_stride + (col >> col_shift) * col_stride;
   }
 };
 

@@ -5,26 +5,46 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-#include "core/common.h"
+#include "core/scaling.h"
 
 namespace gk::cuda {
 
+// Two of a word's four FP8 values as f16, which holds each exactly.
+GK_DEVICE uint32_t fp8_pair_to_f16(DType type, uint32_t four, int pair) {
+  if (type == DType::e5m2) return __byte_perm(four, 0, pair ? 0x3424 : 0x1404);
+  uint32_t halves;
+#if __CUDA_ARCH__ >= 890
+  uint16_t pairs[2];  // taken apart like this, the upper one costs no shift
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(four));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[pair]));
+#else
+  // Moved into f16's fields, a value is 2^8 too small. Only NaN carries into the top exponent bit.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(four), "r"(pair ? 0xb3a2 : 0x9180));
+  halves = halves << 7 & 0xbf80bf80;
+  halves |= (halves + 0x00800080) & 0x40004000;
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x5c005c00));
+#endif
+  return halves;
+}
+
 GK_DEVICE float fp8_to_float(DType type, uint8_t bits) {
-  return __half2float(type == DType::e4m3 ? __nv_cvt_fp8_to_halfraw(bits, __NV_E4M3)
-                                          : __nv_cvt_fp8_to_halfraw(bits, __NV_E5M2));
+  return __half2float(__ushort_as_half(fp8_pair_to_f16(type, bits, 0)));
 }
 
 // For the types that a scale or a bias may have: f32, f16, bf16 and e8m0.
+GK_DEVICE float factor_of(DType type, uint32_t bits) {
+  if (type == DType::f32) return __uint_as_float(bits);
+  // The top mantissa bit turns exponent 0 into 2^-127, and 255 into NaN.
+  if (type == DType::e8m0)
+    return __uint_as_float(bits << 23 | (bits == 0 || bits == 255 ? 1u << 22 : 0u));
+  return type == DType::bf16 ? __uint_as_float(bits << 16) : __half2float(__ushort_as_half(bits));
+}
+
 GK_DEVICE float load_factor(const void* data, DType type, int64_t index) {
   if (type == DType::f32) return static_cast<const float*>(data)[index];
-  if (type == DType::e8m0) {
-    const uint32_t exponent = static_cast<const uint8_t*>(data)[index];
-    // The top mantissa bit turns exponent 0 into 2^-127, and 255 into NaN.
-    return __uint_as_float(exponent << 23 | (exponent == 0 || exponent == 255 ? 1u << 22 : 0u));
-  }
-  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
-  return type == DType::bf16 ? __uint_as_float(uint32_t{bits} << 16)
-                             : __half2float(__ushort_as_half(bits));
+  if (type == DType::e8m0) return factor_of(DType::e8m0, static_cast<const uint8_t*>(data)[index]);
+  return factor_of(type == DType::bf16 ? DType::bf16 : DType::f16,
+                   static_cast<const uint16_t*>(data)[index]);
 }
 
 // Here and below, `kIntegers` adds int8, uint8 and int32 to the types, at the cost of a branch.
@@ -50,11 +70,27 @@ GK_DEVICE uint32_t pack_16bit(DType type, float first, float second) {
   return bits;
 }
 
+// As `pack_fp8` rounds, for GPUs before 8.9. The toolkit's own stand-in works in fp64.
+GK_DEVICE uint32_t round_to_fp8(DType type, float value) {
+  const int dropped = type == DType::e4m3 ? 20 : 21, bias = type == DType::e4m3 ? 7 : 15;
+  const float size = fminf(fabsf(value), largest_value(type));
+  // Adding a number whose last bit is worth one step of FP8 rounds to that step.
+  const uint32_t exponent = larger<uint32_t>(bits_of(size) & 0x7f800000, (128 - bias) << 23);
+  const float shifter = float_of(exponent + (dropped << 23));
+  const float rounded = __fsub_rn(__fadd_rn(size, shifter), shifter);
+  const uint32_t code = bits_of(__fmul_rn(rounded, float_of(bias << 23))) >> dropped;
+  return value == value ? code | (bits_of(value) >> 24 & 0x80) : 0x7f;
+}
+
 // Two FP8 values, rounded to nearest even and saturated; NaN stays NaN.
 GK_DEVICE uint32_t pack_fp8(DType type, float first, float second) {
+#if __CUDA_ARCH__ >= 890
   const float2 pair{first, second};
   return type == DType::e4m3 ? __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)
                              : __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E5M2);
+#else
+  return round_to_fp8(type, first) | round_to_fp8(type, second) << 8;
+#endif
 }
 
 // Four int8 or uint8 values, rounded to nearest even and saturated; NaN becomes 0.

@@ -10,8 +10,7 @@
 #include "cuda/groups.h"
 #include "cuda/layout.h"
 #include "cuda/product.h"
-#include "hopper/launch.h"
-#include "portable/gemm.h"
+#include "cuda/scalar_gemm.h"
 
 namespace gk::cuda {
 namespace {
@@ -29,8 +28,8 @@ void require_cublaslt(const GemmProblem& problem, const Options& options) {
 // Such a product is one read of its weights, which our kernel starts sooner.
 bool is_batch_of_few_rows(const GemmProblem& problem) {
   const Matrix &a = problem.a.values, &b = problem.b.values;
-  return b.batches > 1 && a.rows <= 128 && hopper::is_loadable(a) &&
-         (hopper::is_loadable(b) || hopper::is_loadable(transposed(b)));
+  return b.batches > 1 && a.rows <= 128 && is_loadable(a) &&
+         (is_loadable(b) || is_loadable(transposed(b)));
 }
 
 bool prefers_cublaslt(const GemmProblem& problem, const Options& options) {
@@ -61,6 +60,13 @@ void run_in_two_passes(const GemmProblem& problem, Call& call) {
   apply_epilogue(problem, sums.out, call);
 }
 
+void run_on_tensor_cores(const GemmProblem& problem, Call& call) {
+  const Product product = prepare(problem, std::nullopt, call);
+  if (has_row_groups(problem.groups))
+    lay_out_groups(problem.groups, problem.out, product.schedule.table, call);
+  launch(product, call);
+}
+
 }  // namespace
 
 void gemm(const GemmProblem& problem, Call& call) {
@@ -68,19 +74,17 @@ void gemm(const GemmProblem& problem, Call& call) {
     return apply_epilogue(problem, {}, call);
   }
   if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type)) {
+    if (can_stream_four_bit(problem, call)) return run_on_tensor_cores(problem, call);
     return gemm(widened(problem, call), call);
   }
-  if (portable::is_needed_for(problem)) return portable::gemm(problem, call);
+  if (needs_scalar_gemm(problem)) return scalar_gemm(problem, call);
   if (needs_second_pass(problem)) return run_in_two_passes(problem, call);
   if (problem.a.values.type == DType::f32) {
     require_cublaslt(problem, call.options);
     return cublaslt::gemm(problem, call);
   }
   if (prefers_cublaslt(problem, call.options)) return cublaslt::gemm(problem, call);
-  const Product product = prepare(problem, std::nullopt, call);
-  if (has_row_groups(problem.groups))
-    lay_out_groups(problem.groups, problem.out, product.table, call);
-  launch(product, call);
+  run_on_tensor_cores(problem, call);
 }
 
 }  // namespace gk::cuda

@@ -16,6 +16,28 @@ inline bool has_aligned_rows(const Matrix& matrix, int bytes) {
          is_aligned(matrix.batches, matrix.batch_stride);
 }
 
+// Whether rows can be accessed in aligned pieces of `bytes`, the last piece included.
+inline bool has_whole_pieces(const Matrix& matrix, int bytes) {
+  return has_aligned_rows(matrix, bytes) && matrix.cols * size_of(matrix.type) % bytes == 0;
+}
+
+// Whether our tensor-core kernels can read this operand as it lies.
+inline bool is_loadable(const Matrix& matrix) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 40;  // of a tensor map, in bytes
+  const auto in_range = [&](int64_t stride, int64_t size) {
+    return size == 1 || (stride > 0 && stride < kStrideLimit / size_of(matrix.type));
+  };
+  return has_aligned_rows(matrix, 16) && in_range(matrix.row_stride, matrix.rows) &&
+         in_range(matrix.batch_stride, matrix.batches);
+}
+
+// Kernels index everything by group, so what the groups share must not move with it.
+template <class View>
+View shared_by_groups(View view, bool shared) {
+  if (shared) view.batch_stride = 0;
+  return view;
+}
+
 inline Matrix transposed(const Matrix& m) {
   return {m.data, m.type, m.batches, m.cols, m.rows, m.batch_stride, m.col_stride, m.row_stride};
 }

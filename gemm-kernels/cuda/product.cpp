@@ -9,6 +9,8 @@
 #include "cuda/layout.h"
 #include "cuda/runtime.h"
 #include "hopper/launch.h"
+#include "portable/launch.h"
+#include "portable/reorder.h"
 
 namespace gk::cuda {
 namespace {
@@ -35,10 +37,14 @@ int32_t narrow(int64_t size, const char* what) {
                                       std::to_string(kLargestAxis));
 }
 
-// wgmma can transpose 16-bit operands only.
+bool has_long_strides(const auto& view) {
+  return std::max(view.row_stride, view.col_stride) > kLargestAxis / size_of(view.type);
+}
+
+// Tensor cores can transpose 16-bit operands only.
 bool is_read_transposed(const Matrix& weights) {
-  return size_of(weights.type) == 2 && !hopper::is_loadable(weights) &&
-         2 * weights.rows <= kLargestAxis && hopper::is_loadable(transposed(weights));
+  return size_of(weights.type) == 2 && !is_loadable(weights) && 2 * weights.rows <= kLargestAxis &&
+         is_loadable(transposed(weights));
 }
 
 plan::Request request_for(const GemmProblem& problem, const std::optional<GatedHalf>& gated,
@@ -66,60 +72,118 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   request.weight_type = b.type;
   request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales) ||
                         (is_integer(a.type) && !sums_in_integers(problem));
+  request.long_strides = has_long_strides(a) || has_long_strides(problem.a.scales) ||
+                         has_long_strides(b) || has_long_strides(problem.b.scales) ||
+                         has_long_strides(problem.b_packing.zero_points);
+  if (is_packed(b.type)) request.weight_scale_type = problem.b.scales.type;
   request.weights_per_scale = weights_per_scale(problem.b.scales);
   if (gated) {
     request.gated = true;
     request.weights_per_scale =
         std::min(request.weights_per_scale, weights_per_scale(gated->up.scales));
-    request.needs_swapped = !hopper::has_whole_pieces(problem.out, 16);
+    request.needs_swapped = !has_whole_pieces(problem.out, 16);
   }
   return request;
 }
 
-// Weighing the candidates takes longer than a launch, so each thread remembers its results.
-plan::Plan remembered_plan(const plan::Request& request, int device) {
-  thread_local std::map<std::pair<plan::Request, int>, plan::Plan> plans;
-  if (const auto found = plans.find({request, device}); found != plans.end()) return found->second;
-  if (plans.size() >= kRememberedPlans) plans.clear();
-  return plans[{request, device}] = plan::best_plan(request, device_facts(device));
+bool runs_hopper_kernels(const Call& call) {
+  const char* forced = call.options.forced_plan;
+  return device_facts(call.device).runs_hopper_kernels &&
+         !(forced && std::string_view(forced).starts_with(plan::kPortablePrefix));
 }
 
+template <class Plan>
+struct Planner {
+  Plan (*best)(const plan::Request&, const plan::DeviceFacts&);
+  Plan (*parse)(const std::string&, const plan::Request&, const plan::DeviceFacts&);
+  std::vector<Plan> (*candidates)(const plan::Request&, const plan::DeviceFacts&);
+
+  // Weighing the candidates takes longer than a launch, so each thread remembers its results.
+  Plan remembered(const plan::Request& request, int device) const {
+    thread_local std::map<std::pair<plan::Request, int>, Plan> plans;
+    if (const auto found = plans.find({request, device}); found != plans.end())
+      return found->second;
+    if (plans.size() >= kRememberedPlans) plans.clear();
+    const Plan plan = best(request, device_facts(device));
+    return plans[{request, device}] = plan;
+  }
+
+  void choose(const plan::Request& request, const Call& call, Product& product) const {
+    const char* forced = call.options.forced_plan;
+    const Plan chosen = forced ? parse(forced, request, device_facts(call.device))
+                               : remembered(request, call.device);
+    if (call.report) *call.report += plan::describe(chosen) + "\n";
+    if (call.candidates) {
+      for (const Plan& plan : candidates(request, device_facts(call.device)))
+        *call.candidates += plan::describe(plan) + "\n";
+    }
+    product.plan = chosen;
+    product.schedule = chosen.schedule;
+  }
+};
+
+constexpr Planner<plan::Plan> kHopper = {plan::best_plan, plan::parse_plan, plan::candidates};
+constexpr Planner<plan::PortablePlan> kPortable = {
+    plan::best_portable_plan, plan::parse_portable_plan, plan::portable_candidates};
+
 void make_loadable(Matrix& matrix, Call& call) {
-  if (!hopper::is_loadable(matrix)) matrix = packed_copy(matrix, call);
+  if (!is_loadable(matrix)) matrix = packed_copy(matrix, call);
 }
 
 }  // namespace
 
-bool can_fuse_gate(const GemmProblem& problem, const GatedHalf&) {
+bool can_fuse_gate(const GemmProblem& problem, const Call& call) {
   const DType type = problem.b.values.type;
   return (type == DType::e4m3 || type == DType::bf16) && problem.a.values.type == type &&
          problem.out.type == type && !is_read_transposed(problem.b.values) &&
-         !is_fine(problem.a.scales) && !is_fine(problem.b.scales) && problem.out.cols % 4 == 0;
+         !is_fine(problem.a.scales) && !is_fine(problem.b.scales) && problem.out.cols % 4 == 0 &&
+         runs_hopper_kernels(call);
+}
+
+bool can_stream_four_bit(const GemmProblem& problem, const Call& call) {
+  const Matrix& b = problem.b.values;
+  const bool has_aligned_rows =
+      b.col_stride == 1 && reinterpret_cast<uintptr_t>(b.data) % 16 == 0 &&
+      (b.rows == 1 || b.row_stride % 32 == 0) && (b.batches == 1 || b.batch_stride % 32 == 0);
+  const Scales& scales = problem.b.scales;
+  const bool has_groups_in_rows =
+      scales.col_shift >= 5 && (scales.row_shift == 0 || scales.row_shift == kWholeAxis);
+  return is_four_bit(b.type) && has_aligned_rows && b.cols > 0 && has_groups_in_rows &&
+         plan::streams_four_bit(request_for(problem, std::nullopt, call.options));
 }
 
 Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gated, Call& call) {
   const plan::Request request = request_for(problem, gated, call.options);
-  const char* forced = call.options.forced_plan;
-  Product product{problem, gated,
-                  forced ? plan::parse_plan(forced, request, device_facts(call.device))
-                         : remembered_plan(request, call.device)};
-  if (call.report) *call.report += plan::describe(product.plan) + "\n";
-  if (call.candidates) {
-    for (const plan::Plan& plan : plan::candidates(request, device_facts(call.device)))
-      *call.candidates += plan::describe(plan) + "\n";
+  Product product{problem, gated, {}};
+  if (!is_packed(request.weight_type) && runs_hopper_kernels(call)) {
+    kHopper.choose(request, call, product);
+  } else {
+    kPortable.choose(request, call, product);
   }
-  product.table = product.plan.schedule.table;
+  TileTable& table = product.schedule.table;
   if (request.groups && !request.batched)
-    product.table.bands = static_cast<Band*>(call.take(sizeof(Band) * product.table.capacity));
+    table.bands = static_cast<Band*>(call.take(sizeof(Band) * table.capacity));
+  if (request.k_groups) {
+    const Matrix& ends = problem.groups.indices;
+    product.schedule.k_ends = {ends.data, ends.col_stride, size_of(request.token_type),
+                               ends.type == DType::i64};
+  }
   return product;
 }
 
 void launch(const Product& product, Call& call) {
   Product loadable = product;
-  make_loadable(loadable.problem.a.values, call);
-  if (!is_read_transposed(product.problem.b.values)) make_loadable(loadable.problem.b.values, call);
+  Matrix &a = loadable.problem.a.values, &b = loadable.problem.b.values;
+  if (product.problem.b_packing.order.present()) a = portable::in_stored_order(product, call);
+  make_loadable(a, call);
+  if (!is_packed(b.type) && !is_read_transposed(b)) make_loadable(b, call);
   if (loadable.gated) make_loadable(loadable.gated->up.values, call);
-  if (!call.dry_run) hopper::launch(loadable, call);
+  if (call.dry_run) return;
+  if (const auto* plan = std::get_if<plan::Plan>(&product.plan)) {
+    hopper::launch(loadable, *plan, call);
+  } else {
+    portable::launch(loadable, std::get<plan::PortablePlan>(product.plan), call);
+  }
 }
 
 }  // namespace gk::cuda

@@ -3,11 +3,12 @@
 #pragma once
 
 #include <optional>
+#include <variant>
 
 #include "core/call.h"
 #include "core/problem.h"
 #include "plan/plan.h"
-#include "schedule/tile_table.h"
+#include "plan/portable.h"
 
 namespace gk::cuda {
 
@@ -23,20 +24,25 @@ struct GatedHalf {
 struct Product {
   GemmProblem problem;
   std::optional<GatedHalf> gated;
-  plan::Plan plan;
-  TileTable table = {};  // for a grouped problem: the caller fills it on the stream before `launch`
+  std::variant<plan::Plan, plan::PortablePlan> plan;
+  Schedule schedule =
+      {};  // for row groups, the caller fills its table on the stream before `launch`
   // Set this if a kernel that waits for the table's writer runs between that writer and `launch`.
   bool table_is_early = false;
 };
 
 // Whether `prepare` takes this problem with a gated half. The answer ignores the number of rows.
-bool can_fuse_gate(const GemmProblem& problem, const GatedHalf& gated);
+bool can_fuse_gate(const GemmProblem& problem, const Call& call);
+
+// Whether `prepare` takes this problem's 4-bit weights as they are. It takes no other packed
+// operand.
+bool can_stream_four_bit(const GemmProblem& problem, const Call& call);
 
 // Plans, and takes the table's memory. Of `problem.groups` it uses `kind` and `expected_rows`.
 // M, N and K are positive.
 Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gated, Call& call);
 
-// Copies operands that the copy engine cannot read, then multiplies. Call it in a dry run too.
+// Copies operands that the kernel cannot read, then multiplies. Call it in a dry run too.
 void launch(const Product& product, Call& call);
 
 }  // namespace gk::cuda

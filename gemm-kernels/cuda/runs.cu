@@ -4,8 +4,8 @@
 #include "cuda/groups.cuh"
 #include "cuda/product.h"
 #include "cuda/runtime.h"
+#include "cuda/scalar_gemm.h"
 #include "cuda/tiling.cuh"
-#include "portable/gemm.h"
 #include "ptx/grid.cuh"
 
 namespace gk::cuda {
@@ -43,34 +43,35 @@ __global__ void __launch_bounds__(kTableThreads) write_table_of_runs(const RunPa
 
 // The plan's table has room for one span a group, and here every run may be a span.
 void make_room_for_runs(const RunsProblem& problem, Product& product, Call& call) {
-  Schedule& schedule = product.plan.schedule;
+  Schedule& schedule = product.schedule;
   const int64_t tiles =
-      problem.groups.cols * ceil_div<int64_t>(problem.run_rows, product.table.tile_rows);
-  if (tiles <= product.table.capacity) return;
+      problem.groups.cols * ceil_div<int64_t>(problem.run_rows, schedule.table.tile_rows);
+  if (tiles <= schedule.table.capacity) return;
   if (tiles * schedule.col_items > kMaxBlocks) {
     throw Error(Fault::unsupported, "row_groups has too many runs for one launch; split the call");
   }
-  product.table.capacity = schedule.table.capacity = tiles;
-  product.table.bands = static_cast<Band*>(call.take(sizeof(Band) * tiles));
+  schedule.table.capacity = tiles;
+  schedule.table.bands = static_cast<Band*>(call.take(sizeof(Band) * tiles));
   schedule.items = tiles * schedule.col_items;
 }
 
 }  // namespace
 
 void gemm_in_runs(const RunsProblem& problem, Call& call) {
-  const GemmProblem wide = widened(problem.product, call);
+  const GemmProblem wide =
+      can_stream_four_bit(problem.product, call) ? problem.product : widened(problem.product, call);
   const Operand &a = wide.a, &b = wide.b;
-  if (a.values.cols == 0 || a.values.type == DType::f32 || portable::is_needed_for(wide)) {
+  if (a.values.cols == 0 || a.values.type == DType::f32 || needs_scalar_gemm(wide)) {
     throw Error(Fault::unsupported,
                 "row_groups on CUDA needs K above 0, operands that are not float32, and scales "
                 "that cover at least 32 elements of K, or all of it for uint8; use offsets");
   }
   Product product = prepare(wide, std::nullopt, call);
   make_room_for_runs(problem, product, call);
-  launch_kernel(
-      write_table_of_runs, {1, kTableThreads, kRoomForSuccessor},
-      RunParams{problem.groups, b.values.batches, a.values.rows, problem.run_rows, product.table},
-      call);
+  launch_kernel(write_table_of_runs, {1, kTableThreads, kRoomForSuccessor},
+                RunParams{problem.groups, b.values.batches, a.values.rows, problem.run_rows,
+                          product.schedule.table},
+                call);
   launch(product, call);
 }
 

@@ -1,12 +1,15 @@
 #include "cuda/runtime.h"
 
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <set>
+#include <string_view>
 
 #include "core/error.h"
 #include "cuda/backend.h"
 #include "hopper/instances.h"
+#include "portable/instances.h"
 
 namespace gk::cuda {
 namespace {
@@ -18,7 +21,7 @@ int attribute(cudaDeviceAttr which, int device) {
 }
 
 // For the current device, which `device` names.
-void allow_all_shared_memory(const void* kernel, int device) {
+void allow_all_shared_memory(const void* kernel, int device, bool needs_l1 = false) {
   thread_local std::set<std::pair<const void*, int>> allowed;
   if (allowed.contains({kernel, device})) return;
   cudaFuncAttributes facts;
@@ -28,8 +31,9 @@ void allow_all_shared_memory(const void* kernel, int device) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserving shared memory");
   // A successor can only start beside this kernel if the SM is already set up for both.
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
+  check(cudaFuncSetAttribute(
+            kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+            needs_l1 ? cudaSharedmemCarveoutDefault : cudaSharedmemCarveoutMaxShared),
         "reserving shared memory");
   allowed.insert({kernel, device});
 }
@@ -41,23 +45,44 @@ cudaLaunchAttribute cluster_of(unsigned blocks) {
   return cluster;
 }
 
-plan::DeviceFacts read_facts(int device) {
-  plan::DeviceFacts facts;
-  facts.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                     attribute(cudaDevAttrComputeCapabilityMinor, device);
-  if (facts.capability != 90) {
-    throw Error(Fault::unsupported,
-                "this build needs a Hopper GPU (compute capability 9.0), but device " +
-                    std::to_string(device) + " has " + std::to_string(facts.capability / 10) + "." +
-                    std::to_string(facts.capability % 10));
+bool portable_is_forced() {
+  const char* value = std::getenv("GEMM_KERNELS_PORTABLE");
+  const std::string_view text = value ? value : "";
+  if (text.empty() || text == "0" || text == "1") return text == "1";
+  throw Error(Fault::invalid_value,
+              "GEMM_KERNELS_PORTABLE is '" + std::string(text) + "', but must be 0 or 1");
+}
+
+// Ten times the capability for which the code that the current device runs was written.
+int compiled_capability(int device, int major, int minor) {
+  cudaFuncAttributes facts;
+  const cudaError_t status = cudaFuncGetAttributes(&facts, portable::kernel_of(0));
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    throw Error(Fault::unsupported, "cuda:" + std::to_string(device) + " has compute capability " +
+                                        std::to_string(major) + "." + std::to_string(minor) +
+                                        ", which this build leaves out; build for all GPUs");
   }
+  check(status, "loading a kernel");
+  return facts.ptxVersion;
+}
+
+plan::DeviceFacts read_facts(int device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
+  plan::require_capability(device, major, minor);
+  const DeviceGuard guard(device);
+  plan::DeviceFacts facts;
+  // Older code on a newer GPU would not wait for its predecessor.
+  facts.has_dependent_launch = compiled_capability(device, major, minor) >= 90;
+  facts.runs_hopper_kernels = !portable_is_forced() && major == 9 && minor == 0;
   facts.sms = attribute(cudaDevAttrMultiProcessorCount, device);
   facts.shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  if (!facts.runs_hopper_kernels) return facts;
+
   // The clock is in kHz, the width in bits, and data moves on both edges.
   facts.memory_bytes_per_us = 2e-3 * attribute(cudaDevAttrMemoryClockRate, device) *
                               attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
-
-  const DeviceGuard guard(device);
   const void* kernel = hopper::kernel_of(0);
   allow_all_shared_memory(kernel, device);
   facts.cluster_sms[1] = facts.sms;
@@ -100,15 +125,16 @@ const plan::DeviceFacts& device_facts(int device) {
 }
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, void* params, const Call& call) {
-  device_facts(call.device);  // refuses other GPUs, in the dry run already
+  const plan::DeviceFacts& facts = device_facts(call.device);  // refuses a GPU in the dry run too
   if (call.dry_run) return;
-  if (shape.shared_bytes > 0) allow_all_shared_memory(kernel, call.device);
+  if (shape.shared_bytes > 0) allow_all_shared_memory(kernel, call.device, shape.needs_l1);
   cudaLaunchAttribute attributes[2] = {{}, cluster_of(shape.cluster)};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = call.options.dependent_launch;
+  attributes[0].val.programmaticStreamSerializationAllowed = true;
+  const unsigned first = call.options.dependent_launch && facts.has_dependent_launch ? 0 : 1;
   const cudaLaunchConfig_t config{shape.grid,         shape.block,
                                   shape.shared_bytes, static_cast<cudaStream_t>(call.stream),
-                                  attributes,         shape.cluster > 1 ? 2u : 1u};
+                                  attributes + first, (shape.cluster > 1 ? 2 : 1) - first};
   check(cudaLaunchKernelExC(&config, kernel, &params), "launching a kernel");
 }
 

@@ -19,6 +19,7 @@ struct LaunchShape {
   dim3 block;
   size_t shared_bytes = 0;
   unsigned cluster = 1;
+  bool needs_l1 = false;  // for its loads in flight, so the SM keeps what shared memory leaves
 };
 
 // Does nothing in a dry run. The kernel may start while its predecessor still runs, so every block

@@ -16,7 +16,7 @@
 namespace gk::hopper {
 namespace {
 
-constexpr int64_t kStrideLimit = int64_t{1} << 40;  // of a tensor map, in bytes
+using cuda::has_whole_pieces, cuda::is_loadable, cuda::shared_by_groups;
 
 // Found at run time, so that nothing links against libcuda.
 PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
@@ -89,13 +89,6 @@ CUtensorMap out_map(const Matrix& out, int width) {
                    {cuuint32_t(width + 16 / bytes), 1, 16, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-// Kernels index everything by group, so what the groups share must not move with it.
-template <class View>
-View shared_by_groups(View view, bool shared) {
-  if (shared) view.batch_stride = 0;
-  return view;
-}
-
 bool accumulates_in_fp32(const GemmProblem& problem) {
   return problem.c == problem.out && problem.out.type == DType::f32 && problem.beta == 1.0f &&
          problem.activation == Activation::none;
@@ -126,7 +119,7 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   epilogue.has_column_terms = problem.alpha != 1.0f || epilogue.column_scales[0].present() ||
                               epilogue.bias[0].present() || epilogue.bias[1].present();
 
-  const int splits = product.plan.choice.splits;
+  const int splits = product.schedule.splits;
   epilogue.owned_rows =
       ceil_div<int64_t>(std::min<int64_t>(instance.tokens(), problem.out.rows), splits);
   epilogue.owner_factor = ceil_div(1 << 16, epilogue.owned_rows);
@@ -154,38 +147,20 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
 
 }  // namespace
 
-bool is_loadable(const Matrix& matrix) {
-  const auto in_range = [&](int64_t stride, int64_t size) {
-    return size == 1 || (stride > 0 && stride < kStrideLimit / size_of(matrix.type));
-  };
-  return cuda::has_aligned_rows(matrix, 16) && in_range(matrix.row_stride, matrix.rows) &&
-         in_range(matrix.batch_stride, matrix.batches);
-}
-
-bool has_whole_pieces(const Matrix& matrix, int bytes) {
-  return cuda::has_aligned_rows(matrix, bytes) && matrix.cols * size_of(matrix.type) % bytes == 0;
-}
-
 bool applies_in_epilogue(const Scales& weight_scales) {
   return weight_scales.present() && weight_scales.col_shift == kWholeAxis &&
          weight_scales.row_shift < 7;
 }
 
-void launch(const cuda::Product& product, const Call& call) {
+void launch(const cuda::Product& product, const plan::Plan& plan, const Call& call) {
   const GemmProblem& problem = product.problem;
-  const plan::Plan& plan = product.plan;
+  const TileTable& table = product.schedule.table;
   const plan::Instance& instance = plan::kCatalog[plan.choice.instance];
   const Pairing pairing = plan.choice.pairing;
   const Matrix& tokens = problem.a.values;
 
   Params params{};
-  params.schedule = plan.schedule;
-  params.schedule.table = product.table;
-  if (problem.groups.kind == Groups::Kind::along_k) {
-    const Matrix& ends = problem.groups.indices;
-    params.schedule.k_ends = {ends.data, ends.col_stride, size_of(tokens.type),
-                              ends.type == DType::i64};
-  }
+  params.schedule = product.schedule;
   params.shared = plan.shared;
   params.epilogue = epilogue_of(product, instance, call.options);
   if (params.epilogue.has_out_map) params.out_map = out_map(problem.out, instance.width);
@@ -213,10 +188,9 @@ void launch(const cuda::Product& product, const Call& call) {
   load.weight_scales_are_runs = are_runs(runs) && (runs.col_stride | runs.batch_stride) % 4 == 0;
   load.token_run_step = load.token_scales_are_runs ? 4 * (load.token_scales.col_stride % 4) : 0;
   load.k = tokens.cols;
-  load.prefetch_stride = product.table.bands
-                             ? 1
-                             : std::min(product.table.capacity, product.table.band_tiles) *
-                                   product.table.tile_rows / instance.tokens();
+  load.prefetch_stride = table.bands ? 1
+                                     : std::min(table.capacity, table.band_tiles) *
+                                           table.tile_rows / instance.tokens();
   load.weights_read_once = plan.weights_read_once;
   load.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
   load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;

@@ -8,7 +8,7 @@
 //   + 4 * S * I                          only if `down` has a scale for each element of a row
 //   + at most 16 * S + 12 * E            positions and the sort
 //   + 16 for each row tile               of each product: at most S / tile rows + E
-// and a copy of any weights whose layout the copy engine cannot read, or that are 4-bit.
+// and a copy of any weights that the kernels cannot read in place.
 #include <vector>
 
 #include "core/error.h"
@@ -16,8 +16,8 @@
 #include "cuda/copy.h"
 #include "cuda/decode.h"
 #include "cuda/product.h"
+#include "cuda/scalar_gemm.h"
 #include "moe/steps.h"
-#include "portable/gemm.h"
 
 namespace gk::cuda {
 namespace {
@@ -47,7 +47,7 @@ void require_supported(const MoeProblem& problem) {
 
 // `rows` as the input of a product with `weights`: in their type, and in their blocks along K.
 Operand input_for(const Operand& weights, Matrix rows, Call& call) {
-  rows.type = weights.values.type;
+  if (!is_packed(weights.values.type)) rows.type = weights.values.type;
   if (!is_quantized(rows.type)) return {rows, {}};
   const int shift = weights.scales.col_shift;
   const int64_t blocks = shift == kWholeAxis ? 1 : ceil_div(rows.cols, int64_t{1} << shift);
@@ -57,17 +57,26 @@ Operand input_for(const Operand& weights, Matrix rows, Call& call) {
 }
 
 GemmProblem by_expert(const Operand& input, const Operand& weights, const Matrix& bias,
-                      const Matrix& out) {
+                      const Matrix& out, const Packing& packing = {}) {
   const int64_t experts = weights.values.batches;
   GemmProblem problem;
   problem.a = input;
   problem.b = weights;
+  problem.b_packing = packing;
   problem.bias = bias;
   problem.out = out;
   problem.groups.kind = Groups::Kind::offsets;
   problem.groups.indices = {nullptr, DType::i32, 1, 1, experts, 0, 0, 1};
   problem.groups.expected_rows = ceil_div(out.rows, experts);
   return problem;
+}
+
+bool can_stream_experts(const MoeProblem& p, int64_t slots, const Call& call) {
+  const auto can_stream = [&](const Operand& weights, const Packing& packing) {
+    const Matrix input = {nullptr, p.x.type, 1, slots, weights.values.cols};
+    return can_stream_four_bit(by_expert({input, {}}, weights, {}, input, packing), call);
+  };
+  return can_stream(p.gate_up, p.gate_up_packing) && can_stream(p.down, p.down_packing);
 }
 
 bool has_fused_blocks(const Operand& inner) {
@@ -79,7 +88,7 @@ bool has_fused_blocks(const Operand& inner) {
 // The one gated product that writes `inner`, if there is a kernel for it.
 std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
                                      const Operand& inner, Call& call) {
-  if (p.custom_gate) return std::nullopt;
+  if (p.custom_gate || !p.gate.values.present()) return std::nullopt;
   const GemmProblem fused = by_expert(tokens, p.gate, p.gate_bias, inner.values);
   GatedHalf half = {p.up, p.up_bias, p.gating, inner.scales};
   if (half.out_scales.present()) half.out_scales.col_shift = kFusedShift;
@@ -87,7 +96,7 @@ std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
   // show that they are transposed.
   GemmProblem whole = fused;
   if (p.gate_up.values.present()) whole.b = p.gate_up;
-  if (!has_fused_blocks(inner) || !can_fuse_gate(whole, half)) return std::nullopt;
+  if (!has_fused_blocks(inner) || !can_fuse_gate(whole, call)) return std::nullopt;
   return prepare(fused, half, call);
 }
 
@@ -101,7 +110,7 @@ struct Unfused {
 Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call) {
   const auto product = [&](const Operand& weights, const Matrix& bias) {
     const Matrix out = take_matrix(DType::f32, 1, tokens.values.rows, weights.values.rows, call);
-    return by_expert(tokens, weights, bias, out);
+    return by_expert(tokens, weights, bias, out, p.gate_up_packing);
   };
   if (!p.gate_up.values.present()) {
     const GemmProblem gate = product(p.gate, p.gate_bias), up = product(p.up, p.up_bias);
@@ -152,16 +161,20 @@ void moe(const MoeProblem& problem, Call& call) {
   if (slots == 0 || problem.down.values.batches == 0)
     return sum_slots(problem, {}, nullptr, false, call);
   require_supported(problem);
-  if (is_packed(problem.down.values.type)) return moe(widened(problem, call), call);
+  const bool four_bit = is_packed(problem.down.values.type);
+  if (four_bit && !can_stream_experts(problem, slots, call))
+    return moe(widened(problem, call), call);
 
   // The first products are done with the tokens before the last one writes its results.
   const Matrix results = take_matrix(problem.x.type, 1, slots, problem.x.cols, call);
-  const Operand tokens = input_for(problem.gate, results, call);
+  const Operand tokens = input_for(four_bit ? problem.gate_up : problem.gate, results, call);
   const Operand inner = input_for(
-      problem.down, take_matrix(problem.down.values.type, 1, slots, inner_size, call), call);
-  const GemmProblem down = by_expert(inner, problem.down, problem.down_bias, results);
-  if (inner_size == 0 || portable::is_needed_for(problem.gate) ||
-      portable::is_needed_for(problem.down)) {
+      problem.down,
+      take_matrix(four_bit ? problem.x.type : problem.down.values.type, 1, slots, inner_size, call),
+      call);
+  const GemmProblem down =
+      by_expert(inner, problem.down, problem.down_bias, results, problem.down_packing);
+  if (inner_size == 0 || needs_scalar_gemm(problem.gate) || needs_scalar_gemm(problem.down)) {
     return run_product_by_product(problem, tokens, down, call);
   }
 
@@ -174,8 +187,8 @@ void moe(const MoeProblem& problem, Call& call) {
   }
   Product last = prepare(down, std::nullopt, call);
   last.table_is_early = true;
-  std::vector<TileTable> tables = {last.table};
-  for (const Product& product : first) tables.push_back(product.table);
+  std::vector<TileTable> tables = {last.schedule.table};
+  for (const Product& product : first) tables.push_back(product.schedule.table);
 
   const SortedSlots sorted = sort_and_scatter(problem, tokens, tables, call);
   for (const Product& product : first) launch(product, call);

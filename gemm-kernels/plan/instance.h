@@ -4,11 +4,9 @@
 
 #include <numeric>
 
-#include "core/common.h"
+#include "plan/request.h"
 
 namespace gk::plan {
-
-inline constexpr int kStageBytesOfK = 128;
 
 // How finely the main loop can apply scales.
 enum class Scaling {

@@ -11,8 +11,6 @@ namespace gk::plan {
 namespace {
 
 constexpr int kMaxStages = 24;
-constexpr int kBandRows = 2048;
-constexpr int64_t kBytesKeptInL2 = 16 << 20;
 constexpr int kPrefetchBlocks = 4;
 
 bool serves(const Instance& instance, const Request& request) {
@@ -27,13 +25,6 @@ bool serves(const Instance& instance, const Request& request) {
   const bool only_fine = request.token_type != DType::e4m3 || request.weight_type != DType::e4m3;
   return (instance.scaling == Scaling::fine) == (request.fine_scales || only_fine) &&
          instance.weights_per_scale() <= request.weights_per_scale;
-}
-
-int64_t row_tile_bound(const Request& request, int tile_rows) {
-  const int64_t tiles = ceil_div<int64_t>(request.m, tile_rows);
-  if (request.groups == 0) return tiles;
-  if (request.masked) return tiles * request.groups;
-  return std::min<int64_t>(request.m, tiles + request.groups - 1);
 }
 
 int staging_per_warp(const Instance& instance, const Choice& choice) {
@@ -78,15 +69,6 @@ int most_stages(const Plan& plan) {
   return shares_tiles ? 6 : kMaxStages;
 }
 
-// Weights that stay in L2 by themselves need no tall band, and then the tokens stream through once.
-int band_tiles_for(const Request& request, int tile_rows) {
-  if (request.groups) return ceil_div(kBandRows, tile_rows);
-  const int64_t weight_bytes = int64_t{request.n} * request.k * size_of(request.weight_type);
-  const int rows =
-      weight_bytes <= kBytesKeptInL2 && request.m > request.n ? kBandRows / 4 : kBandRows;
-  return ceil_div(ceil_div(request.m, tile_rows), ceil_div(request.m, rows + rows / 4));
-}
-
 bool is_allowed(const Choice& choice, const Request& request) {
   const Instance& instance = kCatalog[choice.instance];
   const bool paired = choice.pairing != Pairing::none;
@@ -104,38 +86,18 @@ bool is_allowed(const Choice& choice, const Request& request) {
 
 }  // namespace
 
-int k_blocks_of(const Request& request) {
-  return int(ceil_div<int64_t>(int64_t{request.k} * size_of(request.token_type), kStageBytesOfK));
-}
-
 std::optional<Plan> complete(const Choice& choice, const Request& request,
                              const DeviceFacts& device) {
   if (!is_allowed(choice, request)) return std::nullopt;
   const Instance& instance = kCatalog[choice.instance];
-  Plan plan{choice};
-
+  const std::optional<Schedule> tiles = schedule_for(
+      request,
+      {instance.tokens(), instance.columns(), choice.band_tiles, choice.splits, choice.pairing});
+  if (!tiles) return std::nullopt;
+  Plan plan{choice, *tiles};
   Schedule& schedule = plan.schedule;
-  schedule.rows = request.m;
-  schedule.block_rows = instance.tokens();
-  schedule.block_cols = instance.columns();
-  schedule.k_blocks = k_blocks_of(request);
-  schedule.splits = choice.splits;
-  schedule.pairing = choice.pairing;
-  schedule.col_items =
-      ceil_div(request.n, instance.columns() * (choice.pairing == Pairing::tokens ? 2 : 1));
-  TileTable& table = schedule.table;
-  table.tile_rows = instance.tokens() * (choice.pairing == Pairing::weights ? 2 : 1);
-  const int64_t row_tiles = row_tile_bound(request, table.tile_rows);
-  const int k_groups = std::max(request.k_groups, 1);
-  if (double(row_tiles) * schedule.col_items * k_groups * plan.cluster() >
-      std::numeric_limits<int32_t>::max())
-    return std::nullopt;
-  const int64_t items = schedule.items = row_tiles * schedule.col_items * k_groups;
-  schedule.batched = request.batched;
-  table.capacity = int32_t(request.batched ? row_tiles / request.groups : row_tiles);
-  if (choice.band_tiles <= 0) plan.choice.band_tiles = band_tiles_for(request, table.tile_rows);
-  table.band_tiles = plan.choice.band_tiles;
-  schedule.prepare_divisors();
+  const int64_t items = schedule.items;
+  plan.choice.band_tiles = schedule.table.band_tiles;
 
   const bool capped = request.max_sms > 0 && request.max_sms < device.sms;
   int64_t room = device.cluster_sms[plan.cluster()] * choice.resident / plan.cluster();
@@ -152,8 +114,7 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   const int staging = staging_bytes(instance, request, plan.choice);
   const int64_t loads = turns * ceil_div(schedule.k_blocks, choice.splits);
   const int least = std::max(2, instance.in_flight);
-  const int rows_per_group = request.groups ? request.expected_rows : request.m;
-  plan.weights_read_once = rows_per_group <= table.tile_rows;
+  plan.weights_read_once = request.rows_per_group() <= schedule.table.tile_rows;
   const int most =
       choice.max_stages > least ? std::min(choice.max_stages, kMaxStages) : most_stages(plan);
   const int useful = int(std::clamp<int64_t>(loads, least, most));

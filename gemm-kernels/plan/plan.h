@@ -1,7 +1,6 @@
-// Chooses a kernel and its launch for a product. Pure host code: it needs neither CUDA nor a GPU.
+// Chooses a Hopper kernel and its launch. Pure host code: it needs neither CUDA nor a GPU.
 #pragma once
 
-#include <compare>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,29 +8,9 @@
 #include "core/call.h"
 #include "plan/device_facts.h"
 #include "plan/instance.h"
-#include "schedule/schedule.h"
+#include "plan/request.h"
 
 namespace gk::plan {
-
-// All that a plan depends on, apart from the device.
-struct Request {
-  int32_t m = 0, n = 0, k = 0;  // m counts the rows of all groups, or of one in the masked layout
-  int32_t groups = 0;           // 0 for a dense product
-  int32_t k_groups = 0;         // that lie along K; `groups` is then 0
-  int32_t expected_rows = 0;    // per group
-  int32_t max_sms = 0;
-  int32_t weights_per_scale = 128;  // how many neighbouring weights are sure to share their scales
-  DType token_type = DType::e4m3, weight_type = DType::e4m3;
-  bool fine_scales = false;
-  bool masked = false;
-  bool batched = false;  // masked with every row in use, which needs no table
-  bool gated = false;
-  bool transposed = false;
-  bool needs_swapped = false;
-  bool batch_invariant = false;
-
-  auto operator<=>(const Request&) const = default;
-};
 
 // Before the barriers of the stages come those that count the shares of a split K.
 inline constexpr int kSplitBarriers = 4;
@@ -68,8 +47,6 @@ struct Plan {
   int cluster() const { return choice.pairing == Pairing::none ? choice.splits : 2; }
   int blocks() const { return schedule.clusters * cluster(); }
 };
-
-int k_blocks_of(const Request& request);
 
 // Nothing if the choice cannot serve the request or does not fit the device.
 std::optional<Plan> complete(const Choice& choice, const Request& request,

@@ -17,6 +17,41 @@ GK_DEVICE void store_fragments(uint32_t address, uint32_t a, uint32_t b, uint32_
                : "memory");
 }
 
+// The reverse. With `kTransposed`, each fragment is transposed on its way.
+template <bool kTransposed = false>
+GK_DEVICE uint4 load_fragments(uint32_t address) {
+  uint4 f;
+#define GK_LOAD_FRAGMENTS(OPTION)                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" OPTION ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w)                                 \
+               : "r"(address))
+  if constexpr (kTransposed) GK_LOAD_FRAGMENTS(".trans");
+  if constexpr (!kTransposed) GK_LOAD_FRAGMENTS("");
+#undef GK_LOAD_FRAGMENTS
+  return f;
+}
+
+// Writes 16 bytes: the source's first `bytes`, and zeros after them.
+GK_DEVICE void copy_vector_async(uint32_t address, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(bytes));
+}
+
+// All 16 or none, which takes fewer instructions.
+GK_DEVICE void copy_vector_or_zeros(uint32_t address, const void* source, bool zeros) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          address),
+      "l"(source), "r"(int{zeros}));
+}
+
+GK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroups>
+GK_DEVICE void wait_for_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+}
+
 GK_DEVICE void copy_word_async(uint32_t address, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(source) : "memory");
 }

@@ -1,9 +1,9 @@
-// The bulk copy engine, and cache hints.
+// The bulk copy engine.
 #pragma once
 
 #include <cuda.h>
 
-#include "core/common.h"
+#include "ptx/cache.cuh"
 
 namespace gk::ptx {
 
@@ -19,27 +19,8 @@ enum class Delivery {
   to_pair,    // into both blocks of a cluster of two, counted on the barrier of each
 };
 
-GK_DEVICE uint64_t evict_first_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 GK_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-GK_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// Both are multiples of 16.
-GK_DEVICE void prefetch_bytes(const void* address, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
-}
-
-GK_DEVICE void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 GK_DEVICE void prefetch_box(const CUtensorMap& map, Box box) {

@@ -2,8 +2,8 @@
 // order depends on the row's length alone, so every layout and number of rows gives the same bits.
 #include "cuda/backend.h"
 #include "cuda/runtime.h"
+#include "ptx/cache.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/tma.cuh"
 #include "quantize/computed.cuh"
 #include "quantize/target.cuh"
 

@@ -5,9 +5,10 @@ import re
 
 import pytest
 
+from tools.capabilities import VARIABLE, capabilities_for
 from tools.environment import matching_toolkit
 from tools.files import read_folder, write_file
-from tools.manifest import ROOT
+from tools.manifest import ROOT, Manifest, ToolError
 
 from .support import copy_files, need_programs, tool
 
@@ -158,3 +159,18 @@ def test_debug_reaches_the_cuda_sources(project):
 def test_the_set_up_installs_an_nvcc_only_where_none_suits_torch(torch_cuda, nvcc, installs):
     toolkit = matching_toolkit(torch_cuda, nvcc)
     assert toolkit.endswith(f"=={torch_cuda}.*") if installs else toolkit is None
+
+
+def test_each_toolkit_builds_for_the_gpus_that_it_knows(monkeypatch):
+    monkeypatch.delenv(VARIABLE, raising=False)
+    portable, hopper, host = (section.capabilities for section in Manifest().sections("cuda"))
+    assert capabilities_for(portable, (12, 6)) == ["8.0", "8.9", "9.0+PTX"]
+    assert capabilities_for(portable, (12, 8)) == ["8.0", "8.9", "9.0+PTX", "10.0", "12.0"]
+
+    monkeypatch.setenv(VARIABLE, "8.6, 12.0+PTX")
+    built = [capabilities_for(listed, (13, 0)) for listed in (portable, hopper, host)]
+    assert built == [["8.6", "12.0+PTX"], ["9.0a"], []]
+    for wrong in ("7.5", "sm_80", "9.0a"):
+        monkeypatch.setenv(VARIABLE, wrong)
+        with pytest.raises(ToolError, match=f"holds '{wrong}'"):
+            capabilities_for(portable, (13, 0))

@@ -39,10 +39,12 @@ main_job(load_package(build=pathlib.Path("build").resolve()))
 def test_cmake_compiles_each_folder_as_it_does():
     cmake = (ROOT / "gemm-kernels" / "CMakeLists.txt").read_text()
     groups = {"": re.search(r"sources_in\(portable_sources (.*)\)", cmake)[1]}
-    groups |= dict(re.findall(r"^ +add_cuda_sources\((\w+) (.*)\)", cmake, re.M))
+    default = re.search(r'set\(all_capabilities "(.*)"\)', cmake)[1]
+    cmake = cmake.replace("${GEMM_KERNELS_CAPABILITIES}", default)
+    groups |= dict(re.findall(r'^ +add_cuda_sources\("(.*)" (.*)\)', cmake, re.M))
     in_cmake = {folder: arch for arch, folders in groups.items() for folder in folders.split()}
     for section in Manifest().sections("cuda"):
-        arch = " ".join(section.capabilities).replace(".", "")
+        arch = " ".join(section.capabilities)
         for path in map(Path, section.files):
             if path.parts[0] == "gemm-kernels" and path.suffix in (".cpp", ".cu"):
                 assert in_cmake.get(path.parts[1]) == arch, path

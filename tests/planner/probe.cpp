@@ -5,6 +5,7 @@
 
 #include "plan/catalog.h"
 #include "plan/plan.h"
+#include "plan/portable.h"
 
 using namespace gk;
 
@@ -13,6 +14,7 @@ namespace {
 plan::DeviceFacts device;
 plan::Request request;
 std::vector<plan::Plan> plans;
+std::vector<plan::PortablePlan> portable_plans;
 std::string text;
 
 std::vector<Band> bands_of(const TileTable& table, const int32_t* counts) {
@@ -26,6 +28,40 @@ std::vector<Band> bands_of(const TileTable& table, const int32_t* counts) {
     if (!request.masked) first_row += counts[group];
   }
   return bands;
+}
+
+// Writes (block, group, row, rows, col, k begin, k end) for each tile that a block takes. Returns
+// their number, or -1 if `room` or the plan's tile table is too small.
+int64_t walk_schedule(Schedule schedule, int cluster, const int32_t* counts, int32_t* out,
+                      int64_t room) {
+  std::vector<Band> bands = bands_of(schedule.table, counts);
+  if (request.groups) {
+    if (int64_t(bands.size()) > schedule.table.capacity) return -1;
+    bands.resize(schedule.table.capacity);
+    schedule.table.bands = bands.data();
+  }
+  int64_t count = 0;
+  for (int block = 0; block < schedule.clusters * cluster; ++block) {
+    const int rank = block % cluster;
+    Tile tile;
+    for (uint32_t item = block / cluster; schedule.find(item, rank, tile);
+         item += schedule.clusters) {
+      if (count == room) return -1;
+      schedule.set_k_range(tile, rank);
+      const int32_t visit[] = {block,    tile.group,   tile.row,  tile.rows,
+                               tile.col, tile.k_begin, tile.k_end};
+      std::copy(std::begin(visit), std::end(visit), out + 7 * count++);
+    }
+  }
+  return count;
+}
+
+void set_sizes(int m, int n, int k, int groups, int masked, int max_sms, int batch_invariant) {
+  request = {};
+  request.m = m, request.n = n, request.k = k;
+  request.groups = groups, request.masked = masked, request.max_sms = max_sms;
+  request.expected_rows = groups == 0 ? 0 : masked ? m : ceil_div(m, groups);
+  request.batch_invariant = batch_invariant;
 }
 
 }  // namespace
@@ -45,11 +81,7 @@ void set_sms(int sms) {
 // Asks for the types and scales that instance `like` serves. The planner's pick comes first.
 int ask(int like, int m, int n, int k, int groups, int masked, int max_sms, int batch_invariant) {
   const plan::Instance& instance = plan::kCatalog[like];
-  request = {};
-  request.m = m, request.n = n, request.k = k;
-  request.groups = groups, request.masked = masked, request.max_sms = max_sms;
-  request.expected_rows = groups == 0 ? 0 : masked ? m : ceil_div(m, groups);
-  request.batch_invariant = batch_invariant;
+  set_sizes(m, n, k, groups, masked, max_sms, batch_invariant);
   request.token_type = instance.token_type, request.weight_type = instance.weight_type;
   request.gated = instance.gated, request.transposed = instance.transposed;
   request.fine_scales = instance.scaling == plan::Scaling::fine;
@@ -99,30 +131,55 @@ void facts(int index, int64_t* out) {
   }
 }
 
-// Writes (block, group, row, rows, col, k begin, k end) for each tile that a block takes. Returns
-// their number, or -1 if `room` or the plan's tile table is too small.
 int64_t walk(int index, const int32_t* counts, int32_t* out, int64_t room) {
-  const plan::Plan& plan = plans[index];
-  Schedule schedule = plan.schedule;
-  std::vector<Band> bands = bands_of(schedule.table, counts);
-  if (request.groups) {
-    if (int64_t(bands.size()) > schedule.table.capacity) return -1;
-    bands.resize(schedule.table.capacity);
-    schedule.table.bands = bands.data();
+  return walk_schedule(plans[index].schedule, plans[index].cluster(), counts, out, room);
+}
+
+int portable_count() { return plan::kPortableCount; }
+
+// Like `ask`, for a GPU whose SMs have `shared_kb` of shared memory.
+int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_sms,
+                 int batch_invariant, int shared_kb) {
+  using enum plan::PortableOperands;
+  const plan::PortableInstance& instance = plan::kPortableCatalog[like];
+  const plan::PortableOperands operands = instance.operands;
+  set_sizes(m, n, k, groups, masked, max_sms, batch_invariant);
+  device.shared_bytes_per_sm = 1024 * shared_kb;
+  request.token_type = instance.streamed                                   ? instance.token_type
+                       : operands == floats || operands == floats_by_k     ? DType::bf16
+                       : operands == integers || operands == fine_integers ? DType::i8
+                                                                           : DType::e4m3;
+  request.weight_type = instance.is_four_bit() ? DType::u4 : request.token_type;
+  request.weight_scale_type = operands == four_bit_whole ? request.token_type : DType::f32;
+  request.transposed = operands == floats_by_k;
+  request.fine_scales = instance.scale_sets() > 1;
+  portable_plans = plan::portable_candidates(request, device);
+  portable_plans.insert(portable_plans.begin(), plan::best_portable_plan(request, device));
+  return portable_plans.size();
+}
+
+// In the order of `PortableFacts` in the tests.
+void portable_facts(int index, int64_t* out) {
+  const plan::PortablePlan& plan = portable_plans[index];
+  const plan::PortableInstance& instance = plan::kPortableCatalog[plan.choice.instance];
+  for (const int value : {plan.choice.instance, plan.schedule.clusters, int{instance.streamed},
+                          int{instance.is_four_bit()}, plan.choice.warps, instance.tokens,
+                          instance.weights, plan.schedule.k_blocks, plan.shared_bytes}) {
+    *out++ = value;
   }
-  int64_t count = 0;
-  for (int block = 0; block < plan.blocks(); ++block) {
-    const int rank = block % plan.cluster();
-    Tile tile;
-    for (uint32_t item = block / plan.cluster(); schedule.find(item, rank, tile);
-         item += schedule.clusters) {
-      if (count == room) return -1;
-      schedule.set_k_range(tile, rank);
-      const int32_t visit[] = {block,    tile.group,   tile.row,  tile.rows,
-                               tile.col, tile.k_begin, tile.k_end};
-      std::copy(std::begin(visit), std::end(visit), out + 7 * count++);
-    }
+}
+
+int64_t walk_portable(int index, const int32_t* counts, int32_t* out, int64_t room) {
+  return walk_schedule(portable_plans[index].schedule, 1, counts, out, room);
+}
+
+// Empty if the GPU will do.
+const char* refusal_of(int major, int minor) {
+  try {
+    plan::require_capability(0, major, minor);
+    return "";
+  } catch (const Error& error) {
+    return (text = error.what()).c_str();
   }
-  return count;
 }
 }

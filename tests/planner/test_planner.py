@@ -1,83 +1,22 @@
 """The planner and the schedule are host code, so these proofs need no GPU."""
 
-import ctypes
-import os
 import random
-import subprocess
-from collections import namedtuple
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-CORE = Path(__file__).parents[2] / "gemm-kernels"
-SHARED_BYTES_PER_SM, RESERVED_PER_BLOCK = 228 * 1024, 1024
-Facts = namedtuple(
-    "Facts",
-    "instance blocks cluster splits share swapped warpgroups width in_flight tokens weights "
-    "columns scale_bytes k_blocks stages slots staging scales barriers total gated "
-    "staging_per_warp queues",
-)
+from .support import RESERVED_PER_BLOCK, assert_tiles_cover_once, size
 
-
-class Planner:
-    def __init__(self, library):
-        self.library = library
-        library.describe.restype = library.describe_again.restype = ctypes.c_char_p
-        library.walk.restype = ctypes.c_int64
-        self.instances = range(library.instance_count())
-        self.buffer = np.empty((1 << 18, 7), np.int32)
-
-    def ask(self, like, m, n, k, groups=0, masked=False, max_sms=0, invariant=False, sms=132):
-        """The facts of the pick, then of every candidate."""
-        self.library.set_sms(sms)
-        count = self.library.ask(like, m, n, k, groups, masked, max_sms, invariant)
-        values = (ctypes.c_int64 * len(Facts._fields))()
-        plans = []
-        for index in range(count):
-            self.library.facts(index, values)
-            plans.append(Facts(*values))
-        return plans
-
-    def walk(self, index, counts):
-        counts = (ctypes.c_int32 * len(counts))(*counts)
-        room = ctypes.c_int64(len(self.buffer))
-        visits = self.library.walk(index, counts, ctypes.c_void_p(self.buffer.ctypes.data), room)
-        assert visits >= 0
-        return self.buffer[:visits]
-
-
-@pytest.fixture(scope="module")
-def planner(tmp_path_factory):
-    library = tmp_path_factory.mktemp("planner") / "probe.so"
-    sources = [Path(__file__).with_name("probe.cpp"), *(CORE / "plan").glob("*.cpp")]
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{CORE}", "-o", library]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources], check=True)
-    return Planner(ctypes.CDLL(str(library)))
+SHARED_BYTES_PER_SM = 228 * 1024
 
 
 def assert_covers_once(plan, visits, starts, counts, n):
-    _, group, row, rows, col, begin, end = visits.T
-    assert (begin < end).all()
     if plan.splits > 1 or plan.staging == 0:
         assert len(set(visits[:, 0])) == len(visits), "these blocks can take one tile only"
     elif plan.cluster == 2:
         per_block = np.bincount(visits[:, 0], minlength=plan.blocks)
         assert (per_block[::2] == per_block[1::2]).all(), "a pair must move in step"
-
-    used = (rows > 0) & (col < n)
-    group, row, rows, col, begin, end = (x[used] for x in (group, row, rows, col, begin, end))
-    within = row - starts[group]
-    assert (within >= 0).all() and not (within % plan.tokens).any()
-    assert not (col % plan.columns).any()
-    assert (rows == np.minimum(counts[group] - within, plan.tokens)).all()
-
-    first_tile = np.concatenate([[0], np.cumsum(-(-counts // plan.tokens))])
-    steps = np.zeros((first_tile[-1], -(-n // plan.columns), plan.k_blocks + 1), int)
-    tile = (first_tile[group] + within // plan.tokens, col // plan.columns)
-    np.add.at(steps, (*tile, begin), 1)
-    np.add.at(steps, (*tile, end), -1)
-    assert (steps.cumsum(-1)[..., :-1] == 1).all()
+    assert_tiles_cover_once(plan, visits, starts, counts, n)
 
 
 def assert_fits(plan, m):
@@ -100,10 +39,6 @@ def assert_fits(plan, m):
     assert plan.barriers + 16 * plan.stages <= plan.queues
     assert plan.queues + 128 * 4 * (plan.warpgroups + 1) <= plan.total
     assert plan.scales % 16 == plan.barriers % 8 == plan.queues % 16 == 0
-
-
-def size(rng, most):
-    return max(1, int(most ** rng.random()))
 
 
 @pytest.mark.parametrize("seed", range(40))

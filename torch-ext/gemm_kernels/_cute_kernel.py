@@ -23,6 +23,7 @@ from ._custom_launch import CHUNK, Variant
 
 _WARPS = 8
 _ROW_WARPS = 16  # of a block that takes a whole row
+_WITHOUT_FP8 = {"sm_80", "sm_86", "sm_87"}
 _TYPES = {
     torch.float32: cutlass.Float32,
     torch.float16: cutlass.Float16,
@@ -104,6 +105,21 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
         for name in ("cos", "erf", "expm1", "log", "log1p", "rsqrt", "sin", "sqrt", "tanh")
     },
 }
+
+
+def _round_to_fp8(dtype: torch.dtype, value: Any) -> Any:
+    """The code, as `round_to_fp8` in cuda/convert.cuh finds it for GPUs before 8.9."""
+    dropped, bias = (20, 7) if dtype == torch.float8_e4m3fn else (21, 15)
+    text = f"""{{ .reg .b32 size, shifter, sign; .reg .pred nan;
+        abs.f32 size, $1; min.f32 size, size, {torch.finfo(dtype).max:.1f};
+        and.b32 shifter, size, 0x7f800000; max.u32 shifter, shifter, {128 - bias << 23};
+        add.u32 shifter, shifter, {dropped << 23};
+        add.rn.f32 size, size, shifter; sub.rn.f32 size, size, shifter;
+        mul.rn.f32 size, size, 0f{bias << 23:08x}; shr.u32 size, size, {dropped};
+        mov.b32 sign, $1; shr.u32 sign, sign, 24; and.b32 sign, sign, 0x80; or.b32 size, size, sign;
+        testp.notanumber.f32 nan, $1; selp.b32 $0, 0x7f, size, nan; }}"""
+    code = llvm.inline_asm(Int32.mlir_type, [Float32(value).ir_value()], text, "=r,f")
+    return Int32(code).to(cutlass.Uint8)
 
 
 def _memory(dtype: Any, address: Any, count: int) -> Any:
@@ -194,6 +210,11 @@ class GateKernel:
 
     def cast(self, values: list[Any]) -> Any:
         """Rounds to nearest even. FP8 saturates."""
+        if self.scaled and self.variant.architecture in _WITHOUT_FP8:
+            codes = cute.make_rmem_tensor(CHUNK, cutlass.Uint8)
+            for i, value in enumerate(values):
+                codes[i] = _round_to_fp8(self.variant.out_type, value)
+            return cute.recast_tensor(codes, self.out_type).load()
         wide = cute.make_rmem_tensor(CHUNK, Float32)
         for i, value in enumerate(values):
             wide[i] = value

@@ -3,13 +3,11 @@
 #include "cuda/epilogue.cuh"
 #include "cuda/groups.cuh"
 #include "cuda/runtime.h"
-#include "portable/gemm.h"
+#include "cuda/scalar_gemm.h"
 #include "ptx/grid.cuh"
 
-namespace gk::portable {
+namespace gk::cuda {
 namespace {
-
-using cuda::Place;
 
 // A tile is square and as deep as it is wide. A lane takes a column, and a warp a run of rows.
 constexpr int kSide = 32;
@@ -21,7 +19,7 @@ using SharedTile = float[kSide][kSide + 1];  // the padding spreads a column ove
 
 struct Params {
   GemmProblem problem;
-  cuda::OutputTiles tiles;
+  OutputTiles tiles;
 };
 
 struct Depths {
@@ -36,17 +34,16 @@ GK_DEVICE Depths depths_of(const GemmProblem& problem, int64_t group) {
   if (problem.groups.kind != Groups::Kind::along_k) return {0, depth};
   const auto end_of = [&](int64_t index) {
     const int64_t blocks = ceil_div(depth, kGroupBlock);
-    return smaller(cuda::clamped_index(problem.groups.indices, index, blocks) * kGroupBlock, depth);
+    return smaller(clamped_index(problem.groups.indices, index, blocks) * kGroupBlock, depth);
   };
   return {group == 0 ? 0 : end_of(group - 1), end_of(group)};
 }
 
 GK_DEVICE float scaled_value(const Operand& operand, Place at) {
   const Scales& scales = operand.scales;
-  const float value = cuda::load_or_zero(operand.values, at);
+  const float value = load_or_zero(operand.values, at);
   if (!scales.present()) return value;
-  return value *
-         cuda::load_factor(scales.data, scales.type, scales.offset(at.batch, at.row, at.col));
+  return value * load_factor(scales.data, scales.type, scales.offset(at.batch, at.row, at.col));
 }
 
 // What lies past `end_row` or `end_col` is zero.
@@ -85,22 +82,22 @@ __global__ void __launch_bounds__(kThreads) multiply_tiles(const Params p) {
 
   const int64_t col = first.col + lane();
   if (col >= problem.out.cols) return;
-  const float bias = cuda::load_or_zero(problem.bias, {group, 0, col});
+  const float bias = load_or_zero(problem.bias, {group, 0, col});
 #pragma unroll
   for (int i = 0; i < kWarpRows; ++i) {
     const Place at = {first.batch, first.row + warp_row() + i, col};
-    if (at.row < end_row) cuda::finish_element(problem, at, sums[i], bias);
+    if (at.row < end_row) finish_element(problem, at, sums[i], bias);
   }
 }
 
 }  // namespace
 
-void gemm(const GemmProblem& problem, Call& call) {
-  const cuda::OutputTiles tiles(problem, kSide, kSide, call);
-  cuda::launch_kernel(multiply_tiles, {tiles.blocks(), kThreads}, Params{problem, tiles}, call);
+void scalar_gemm(const GemmProblem& problem, Call& call) {
+  const OutputTiles tiles(problem, kSide, kSide, call);
+  launch_kernel(multiply_tiles, {tiles.blocks(), kThreads}, Params{problem, tiles}, call);
   for (std::string* lines : {call.report, call.candidates}) {
-    if (lines) lines->append("portable\n");
+    if (lines) lines->append("scalar\n");
   }
 }
 
-}  // namespace gk::portable
+}  // namespace gk::cuda

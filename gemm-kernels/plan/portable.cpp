@@ -1,0 +1,124 @@
+#include "plan/portable.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+#include "core/formats.h"
+
+namespace gk::plan {
+namespace {
+
+// Streaming reads the weights again for each 16 rows. Beyond these rows, a tile costs less; or for
+// 4-bit weights, a decoded copy.
+constexpr int kMostStreamedRows = 32, kMostFourBitRows = 96;
+constexpr int kPrefetchSlices = 2;
+constexpr int kBlocksPerSmForGroups = 32;
+
+PortableOperands operands_of(const Request& request) {
+  using enum PortableOperands;
+  if (is_packed(request.weight_type)) {
+    const bool whole =
+        is_integer(request.weight_type) && request.weight_scale_type == request.token_type;
+    return whole ? four_bit_whole : four_bit;
+  }
+  if (is_integer(request.token_type)) return request.fine_scales ? fine_integers : integers;
+  if (!is_fp8(request.token_type)) return request.transposed ? floats_by_k : floats;
+  const bool both_e4m3 = request.token_type == DType::e4m3 && request.weight_type == DType::e4m3;
+  return both_e4m3 && !request.fine_scales ? e4m3 : fine_fp8;
+}
+
+int64_t weight_row_bytes(const Request& request) {
+  return int64_t{request.k} * size_of(request.weight_type) >> packing_shift(request.weight_type);
+}
+
+// A lane loads 16 bytes at a time, and the order of the sums depends on the number of warps.
+bool can_stream(const Request& request) {
+  const int per_load = (16 << packing_shift(request.weight_type)) / size_of(request.weight_type);
+  return request.k % per_load == 0 && !request.k_groups && !request.long_strides &&
+         !request.batch_invariant;
+}
+
+bool serves(const PortableInstance& instance, const Request& request) {
+  if (request.gated || instance.operands != operands_of(request)) return false;
+  return !instance.streamed ||
+         (can_stream(request) && request.token_type == instance.token_type &&
+          (instance.is_four_bit() || request.weight_type == instance.token_type));
+}
+
+double expected_tiles(const PortablePlan& plan, const Request& request) {
+  if (!request.groups || request.batched) return plan.schedule.items;
+  const int row_tiles = ceil_div(std::max(request.expected_rows, 1), plan.schedule.block_rows);
+  return std::min<double>(plan.schedule.items,
+                          1.0 * request.groups * row_tiles * plan.schedule.col_items);
+}
+
+// The least wins.
+std::tuple<int, double> rank_of(const PortablePlan& plan, const Request& request,
+                                const DeviceFacts& device) {
+  const PortableInstance& instance = kPortableCatalog[plan.choice.instance];
+  const int sms = request.max_sms > 0 ? std::min(request.max_sms, device.sms) : device.sms;
+  const double tiles_per_sm = expected_tiles(plan, request) / sms;
+  if (instance.streamed) {
+    // An SM has registers for kMostWarps, and should hold all its tiles at once.
+    const double wanted = std::max(PortableInstance::kMostWarps / std::ceil(tiles_per_sm), 4.0);
+    return {request.rows_per_group() <= kMostStreamedRows ? 0 : 4,
+            plan.choice.warps <= wanted ? -plan.choice.warps : plan.choice.warps};
+  }
+  if (instance.tokens <= 64) return {2, 0};
+  return {request.rows_per_group() > 64 && tiles_per_sm >= 0.6 ? 1 : 3, 0};
+}
+
+}  // namespace
+
+bool streams_four_bit(const Request& request) {
+  return size_of(request.token_type) == 2 && can_stream(request) &&
+         request.rows_per_group() <= kMostFourBitRows;
+}
+
+std::optional<PortablePlan> complete(const PortableChoice& choice, const Request& request,
+                                     const DeviceFacts& device) {
+  const PortableInstance& instance = kPortableCatalog[choice.instance];
+  const int warps = instance.streamed ? choice.warps : instance.threads() / 32;
+  if (!serves(instance, request) || warps < 1 || warps > PortableInstance::kMostWarps)
+    return std::nullopt;
+  const int shared_bytes = instance.shared_bytes(warps);
+  const std::optional<Schedule> tiles = schedule_for(request, {instance.tokens, instance.weights});
+  if (!tiles || shared_bytes > device.shared_bytes_per_sm - kReservedSharedBytes)
+    return std::nullopt;
+
+  PortablePlan plan{choice, *tiles, shared_bytes, request.rows_per_group() <= instance.tokens};
+  plan.choice.warps = warps;
+  if (choice.prefetch < 0) plan.choice.prefetch = instance.streamed ? kPrefetchSlices : 0;
+  // Most of a table's entries may be empty, and a block for each would take long to find that out.
+  int blocks = tiles->items;
+  if (request.groups) blocks = std::min(blocks, kBlocksPerSmForGroups * device.sms);
+  if (request.max_sms > 0 && request.max_sms < device.sms)
+    blocks = std::min(blocks, request.max_sms);
+  plan.schedule.clusters = blocks;
+  return plan;
+}
+
+std::vector<PortablePlan> portable_candidates(const Request& request, const DeviceFacts& device) {
+  const int64_t slices =
+      ceil_div<int64_t>(weight_row_bytes(request), PortableInstance::kSliceBytes);
+  std::vector<PortablePlan> plans;
+  for (int index = 0; index < kPortableCount; ++index) {
+    const int64_t most = kPortableCatalog[index].streamed ? slices : 1;
+    for (const int warps : {1, 2, 4, 5, 8, 12, 16}) {
+      if (warps > most) break;
+      if (const auto plan = complete({index, warps}, request, device)) plans.push_back(*plan);
+    }
+  }
+  return plans;
+}
+
+PortablePlan best_portable_plan(const Request& request, const DeviceFacts& device) {
+  const std::vector<PortablePlan> plans = portable_candidates(request, device);
+  if (plans.empty())
+    throw Error(Fault::unsupported, "no kernel can multiply operands of these types and sizes");
+  return *std::ranges::min_element(
+      plans, {}, [&](const PortablePlan& plan) { return rank_of(plan, request, device); });
+}
+
+}  // namespace gk::plan

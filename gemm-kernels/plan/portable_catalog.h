@@ -1,0 +1,84 @@
+// Every portable kernel that is compiled.
+#pragma once
+
+#include <iterator>
+
+#include "plan/request.h"
+
+namespace gk::plan {
+
+enum class PortableOperands {
+  e4m3,            // with scales per 128 of K or coarser
+  fine_fp8,        // either FP8 type on each side, with scales per 32 of K
+  floats,          // bf16 or f16
+  floats_by_k,     // the same, with weights that lie as [K, N]
+  integers,        // int8 or uint8 on each side, with any scales applied after the sum
+  fine_integers,   // int8 with scales per 32 of K
+  four_bit,        // any 4-bit weights, beside `token_type`
+  four_bit_whole,  // int4 or uint4 weights whose scales have `token_type` too
+};
+
+struct PortableInstance {
+  PortableOperands operands;
+  int tokens, weights;
+  // Streamed, a block's warps share out K and load for themselves. Otherwise they share out the
+  // tile, and load it together into a ring of stages.
+  bool streamed = false;
+  DType token_type = DType::none;  // where it is not chosen at run time
+
+  static constexpr int kStages = 3;
+  static constexpr int kSliceBytes = 64;  // of each weight's row, that a warp streams at a time
+  static constexpr int kMostWarps = 16;
+  static constexpr int kLevelBytes = 1280;  // the table that `four_bit` looks its codes up in
+
+  constexpr bool is_four_bit() const { return operands >= PortableOperands::four_bit; }
+  constexpr int scale_sets() const {
+    if (operands == PortableOperands::e4m3) return 1;
+    const bool fine =
+        operands == PortableOperands::fine_fp8 || operands == PortableOperands::fine_integers;
+    return fine ? 4 : 0;
+  }
+
+  // Padded, so that the lanes that stage sums meet in no bank.
+  constexpr int staged_row_bytes() const { return 4 * (weights + (streamed ? 4 : 8)); }
+
+  // For a tiled kernel, which has a thread for each row of a stage.
+  constexpr int threads() const { return tokens + weights; }
+  constexpr int stage_bytes() const { return threads() * kStageBytesOfK; }
+
+  // For a streamed one. Beside 4-bit weights, two slices of tokens come first and the sums later.
+  constexpr int warp_bytes() const {
+    return tokens * (is_four_bit() ? 2 * 4 * kSliceBytes : staged_row_bytes());
+  }
+
+  constexpr int shared_bytes(int warps) const {
+    if (!streamed) return kStages * stage_bytes() + 2 * scale_sets() * 4 * threads();
+    return warps * warp_bytes() + (operands == PortableOperands::four_bit ? kLevelBytes : 0);
+  }
+};
+
+// The tiled ones fit into 99 KB of shared memory, the least that any of these GPUs has.
+inline constexpr PortableInstance kPortableCatalog[] = {
+    {PortableOperands::e4m3, 16, 32, true, DType::e4m3},
+    {PortableOperands::floats, 16, 32, true, DType::bf16},
+    {PortableOperands::floats, 16, 32, true, DType::f16},
+    {PortableOperands::integers, 16, 32, true, DType::i8},
+    {PortableOperands::four_bit_whole, 16, 32, true, DType::bf16},
+    {PortableOperands::four_bit_whole, 16, 32, true, DType::f16},
+    {PortableOperands::four_bit, 16, 32, true, DType::bf16},
+    {PortableOperands::four_bit, 16, 32, true, DType::f16},
+    {PortableOperands::e4m3, 64, 64},
+    {PortableOperands::e4m3, 128, 128},
+    {PortableOperands::fine_fp8, 64, 64},
+    {PortableOperands::floats, 64, 64},
+    {PortableOperands::floats, 128, 128},
+    {PortableOperands::floats_by_k, 64, 64},
+    {PortableOperands::floats_by_k, 128, 128},
+    {PortableOperands::integers, 64, 64},
+    {PortableOperands::integers, 128, 128},
+    {PortableOperands::fine_integers, 64, 64},
+};
+
+inline constexpr int kPortableCount = std::size(kPortableCatalog);
+
+}  // namespace gk::plan

@@ -1,0 +1,105 @@
+// What the two main loops share: constants, a lane's place, the product and the scales.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/convert.cuh"
+#include "plan/portable_catalog.h"
+#include "portable/params.h"
+#include "ptx/mma.cuh"
+#include "ptx/shared.cuh"
+
+namespace gk::portable {
+
+using Operands = plan::PortableOperands;
+
+// An entry of the catalog, as constants that device code can use.
+template <int kIndex>
+struct Traits {
+  static constexpr plan::PortableInstance kInstance = plan::kPortableCatalog[kIndex];
+
+  static constexpr Operands kOperands = kInstance.operands;
+  static constexpr DType kTokenType = kInstance.token_type;
+  static constexpr bool kStreamed = kInstance.streamed, kFourBit = kInstance.is_four_bit();
+  static constexpr int kTokens = kInstance.tokens, kWeights = kInstance.weights;
+  static constexpr int kThreads = kInstance.threads(), kStageBytes = kInstance.stage_bytes();
+  static constexpr int kScaleSets = kInstance.scale_sets(), kWarpBytes = kInstance.warp_bytes();
+  static constexpr int kStagedRowBytes = kInstance.staged_row_bytes();
+
+  static constexpr bool kIntegers =
+      kOperands == Operands::integers || kOperands == Operands::fine_integers;
+  using Product = std::conditional_t<kIntegers, int32_t, float>;
+  using Sum = std::conditional_t<kOperands == Operands::integers, int32_t, float>;
+};
+
+// In a fragment, four neighbouring lanes share a row.
+struct Seat {
+  // Through the shuffle, the compiler knows that all lanes agree.
+  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  int row = lane / 4, quarter = lane % 4;
+};
+
+GK_DEVICE uint32_t shared_memory() {
+  extern __shared__ __align__(1024) char shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+// ptx::multiply_fragments, on every GPU. The compiler decodes a fragment once for all its uses.
+template <DType kA, DType kB, class Sum>
+GK_DEVICE void multiply(Sum (&d)[4], uint4 a, uint2 b) {
+  if constexpr (is_fp8(kA) && !GK_HAS_FP8_MMA) {
+    using cuda::fp8_pair_to_f16;
+    const auto half = [&](uint32_t upper, uint32_t lower, uint32_t other) {
+      ptx::multiply_fragments<DType::f16, DType::f16>(
+          d,
+          {fp8_pair_to_f16(kA, upper, 0), fp8_pair_to_f16(kA, lower, 0),
+           fp8_pair_to_f16(kA, upper, 1), fp8_pair_to_f16(kA, lower, 1)},
+          {fp8_pair_to_f16(kB, other, 0), fp8_pair_to_f16(kB, other, 1)});
+    };
+    half(a.x, a.y, b.x);
+    half(a.z, a.w, b.y);
+  } else {
+    ptx::multiply_fragments<kA, kB>(d, a, b);
+  }
+}
+
+// Scales as they lie in memory. Converting one would wait for its load, so that is left for later.
+template <int kCount>
+struct RawScales {
+  uint32_t bits[kCount] = {};
+
+  template <class Bits, class Address>
+  GK_DEVICE void load_as(Address address_of) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto* address = reinterpret_cast<const Bits*>(address_of(i));
+      __builtin_assume(__isGlobal(address));
+      bits[i] = *address;
+    }
+  }
+
+  template <class Address>
+  GK_DEVICE void load(DType type, Address address_of) {
+    if (type == DType::f32) {
+      load_as<uint32_t>(address_of);
+    } else if (type == DType::e8m0) {
+      load_as<uint8_t>(address_of);
+    } else if (type != DType::none) {
+      load_as<uint16_t>(address_of);
+    }
+  }
+
+  GK_DEVICE void convert(DType type, float (&scales)[kCount]) const {
+    const auto as = [&](DType known) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        scales[i] = known == DType::none ? 1.0f : cuda::factor_of(known, bits[i]);
+    };
+    if (type == DType::f32) return as(DType::f32);
+    if (type == DType::e8m0) return as(DType::e8m0);
+    if (type == DType::bf16) return as(DType::bf16);
+    type == DType::f16 ? as(DType::f16) : as(DType::none);
+  }
+};
+
+}  // namespace gk::portable

@@ -1,0 +1,152 @@
+// What a warp of the streamed kernel loads and multiplies at a time: 64 bytes of each of 32
+// weights' rows, of which a lane takes 16. Tensor cores sum over K in any order, so if the lane
+// takes the same elements of its tokens, no data has to move between lanes.
+#pragma once
+
+#include "portable/parts.cuh"
+#include "ptx/cache.cuh"
+
+namespace gk::portable {
+
+inline constexpr int kSliceBytes = plan::PortableInstance::kSliceBytes;
+inline constexpr int kLaneWeights = 4;  // rows that lie 8 apart
+
+// Weights take the 16-row side of a product, and each 8 tokens the other.
+template <class T, int kOctets>
+using SliceSums = typename T::Sum[kLaneWeights / 2][kOctets][4];
+
+GK_DEVICE uint32_t word_of(const uint4& four, int index) {
+  return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w;
+}
+
+// `first + index * stride` as one instruction, which the compiler would otherwise take apart.
+GK_DEVICE const char* step_from(const char* first, uint32_t index, uint32_t stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(stride));
+  return first;
+}
+
+// A lane's rows of an operand. In place of what lies outside, it takes the nearest that exists.
+template <int kCount>
+struct LaneRows {
+  const Rows& operand;
+  const char* first;
+  int own_byte;
+  uint32_t rows[kCount];
+
+  GK_DEVICE LaneRows(const Rows& all, int group, int first_row, int end_row, Seat seat)
+      : operand(all), first(all.at(group, 0)), own_byte(16 * seat.quarter) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rows[i] = smaller(first_row + seat.row + 8 * i, end_row - 1);
+  }
+
+  GK_DEVICE bool has(int slice) const { return slice * kSliceBytes + own_byte < operand.bytes; }
+  GK_DEVICE int byte_of(int slice) const {
+    return smaller(slice * kSliceBytes + own_byte, operand.bytes - 16);
+  }
+  GK_DEVICE const char* at(int slice, int i) const {
+    return step_from(step_from(first, byte_of(slice), 1), rows[i], operand.row_bytes);
+  }
+
+  GK_DEVICE void stream(uint4 (&values)[kCount], int slice, uint64_t policy) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = ptx::load_past_l1(at(slice, i), policy);
+  }
+};
+
+// The addresses of the scales, or zero points, of element `k` in some of their rows.
+template <int kCount>
+GK_DEVICE auto scales_at(const ScaleRows& scales, int group, const uint32_t (&rows)[kCount],
+                         int k) {
+  const char* block =
+      step_from(scales.data + group * scales.batch_bytes, k >> scales.col_shift, scales.col_bytes);
+  return [&, block](int i) { return step_from(block, rows[i], scales.row_bytes); };
+}
+
+// For operands of one type, which both go straight to registers.
+template <class T, int kOctets>
+struct PlainSlices {
+  static constexpr bool kScaled = T::kScaleSets > 0;
+
+  struct Fetched {
+    uint4 weights[kLaneWeights], tokens[kOctets];
+    RawScales<kLaneWeights> weight_scales;
+    RawScales<2 * kOctets> token_scales;
+  };
+
+  const Params& p;
+  const int group;
+  const LaneRows<kLaneWeights> weights;
+  const LaneRows<kOctets> tokens;
+  uint32_t weight_blocks[kLaneWeights], token_blocks[2 * kOctets];
+
+  GK_DEVICE PlainSlices(const Params& params, const Tile& tile, Seat seat)
+      : p(params),
+        group(tile.group),
+        weights(p.weights, group, tile.col, p.weights.count, seat),
+        tokens(p.tokens, group, tile.row, tile.row + tile.rows, seat) {
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i)
+      weight_blocks[i] = p.weight_scales.block_of(weights.rows[i]);
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const int row = smaller(i / 2 * 8 + 2 * seat.quarter + i % 2, tile.rows - 1);
+      token_blocks[i] = p.token_scales.block_of(tile.row + row);
+    }
+  }
+
+  GK_DEVICE void fetch(Fetched& fetched, int slice, int, uint64_t policy) const {
+    weights.stream(fetched.weights, slice, policy);
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) {
+      const auto* address = reinterpret_cast<const uint4*>(tokens.at(slice, i));
+      __builtin_assume(__isGlobal(address));
+      fetched.tokens[i] = {};
+      if (tokens.has(slice)) fetched.tokens[i] = *address;
+    }
+    if constexpr (kScaled) {
+      const int k = slice * kSliceBytes;
+      fetched.weight_scales.load(p.weight_scales.type,
+                                 scales_at(p.weight_scale_rows, group, weight_blocks, k));
+      fetched.token_scales.load(p.token_scales.type,
+                                scales_at(p.token_scale_rows, group, token_blocks, k));
+    }
+  }
+
+  GK_DEVICE static void accumulate(const Fetched& fetched, SliceSums<T, kOctets>& sums) {
+#pragma unroll
+    for (int step = 0; step < 4; step += 2) {
+#pragma unroll
+      for (int i = 0; i < kLaneWeights / 2 * kOctets; ++i) {
+        const uint4 &upper = fetched.weights[i / kOctets * 2], &lower = (&upper)[1];
+        const uint4& other = fetched.tokens[i % kOctets];
+        multiply<T::kTokenType, T::kTokenType>(sums[i / kOctets][i % kOctets],
+                                               {word_of(upper, step), word_of(lower, step),
+                                                word_of(upper, step + 1), word_of(lower, step + 1)},
+                                               {word_of(other, step), word_of(other, step + 1)});
+      }
+    }
+  }
+
+  GK_DEVICE void add(const Fetched& fetched, int, SliceSums<T, kOctets>& sums) const {
+    if constexpr (kScaled) {
+      SliceSums<T, kOctets> products = {};
+      accumulate(fetched, products);
+      float rows[kLaneWeights], columns[2 * kOctets];
+      fetched.weight_scales.convert(p.weight_scales.type, rows);
+      fetched.token_scales.convert(p.token_scales.type, columns);
+#pragma unroll
+      for (int row = 0; row < kLaneWeights; ++row) {
+#pragma unroll
+        for (int col = 0; col < 2 * kOctets; ++col) {
+          const int i = row % 2 * 2 + col % 2;
+          float& sum = sums[row / 2][col / 2][i];
+          sum = __fmaf_rn(products[row / 2][col / 2][i], __fmul_rn(rows[row], columns[col]), sum);
+        }
+      }
+    } else {
+      accumulate(fetched, sums);
+    }
+  }
+};
+
+}  // namespace gk::portable
