@@ -36,16 +36,27 @@ def writing_calls(gk, data):
         gk.deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, groups)
         return out
 
+    def in_series(a, b, out):
+        gk.deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, out, [128, 128], None, out)
+        return out
+
     a, b, stack = data.operand((9, 256)), data.weight((128, 256)), data.weight((2, 128, 256))
     return {
         "gemm into out": Call(gemm, (a, b, data.normal((9, 128)))),
         "gemm into c": Call(accumulate, (a, b, data.normal((9, 128)))),
         "grouped into out": Call(grouped, (a, stack, data.indices([2, 7]), data.normal((9, 128)))),
         "runs into out": Call(in_runs, (a, stack, data.indices([1] * 9), data.normal((9, 128)))),
+        "series into out": Call(in_series, (a, data.operand((8, 256)), data.normal((2, 9, 8)))),
     }
 
 
-WRITING_CALLS = ["gemm into out", "gemm into c", "grouped into out", "runs into out"]
+WRITING_CALLS = [
+    "gemm into out",
+    "gemm into c",
+    "grouped into out",
+    "runs into out",
+    "series into out",
+]
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -122,6 +122,29 @@ def test_streamed_scales_end_with_the_operand(gk, data, m):
     assert_all_plans_give(gk, plans, lambda out: gk.gemm(a, b, c=c, out=out), expected)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("out_dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("ks", [[256, 0, 128, 640], [128, 0, 256] * 90], ids=len)
+def test_groups_in_series(gk, data, ks, out_dtype):
+    m, n = (333, N) if len(ks) < 9 else (130, 136)
+    a, b = (data.exact((rows, sum(ks))) for rows in (m, n))
+    c = data.integers((len(ks), m, n), out_dtype)
+    parts = zip(reference.real(a).split(ks, 1), reference.real(b).split(ks, 1), strict=True)
+    sums = torch.stack([left @ right.T for left, right in parts])
+    expected = data.put((sums + reference.real(c) + 0.0).to(out_dtype))
+    flat = [
+        (torch.cat([part.flatten() for part in bits(values).split(ks, 1)]).view(E4M3), scale)
+        for values, scale in (a, b)
+    ]
+
+    def run(out):
+        gk.deep_gemm.k_grouped_fp8_gemm_nt_contiguous(*flat, out.copy_(c), ks, None, out)
+
+    plans = gk._tuning.candidates(a, b, batch_invariant=True)
+    plans = [plan for plan in plans if "-128x1" in plan]
+    assert_all_plans_give(gk, ["auto", *plans], run, expected)
+
+
 @pytest.mark.parametrize("m", [1, 150])
 @pytest.mark.parametrize("kind", KINDS)
 def test_batch_invariant_plans_agree_to_the_bit(gk, data, kind, m):

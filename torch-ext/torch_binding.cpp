@@ -302,6 +302,22 @@ Tensor k_grouped_gemm(const Tensor& a, const MaybeTensor& a_scale, const Tensor&
   return out;
 }
 
+void k_grouped_gemm_in_series(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale,
+                              const Tensor& b, const MaybeTensor& b_scale, int64_t bits,
+                              const std::vector<int64_t>& sizes, const MaybeTensor& c) {
+  const Operands operands(a, a_scale, b, b_scale);
+  const View result("out", out);
+  if (int64_t(sizes.size()) != result.size(0))
+    raise("ValueError", "sizes must have an entry for each matrix of out");
+  invoke(gk_k_grouped_gemm, gk_k_grouped_gemm_workspace_size,
+         {.a = &operands.left,
+          .b = &operands.right,
+          .out = result,
+          .c = View("c", c),
+          .sizes = sizes.data()},
+         {bits}, operands.a);
+}
+
 std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t bits,
                                  const MaybeTensor& bias, int64_t num_groups, int64_t top_groups,
                                  double scale) {
@@ -514,6 +530,7 @@ STABLE_TORCH_LIBRARY_EXPAND(TORCH_EXTENSION_NAME, ops) {
   ops.def("grouped_gemm_in_runs(Tensor(a!) out, " OPERANDS
           ", Tensor row_groups, int run_rows) -> ()");
   ops.def("k_grouped_gemm(" OPERANDS ", Tensor block_ends, Tensor? c) -> Tensor");
+  ops.def("k_grouped_gemm_in_series(Tensor(a!) out, " OPERANDS ", int[] sizes, Tensor? c) -> ()");
   ops.def(
       "route(Tensor logits, int top_k, int flags, Tensor? bias, int num_groups, int top_groups, "
       "float scale) -> (Tensor, Tensor)");
@@ -543,6 +560,7 @@ STABLE_TORCH_LIBRARY_IMPL_EXPAND(TORCH_EXTENSION_NAME, CompositeExplicitAutograd
   ops.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm_out));
   ops.impl("grouped_gemm_in_runs", TORCH_BOX(&grouped_gemm_in_runs));
   ops.impl("k_grouped_gemm", TORCH_BOX(&k_grouped_gemm));
+  ops.impl("k_grouped_gemm_in_series", TORCH_BOX(&k_grouped_gemm_in_series));
   ops.impl("route", TORCH_BOX(&route));
   ops.impl("moe", TORCH_BOX(&moe));
   ops.impl("moe_with_callback", TORCH_BOX(&moe_with_callback));

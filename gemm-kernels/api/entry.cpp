@@ -17,26 +17,18 @@ thread_local char last_error[1024];
 thread_local std::string last_plan, last_candidates;
 
 const Backend& backend_for(const Reader& reader) {
-  static constexpr Backend kCpu{cpu::quantize,
-                                cpu::quantize_transposed,
-                                cpu::quantize_norm,
-                                cpu::quantize_gated,
-                                cpu::dequantize,
-                                cpu::gemm,
-                                cpu::gemm_in_runs,
-                                cpu::route,
-                                cpu::moe};
+  static constexpr Backend kCpu{cpu::quantize,      cpu::quantize_transposed,
+                                cpu::quantize_norm, cpu::quantize_gated,
+                                cpu::dequantize,    cpu::gemm,
+                                cpu::gemm_in_runs,  nullptr,
+                                cpu::route,         cpu::moe};
   if (reader.device_type() == GK_CPU) return kCpu;
 #ifdef CUDA_KERNEL
-  static constexpr Backend kCuda{cuda::quantize,
-                                 cuda::quantize_transposed,
-                                 cuda::quantize_norm,
-                                 cuda::quantize_gated,
-                                 cuda::dequantize,
-                                 cuda::gemm,
-                                 cuda::gemm_in_runs,
-                                 cuda::route,
-                                 cuda::moe};
+  static constexpr Backend kCuda{cuda::quantize,      cuda::quantize_transposed,
+                                 cuda::quantize_norm, cuda::quantize_gated,
+                                 cuda::dequantize,    cuda::gemm,
+                                 cuda::gemm_in_runs,  cuda::gemm_in_series,
+                                 cuda::route,         cuda::moe};
   return kCuda;
 #else
   throw Error(Fault::unsupported,

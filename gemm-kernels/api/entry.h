@@ -17,6 +17,7 @@ struct Backend {
   void (*dequantize)(const DequantizeProblem&, Call&);
   void (*gemm)(const GemmProblem&, Call&);
   void (*gemm_in_runs)(const RunsProblem&, Call&);
+  bool (*gemm_in_series)(const SeriesProblem&, Call&);  // may be null, or decline
   void (*route)(const RouteProblem&, Call&);
   void (*moe)(const MoeProblem&, Call&);
 };

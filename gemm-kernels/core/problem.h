@@ -136,6 +136,14 @@ struct RunsProblem {
   int64_t run_rows;     // the last run may be shorter
 };
 
+// Groups along K whose operands lie one after another, each as a matrix without gaps.
+struct SeriesProblem {
+  static constexpr int kBlock = 128;
+
+  GemmProblem product;   // as if they lay side by side; with Groups::Kind::along_k, but no indices
+  const int64_t* sizes;  // on the host: one for each batch of `out`, in whole blocks
+};
+
 struct RouteProblem {
   enum class Scoring : int32_t { none, softmax, sigmoid, sqrt_softplus };
 

@@ -25,6 +25,7 @@ void quantize_gated(const GatedProblem& problem, Call& call);
 void dequantize(const DequantizeProblem& problem, Call& call);
 void gemm(const GemmProblem& problem, Call& call);  // dense and grouped
 void gemm_in_runs(const RunsProblem& problem, Call& call);
+bool gemm_in_series(const SeriesProblem& problem, Call& call);  // false if one launch cannot
 void route(const RouteProblem& problem, Call& call);
 void moe(const MoeProblem& problem, Call& call);
 

@@ -16,7 +16,7 @@ GK_DEVICE uint32_t fp8_pair_to_f16(DType type, uint32_t four, int pair) {
 #if __CUDA_ARCH__ >= 890
   uint16_t pairs[2];  // taken apart like this, the upper one costs no shift
   asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(four));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[pair]));
+  asm volatile("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[pair]));
 #else
   // Moved into f16's fields, a value is 2^8 too small. Only NaN carries into the top exponent bit.
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(four), "r"(pair ? 0xb3a2 : 0x9180));

@@ -21,6 +21,12 @@ struct GatedHalf {
   Scales out_scales;
 };
 
+// Of a SeriesProblem, on a kernel that takes group maps. `launch` writes them and the groups' ends.
+struct Series {
+  const int64_t* sizes = nullptr;
+  void* maps = nullptr;
+};
+
 struct Product {
   GemmProblem problem;
   std::optional<GatedHalf> gated;
@@ -29,6 +35,7 @@ struct Product {
       {};  // for row groups, the caller fills its table on the stream before `launch`
   // Set this if a kernel that waits for the table's writer runs between that writer and `launch`.
   bool table_is_early = false;
+  Series series = {};
 };
 
 // Whether `prepare` takes this problem with a gated half. The answer ignores the number of rows.

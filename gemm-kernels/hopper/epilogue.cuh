@@ -71,8 +71,16 @@ GK_DEVICE void finish_as_rows(const Params& params, const Sums<T>& sums, Slots<T
         T::kBlocksPerSm * T::kWarpgroups > 2 || T::kWidth <= 64 || T::kIntegers ? 2 : 4;
 #pragma unroll 1
     for (int pass = 0; pass < 2 * T::kParts; ++pass) {
-      finish_rows<T::kWidth, kBatch, T::kIntegers>(
-          params.epilogue, stage_sums<T>(sums, slots, tile, seat, pass), seat.lane);
+      const StagedRows rows = stage_sums<T>(sums, slots, tile, seat, pass);
+      if (!params.epilogue.sums_are_final) {
+        finish_rows<T::kWidth, kBatch, T::kIntegers>(params.epilogue, rows, seat.lane);
+      } else {
+        if (rows.count > 0 && rows.first_col < params.epilogue.out.cols) {
+          store_slot<T>(params, rows, owns_box(params, rows.count == 8), seat.lane,
+                        params.epilogue.adds_to_out);
+        }
+        ptx::commit_stores();
+      }
     }
   }
 }

@@ -90,19 +90,27 @@ GK_DEVICE void stage_quantized(const EpilogueParams& params, const float (&sums)
   }
 }
 
-// The map's box is 16 bytes wider than a part. That pads the slot's rows against bank conflicts,
+// A box stops at the end of the output, but would run into the next group.
+GK_DEVICE bool owns_box(const Params& params, bool has_all_rows) {
+  return params.epilogue.has_out_map && (has_all_rows || !params.schedule.table.bands);
+}
+
+// The map's box is a little wider than a part. That pads the slot's rows against bank conflicts,
 // and the copy engine drops the excess as out of bounds.
 template <class T>
-GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, bool owns_box, int lane) {
+GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, bool as_box, int lane,
+                          bool adds = false) {
   const EpilogueParams& epilogue = params.epilogue;
   const int cols = smaller(T::kWidth, int(epilogue.out.cols) - rows.first_col);
   ptx::order_before_copy_engine();
   __syncwarp();
-  if (!owns_box || cols < T::kWidth) {
-    store_rows(epilogue, rows, cols, lane);
+  if (!as_box || cols < T::kWidth) {
+    store_rows(epilogue, rows, cols, lane, adds);
   } else if (ptx::elect_one()) {
-    ptx::store_box(params.out_map, rows.address, uint32_t(rows.first_col) / T::kWidth,
-                   rows.first_row, epilogue.out.batches > 1 ? rows.group : 0);
+    const int part = uint32_t(rows.first_col) / T::kWidth;
+    const int batch = epilogue.out.batches > 1 ? rows.group : 0;
+    adds ? ptx::add_box(params.out_map, rows.address, part, rows.first_row, batch)
+         : ptx::store_box(params.out_map, rows.address, part, rows.first_row, batch);
   }
 }
 
@@ -114,8 +122,7 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
   constexpr int kRowBytes = T::kWidth * (kQuantizes ? 1 : 2) + 16;
   const int count = smaller(tile.rows - 16 * seat.warp, 16);
   if (count <= 0) return;
-  // A box stops at the end of the output, but would run into the next group.
-  const bool owns_box = epilogue.has_out_map && (count == 16 || !params.schedule.table.bands);
+  const bool as_box = owns_box(params, count == 16);
 
 #pragma unroll
   for (int part = 0; part < T::kColumns / T::kWidth; ++part) {
@@ -154,7 +161,7 @@ GK_DEVICE void finish_fragments(const Params& params, Sums<T>& sums, Slots<T>& s
     } else {
       stage_16bit<T, DType::f16>(sums[part], rows, seat.lane);
     }
-    store_slot<T>(params, rows, owns_box, seat.lane);
+    store_slot<T>(params, rows, as_box, seat.lane);
   }
   ptx::commit_stores();
 }

@@ -17,6 +17,7 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
   Ring<T> ring(params);
   TileWalk<T> walk(params, T::kWarps + warp);
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
+  if (T::kTakesGroupMaps && warp < 2) acquire_group_maps(params.load, warp == 0);
   while (walk.next()) {
     if (warp == 0) {
       load_weights<T>(params, ring, walk.tile, walk.is_first());

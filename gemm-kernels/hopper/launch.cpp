@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "cuda/layout.h"
 #include "cuda/runtime.h"
+#include "hopper/group_maps.h"
 #include "hopper/instances.h"
 #include "hopper/params.h"
 #include "plan/catalog.h"
@@ -33,14 +34,13 @@ PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
 }
 
 template <int kRank>
-CUtensorMap encode(void* data, int element_bytes, const cuuint64_t (&sizes)[kRank],
+CUtensorMap encode(void* data, CUtensorMapDataType type, const cuuint64_t (&sizes)[kRank],
                    const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
                    CUtensorMapSwizzle swizzle) {
   constexpr cuuint32_t kDense[] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status = map_encoder()(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      kRank, data, sizes, strides, box, kDense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      &map, type, kRank, data, sizes, strides, box, kDense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
       CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw Error(Fault::device,
@@ -54,7 +54,7 @@ cuuint64_t stride_bytes(int64_t stride, int64_t size, DType type) {
 }
 
 CUtensorMap operand_map(const Matrix& matrix, int box_rows) {
-  return encode<3>(matrix.data, 1,
+  return encode<3>(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT8,
                    {cuuint64_t(matrix.cols * size_of(matrix.type)), cuuint64_t(matrix.rows),
                     cuuint64_t(matrix.batches)},
                    {stride_bytes(matrix.row_stride, matrix.rows, matrix.type),
@@ -81,12 +81,17 @@ bool are_runs(const Scales& scales) {
 // Sees each row as whole parts of `width` columns; see `store_slot`.
 CUtensorMap out_map(const Matrix& out, int width) {
   const int bytes = size_of(out.type);
-  return encode<4>(out.data, bytes,
+  const CUtensorMapDataType type = bytes == 1               ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : bytes == 2             ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : out.type == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                                            : CU_TENSOR_MAP_DATA_TYPE_INT32;
+  const cuuint32_t padding = bytes == 1 ? 16 : 8, rows = bytes == 4 ? 8 : 16;
+  return encode<4>(out.data, type,
                    {cuuint64_t(width), cuuint64_t(out.cols / width), cuuint64_t(out.rows),
                     cuuint64_t(out.batches)},
                    {cuuint64_t(width * bytes), stride_bytes(out.row_stride, out.rows, out.type),
                     stride_bytes(out.batch_stride, out.batches, out.type)},
-                   {cuuint32_t(width + 16 / bytes), 1, 16, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
+                   {width + padding, 1, rows, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 bool accumulates_in_fp32(const GemmProblem& problem) {
@@ -140,8 +145,12 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
                         problem.activation == Activation::none;
   epilogue.from_fragments =
       (instance.gated || is_plain) && has_whole_pieces(problem.out, instance.swapped ? 4 : 16);
-  epilogue.has_out_map = epilogue.from_fragments && epilogue.bulk_rows &&
-                         problem.out.cols >= instance.width && is_loadable(problem.out);
+  const bool has_no_terms =
+      !epilogue.has_column_terms && !epilogue.c.present() && problem.activation == Activation::none;
+  epilogue.sums_are_final = epilogue.bulk_rows && size_of(problem.out.type) == 4 && has_no_terms;
+  epilogue.has_out_map = (epilogue.from_fragments || epilogue.sums_are_final) &&
+                         epilogue.bulk_rows && problem.out.cols >= instance.width &&
+                         is_loadable(problem.out);
   return epilogue;
 }
 
@@ -180,6 +189,12 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
     }
     if (!applies_in_epilogue(weights.scales))
       load.weight_scales[half] = shared_by_groups(weights.scales, !load.weights.is_batched);
+  }
+  if (product.series.sizes) {
+    write_group_maps(product, params.token_maps.whole, params.weight_maps[0].whole, call);
+    load.group_maps = static_cast<const CUtensorMap*>(product.series.maps);
+    load.group_map_count = 2 * problem.groups.indices.cols;
+    load.tokens.tail_rows = load.weights.tail_rows = 0;
   }
   load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
   load.token_scales_are_runs = are_runs(load.token_scales);

@@ -37,7 +37,9 @@ GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& t
   const int own_half = kPaired ? ptx::cluster_rank() : 0;
   const uint32_t offset = (kOfWeights ? 0 : T::kTokenOffset) + own_half * kHalfBytes;
   const uint64_t policy = kDelivery == ptx::Delivery::read_once ? ptx::evict_first_policy() : 0;
-  const Piece own = piece_of<T, kOfWeights>(params, tile, own_half);
+  Piece own = piece_of<T, kOfWeights>(params, tile, own_half);
+  if (T::kTakesGroupMaps && params.load.group_maps)
+    own.map = params.load.group_maps + 2 * tile.group + kOfWeights;
   const Piece other = piece_of<T, kOfWeights>(params, tile, 1 - own_half);
   const int bytes = (own.rows + (kHalved ? other.rows : 0)) * plan::kStageBytesOfK;
   const int batch =
@@ -126,6 +128,12 @@ GK_DEVICE void load_tokens(const Params& params, Ring<T>& ring, const Tile& tile
   } else {
     stream_operand<T, false, ptx::Delivery::plain>(params, ring, tile);
   }
+}
+
+// The copy engine may remember other maps from the same addresses.
+GK_DEVICE void acquire_group_maps(const LoadParams& load, bool of_weights) {
+#pragma unroll 1
+  for (int i = of_weights; i < load.group_map_count; i += 2) ptx::acquire_map(load.group_maps[i]);
 }
 
 // By one thread.

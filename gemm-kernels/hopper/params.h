@@ -32,6 +32,8 @@ struct LoadParams {
   bool token_scales_are_runs, weight_scales_are_runs;
   bool weights_read_once;
   bool schedule_is_early;  // the schedule may be read before the predecessor has finished
+  int32_t group_map_count;
+  const CUtensorMap* group_maps;  // if any: each group's own, for its tokens and for its weights
 };
 
 struct EpilogueParams {
@@ -44,7 +46,8 @@ struct EpilogueParams {
   Gate gating;
   int32_t owned_rows, owner_factor;  // gated split K: row r goes to rank r * owner_factor >> 16
   bool is_swiglu;
-  bool adds_to_out;  // in place of reading `c`, which is `out`
+  bool adds_to_out;     // in place of reading `c`, which is `out`
+  bool sums_are_final;  // as fp32 or int32, and leave through the copy engine
   bool has_out_map;
   bool counts_bits;
   bool has_column_terms;  // alpha, column scales or bias

@@ -141,15 +141,9 @@ GK_DEVICE void store_rows(const EpilogueParams& params, const StagedRows& rows, 
   }
 }
 
-// The staged sums are the result.
+// The staged sums are the result, and the copy engine cannot write them.
 GK_DEVICE void store_int32_rows(const EpilogueParams& params, const StagedRows& rows, int cols,
                                 int lane) {
-  if (params.bulk_rows) {
-    ptx::order_before_copy_engine();
-    __syncwarp();
-    store_rows(params, rows, cols, lane);
-    return ptx::commit_stores();
-  }
 #pragma unroll 1
   for (int row = 0; row < rows.count; ++row) {
 #pragma unroll 1
@@ -168,11 +162,7 @@ GK_DEVICE void finish_rows(const EpilogueParams& params, const StagedRows& rows,
   if (cols <= 0 || rows.count <= 0) return;
   if (kIntegers && params.out.type == DType::i32) return store_int32_rows(params, rows, cols, lane);
   if (!params.vectors) return finish_by_elements<kIntegers>(params, rows, cols, lane);
-  const bool are_final = params.bulk_rows && params.out.type == DType::f32 &&
-                         !params.has_column_terms && !params.c.present() &&
-                         params.activation == Activation::none;
-  if (!are_final)
-    finish_by_vectors<kCols, kBatch, kIntegers>(params, rows, cols, lane, params.bulk_rows);
+  finish_by_vectors<kCols, kBatch, kIntegers>(params, rows, cols, lane, params.bulk_rows);
   if (params.bulk_rows) {
     ptx::order_before_copy_engine();
     __syncwarp();

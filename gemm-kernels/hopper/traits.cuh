@@ -32,6 +32,7 @@ struct Traits {
   static constexpr int kScaleSets = kInstance.scale_sets();
   static constexpr int kScaleSetBytes = kInstance.scale_set_bytes();
   static constexpr int kWeightScaleOffset = kInstance.weight_scale_offset();
+  static constexpr bool kTakesGroupMaps = kInstance.takes_group_maps();
   static constexpr bool kStreamsScales = kInstance.streams_scales();
   static constexpr int kWeightScales = kInstance.weight_scales();
   static constexpr int kWeightsPerScale = kInstance.weights_per_scale();

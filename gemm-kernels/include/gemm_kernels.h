@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 /* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
-#define GK_ABI_VERSION 2
+#define GK_ABI_VERSION 3
 
 typedef int32_t gk_status;
 enum {
@@ -253,7 +253,10 @@ GK_API gk_status gk_grouped_gemm(const gk_grouped_gemm_args* args, const gk_opti
 
 /* out[g] = a[:, K_g] @ b[:, K_g].T + c[g]: the weight gradients of a grouped product.
  * K_g is the blocks of 128 from block_ends[g - 1], or 0, up to block_ends[g]. Both are clamped to
- * the blocks that exist, and a group with none sums to zero. */
+ * the blocks that exist, and a group with none sums to zero.
+ *
+ * With `sizes` in place of `block_ends`, a and b have no gaps, and their memory holds a row-major
+ * [M, sizes[g]] or [N, sizes[g]] matrix for each group in turn. Scales lie as without it. */
 typedef struct gk_k_grouped_gemm_args {
   size_t struct_size;
   const gk_operand* a;         /* [M, K] */
@@ -261,6 +264,7 @@ typedef struct gk_k_grouped_gemm_args {
   const gk_tensor* out;        /* [G, M, N]: float32, float16 or bfloat16 */
   const gk_tensor* block_ends; /* [G]: int32 or int64 */
   const gk_tensor* c;          /* [G, M, N], optional; may be the same view as out */
+  const int64_t* sizes;        /* [G], on the host: multiples of 128 that add up to K */
 } gk_k_grouped_gemm_args;
 
 GK_API gk_status gk_k_grouped_gemm_workspace_size(const gk_k_grouped_gemm_args* args,

@@ -58,6 +58,9 @@ struct Instance {
     return !swapped && scale_sets() == 1 && tokens() * weights() >= 128 * 64;
   }
 
+  // Whether each group along K may have tensor maps of its own. Only weight gradients need that.
+  constexpr bool takes_group_maps() const { return !swapped && scaling == Scaling::rows; }
+
   // A larger tile's partial sums take longer to exchange than splitting K saves, and a third
   // warpgroup would need more than kSplitBarriers.
   constexpr bool can_split() const {

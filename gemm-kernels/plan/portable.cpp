@@ -80,7 +80,8 @@ std::optional<PortablePlan> complete(const PortableChoice& choice, const Request
                                      const DeviceFacts& device) {
   const PortableInstance& instance = kPortableCatalog[choice.instance];
   const int warps = instance.streamed ? choice.warps : instance.threads() / 32;
-  if (!serves(instance, request) || warps < 1 || warps > PortableInstance::kMostWarps)
+  if (!serves(instance, request) || warps < 1 ||
+      warps > (instance.streamed ? instance.most_warps() : 16))
     return std::nullopt;
   const int shared_bytes = instance.shared_bytes(warps);
   const std::optional<Schedule> tiles = schedule_for(request, {instance.tokens, instance.weights});

@@ -47,12 +47,13 @@ struct PortableInstance {
   constexpr int stage_bytes() const { return threads() * kStageBytesOfK; }
 
   // For a streamed one. Beside 4-bit weights, two slices of tokens come first and the sums later.
+  constexpr int most_warps() const { return weights <= 32 ? 16 : weights <= 48 ? 12 : 8; }
   constexpr int warp_bytes() const {
     return tokens * (is_four_bit() ? 2 * 4 * kSliceBytes : staged_row_bytes());
   }
 
   constexpr int shared_bytes(int warps) const {
-    if (!streamed) return kStages * stage_bytes() + 2 * scale_sets() * 4 * threads();
+    if (!streamed) return kStages * (stage_bytes() + scale_sets() * 4 * threads());
     return warps * warp_bytes() + (operands == PortableOperands::four_bit ? kLevelBytes : 0);
   }
 };
@@ -67,6 +68,8 @@ inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::four_bit_whole, 16, 32, true, DType::f16},
     {PortableOperands::four_bit, 16, 32, true, DType::bf16},
     {PortableOperands::four_bit, 16, 32, true, DType::f16},
+    {PortableOperands::four_bit_whole, 16, 48, true, DType::bf16},
+    {PortableOperands::four_bit_whole, 16, 64, true, DType::bf16},
     {PortableOperands::e4m3, 64, 64},
     {PortableOperands::e4m3, 128, 128},
     {PortableOperands::fine_fp8, 64, 64},

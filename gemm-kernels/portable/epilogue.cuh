@@ -58,7 +58,8 @@ GK_DEVICE void finish_tile(const Params& p, const Tile& tile, uint32_t staged, i
   const int own_col = threadIdx.x % kRowThreads * 4, col = tile.col + own_col;
   const int cols = smaller(int(p.out.cols) - col, 4);
   int row = threadIdx.x / kRowThreads;
-  if (cols <= 0 || row >= tile.rows) return;
+  const int rows_at_once = blockDim.x / kRowThreads;
+  if (cols <= 0 || row >= smaller(tile.rows, rows_at_once)) return;
 
   float factors[4] = {p.alpha, p.alpha, p.alpha, p.alpha};
   float biases[4] = {-0.0f, -0.0f, -0.0f, -0.0f};  // which changes no bit
@@ -73,8 +74,23 @@ GK_DEVICE void finish_tile(const Params& p, const Tile& tile, uint32_t staged, i
     });
   }
 
+  const bool is_plain = !kExact && p.vectors && cols == 4 && size_of(p.out.type) == 2 &&
+                        !p.c.present() && p.activation == Activation::none;
+  if (is_plain) {
+    auto* out = static_cast<uint16_t*>(p.out.data) + p.out.offset(tile.group, tile.row + row, col);
+#pragma unroll(T::kStreamed ? 1 : 4)
+    for (; row < tile.rows; row += rows_at_once, out += rows_at_once * p.out.row_stride) {
+      typename T::Sum sums[4];
+      read_sums<T>(staged + row * T::kStagedRowBytes + 4 * own_col, shares, sums);
+      const auto pair = [&](int i) {
+        return cuda::pack_16bit(p.out.type, __fmaf_rn(sums[i], p.alpha, biases[i]),
+                                __fmaf_rn(sums[i + 1], p.alpha, biases[i + 1]));
+      };
+      *reinterpret_cast<uint2*>(out) = {pair(0), pair(2)};
+    }
+  }
 #pragma unroll 1
-  for (; row < tile.rows; row += blockDim.x / kRowThreads) {
+  for (; row < tile.rows; row += rows_at_once) {
     const cuda::Place at = {tile.group, tile.row + row, col};
     typename T::Sum sums[4];
     read_sums<T>(staged + row * T::kStagedRowBytes + 4 * own_col, shares, sums);

@@ -6,11 +6,10 @@
 
 namespace gk::portable {
 
-using LaneBits = RawScales<kLaneWeights>;
-
 // Integer codes with scales of the tokens' type, two at a time in that type's own arithmetic.
-template <DType kType>
+template <DType kType, int kLaneWeights>
 struct WholeDecoder {
+  using LaneBits = RawScales<kLaneWeights>;
   // With its bits inverted and set into the mantissa of a negative power of two, a code reads as
   // code - kOffset. Then kOffset - zero point is exact in bf16 too, for any zero point.
   static constexpr uint32_t kPattern = kType == DType::bf16 ? 0xc30fc30f : 0xe40fe40f;
@@ -20,7 +19,7 @@ struct WholeDecoder {
   uint32_t pattern, addends[kLaneWeights], scales[kLaneWeights];
 
   GK_DEVICE static void load(LaneBits& raw, DType, auto address_of) {
-    raw.load_as<uint16_t>(address_of);
+    raw.template load_as<uint16_t>(address_of);
   }
 
   GK_DEVICE WholeDecoder(const Params& p, const LaneBits& raw, const LaneBits& zero_points) {
@@ -61,8 +60,9 @@ struct WholeDecoder {
 
 // Any codes and scales, in fp32. The levels are a table in shared memory, and the whole numbers
 // from -255 on come before them, so that a zero point only moves the table's start.
-template <DType kType>
+template <DType kType, int kLaneWeights>
 struct TableDecoder {
+  using LaneBits = RawScales<kLaneWeights>;
   static constexpr int kBefore = 255;
   static_assert(4 * (kBefore + 16) <= plan::PortableInstance::kLevelBytes);
 
@@ -105,12 +105,13 @@ struct TableDecoder {
 // rows to shared memory of its own, which holds two slices.
 template <class T, int kOctets, class Decoder>
 struct FourBitSlices {
+  static constexpr int kLaneWeights = T::kLaneWeights;
   static constexpr int kDepth = 2 * kSliceBytes, kTokenBytes = 2 * kDepth;
   static constexpr int kBufferBytes = T::kTokens * kTokenBytes;
 
   struct Fetched {
     uint4 weights[kLaneWeights];
-    LaneBits scales, zero_points;
+    RawScales<kLaneWeights> scales, zero_points;
   };
 
   const Params& p;
@@ -135,9 +136,9 @@ struct FourBitSlices {
     return row * kTokenBytes + 16 * (piece ^ (piece / 8 * 2 + row % 2));
   }
 
-  GK_DEVICE void fetch(Fetched& fetched, int slice, int buffer, uint64_t policy) const {
-    weights.stream(fetched.weights, slice, policy);
-    const int k = 2 * weights.byte_of(slice);
+  GK_DEVICE void fetch(Fetched& fetched, int slice, int zero, int buffer, uint64_t policy) const {
+    weights.stream(fetched.weights, slice + zero, policy);
+    const int k = 2 * weights.byte_of(slice + zero);
     Decoder::load(fetched.scales, p.weight_scales.type,
                   scales_at(p.weight_scale_rows, group, weights.rows, k));
     if (p.zero_points.data)
@@ -148,9 +149,10 @@ struct FourBitSlices {
         buffers + buffer * kBufferBytes + place_of(seat.lane / 16, seat.lane % 16);
     const bool is_past_end = slice * kDepth + seat.lane % 16 * 8 >= p.k;
     const char* source = step_from(tokens, slice, kTokenBytes);
+    const int rows = slice * kDepth < p.k ? token_rows : 0;
 #pragma unroll
     for (int row = 0; row < 8 * kOctets; row += 2) {
-      if (row < 8 * (kOctets - 1) || row < token_rows)
+      if (row < 8 * (kOctets - 1) ? rows > 0 : row < rows)
         ptx::copy_vector_or_zeros(target + row * kTokenBytes,
                                   step_from(source, row, p.tokens.row_bytes), is_past_end);
     }
@@ -175,7 +177,7 @@ struct FourBitSlices {
         for (int half = 0; half < 4; half += 2) {
 #pragma unroll
           for (int j = 0; j < kOctets; ++j) {
-            multiply<T::kTokenType, T::kTokenType>(
+            ptx::multiply_fragments<T::kTokenType, T::kTokenType>(
                 sums[i / 2][j], {upper[half], lower[half], upper[half + 1], lower[half + 1]},
                 {word_of(x[j], half), word_of(x[j], half + 1)});
           }

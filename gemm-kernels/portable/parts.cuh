@@ -24,6 +24,8 @@ struct Traits {
   static constexpr int kTokens = kInstance.tokens, kWeights = kInstance.weights;
   static constexpr int kThreads = kInstance.threads(), kStageBytes = kInstance.stage_bytes();
   static constexpr int kScaleSets = kInstance.scale_sets(), kWarpBytes = kInstance.warp_bytes();
+  static constexpr int kLaneWeights = kWeights / 8;  // when streamed: rows that lie 8 apart
+  static constexpr int kMostWarps = kInstance.most_warps();
   static constexpr int kStagedRowBytes = kInstance.staged_row_bytes();
 
   static constexpr bool kIntegers =
@@ -44,22 +46,32 @@ GK_DEVICE uint32_t shared_memory() {
   return __cvta_generic_to_shared(shared);
 }
 
-// ptx::multiply_fragments, on every GPU. The compiler decodes a fragment once for all its uses.
+// Four bytes of a fragment, as this GPU's tensor cores take them.
+template <DType kType>
+struct Word {
+  static constexpr bool kIsWidened = is_fp8(kType) && !GK_HAS_FP8_MMA;
+
+  uint32_t low, high;
+
+  Word() = default;
+  GK_DEVICE Word(uint32_t bits)
+      : low(kIsWidened ? cuda::fp8_pair_to_f16(kType, bits, 0) : bits),
+        high(kIsWidened ? cuda::fp8_pair_to_f16(kType, bits, 1) : 0) {}
+};
+
+// ptx::multiply_fragments, on every GPU.
 template <DType kA, DType kB, class Sum>
-GK_DEVICE void multiply(Sum (&d)[4], uint4 a, uint2 b) {
-  if constexpr (is_fp8(kA) && !GK_HAS_FP8_MMA) {
-    using cuda::fp8_pair_to_f16;
-    const auto half = [&](uint32_t upper, uint32_t lower, uint32_t other) {
+GK_DEVICE void multiply(Sum (&d)[4], const Word<kA> (&a)[4], const Word<kB>* b) {
+  if constexpr (Word<kA>::kIsWidened) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Word<kA>&upper = a[2 * i], &lower = a[2 * i + 1];
       ptx::multiply_fragments<DType::f16, DType::f16>(
-          d,
-          {fp8_pair_to_f16(kA, upper, 0), fp8_pair_to_f16(kA, lower, 0),
-           fp8_pair_to_f16(kA, upper, 1), fp8_pair_to_f16(kA, lower, 1)},
-          {fp8_pair_to_f16(kB, other, 0), fp8_pair_to_f16(kB, other, 1)});
-    };
-    half(a.x, a.y, b.x);
-    half(a.z, a.w, b.y);
+          d, {upper.low, lower.low, upper.high, lower.high}, {b[i].low, b[i].high});
+    }
   } else {
-    ptx::multiply_fragments<kA, kB>(d, a, b);
+    ptx::multiply_fragments<kA, kB>(d, {a[0].low, a[1].low, a[2].low, a[3].low},
+                                    {b[0].low, b[1].low});
   }
 }
 

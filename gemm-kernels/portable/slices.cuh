@@ -9,11 +9,10 @@
 namespace gk::portable {
 
 inline constexpr int kSliceBytes = plan::PortableInstance::kSliceBytes;
-inline constexpr int kLaneWeights = 4;  // rows that lie 8 apart
 
 // Weights take the 16-row side of a product, and each 8 tokens the other.
 template <class T, int kOctets>
-using SliceSums = typename T::Sum[kLaneWeights / 2][kOctets][4];
+using SliceSums = typename T::Sum[T::kLaneWeights / 2][kOctets][4];
 
 GK_DEVICE uint32_t word_of(const uint4& four, int index) {
   return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w;
@@ -65,6 +64,7 @@ GK_DEVICE auto scales_at(const ScaleRows& scales, int group, const uint32_t (&ro
 // For operands of one type, which both go straight to registers.
 template <class T, int kOctets>
 struct PlainSlices {
+  static constexpr int kLaneWeights = T::kLaneWeights;
   static constexpr bool kScaled = T::kScaleSets > 0;
 
   struct Fetched {
@@ -94,7 +94,8 @@ struct PlainSlices {
     }
   }
 
-  GK_DEVICE void fetch(Fetched& fetched, int slice, int, uint64_t policy) const {
+  GK_DEVICE void fetch(Fetched& fetched, int slice, int zero, int, uint64_t policy) const {
+    slice += zero;
     weights.stream(fetched.weights, slice, policy);
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
@@ -104,7 +105,7 @@ struct PlainSlices {
       if (tokens.has(slice)) fetched.tokens[i] = *address;
     }
     if constexpr (kScaled) {
-      const int k = slice * kSliceBytes;
+      const int k = weights.byte_of(slice);
       fetched.weight_scales.load(p.weight_scales.type,
                                  scales_at(p.weight_scale_rows, group, weight_blocks, k));
       fetched.token_scales.load(p.token_scales.type,
@@ -115,14 +116,17 @@ struct PlainSlices {
   GK_DEVICE static void accumulate(const Fetched& fetched, SliceSums<T, kOctets>& sums) {
 #pragma unroll
     for (int step = 0; step < 4; step += 2) {
+      Word<T::kTokenType> tokens[kOctets][2];
 #pragma unroll
-      for (int i = 0; i < kLaneWeights / 2 * kOctets; ++i) {
-        const uint4 &upper = fetched.weights[i / kOctets * 2], &lower = (&upper)[1];
-        const uint4& other = fetched.tokens[i % kOctets];
-        multiply<T::kTokenType, T::kTokenType>(sums[i / kOctets][i % kOctets],
-                                               {word_of(upper, step), word_of(lower, step),
-                                                word_of(upper, step + 1), word_of(lower, step + 1)},
-                                               {word_of(other, step), word_of(other, step + 1)});
+      for (int j = 0; j < 2 * kOctets; ++j)
+        tokens[j / 2][j % 2] = word_of(fetched.tokens[j / 2], step + j % 2);
+#pragma unroll
+      for (int i = 0; i < kLaneWeights; i += 2) {
+        const uint4 &upper = fetched.weights[i], &lower = fetched.weights[i + 1];
+        const Word<T::kTokenType> weights[4] = {word_of(upper, step), word_of(lower, step),
+                                                word_of(upper, step + 1), word_of(lower, step + 1)};
+#pragma unroll
+        for (int j = 0; j < kOctets; ++j) multiply(sums[i / 2][j], weights, tokens[j]);
       }
     }
   }

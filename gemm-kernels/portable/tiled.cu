@@ -7,7 +7,10 @@ namespace gk::portable {
 namespace {
 
 template <class T>
-__global__ void __launch_bounds__(T::kThreads) tiled_product(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(T::kThreads, T::kTokens > 64     ? 1
+                                               : T::kScaleSets > 0 ? 2
+                                                                   : 3)
+    tiled_product(const __grid_constant__ Params p) {
   ptx::wait_for_predecessor();
   ptx::admit_successor();
   Tile tile;

@@ -65,6 +65,9 @@ GK_DEVICE void wait(uint32_t barrier, uint32_t phase) {
 #endif
 }
 
+// Like `__syncthreads`, but the warps may be at different places in the code.
+GK_DEVICE void sync_from_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // Among some of a block's warps; `__syncthreads` has barrier 0.
 template <int kThreads>
 GK_DEVICE void sync_some() {

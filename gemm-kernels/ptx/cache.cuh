@@ -1,4 +1,4 @@
-// Hints to the caches.
+// Loads from global memory, and hints to the caches.
 #pragma once
 
 #include "core/common.h"
@@ -24,6 +24,16 @@ GK_DEVICE uint4 load_past_l1(const void* address, uint64_t policy) {
       : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
       : "l"(address), "l"(policy));
   return value;
+}
+
+// Without a branch, and without waiting for what was loaded before.
+template <class Bits>
+GK_DEVICE uint32_t load_or_zero(const void* address, bool wanted) {
+  uint32_t bits = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
+               : "+r"(bits)
+               : "l"(address), "r"(int{wanted}), "n"(8 * sizeof(Bits)));
+  return bits;
 }
 
 GK_DEVICE void prefetch_to_l1(const void* address) {

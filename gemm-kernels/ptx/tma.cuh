@@ -23,6 +23,22 @@ GK_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Moves a map of bytes that lies in global memory to other rows, and publishes it.
+GK_DEVICE void redirect_map(CUtensorMap& map, const void* data, uint32_t bytes,
+                            uint64_t row_bytes) {
+  asm volatile(
+      "tensormap.replace.tile.global_address.global.b1024.b64 [%0], %1;"
+      "tensormap.replace.tile.global_dim.global.b1024.b32 [%0], 0, %2;"
+      "tensormap.replace.tile.global_stride.global.b1024.b64 [%0], 0, %3;"
+      "fence.proxy.tensormap::generic.release.gpu;" ::"l"(__cvta_generic_to_global(&map)),
+      "l"(data), "r"(bytes), "l"(row_bytes)
+      : "memory");
+}
+
+GK_DEVICE void acquire_map(const CUtensorMap& map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
+}
+
 GK_DEVICE void prefetch_box(const CUtensorMap& map, Box box) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(box.byte), "r"(box.row), "r"(box.batch)
@@ -62,6 +78,15 @@ GK_DEVICE void store_box(const CUtensorMap& map, uint32_t address, int part, int
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
           &map),
+      "r"(address), "r"(0), "r"(part), "r"(row), "r"(batch)
+      : "memory");
+}
+
+// Adds fp32 values, as `add_floats` does.
+GK_DEVICE void add_box(const CUtensorMap& map, uint32_t address, int part, int row, int batch) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%2, %3, %4, %5}], "
+      "[%1];" ::"l"(&map),
       "r"(address), "r"(0), "r"(part), "r"(row), "r"(batch)
       : "memory");
 }

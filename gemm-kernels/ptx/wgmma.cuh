@@ -1,7 +1,7 @@
 // Warpgroup matrix multiplication, and the registers of warpgroups.
 #pragma once
 
-#include "core/common.h"
+#include "ptx/order.cuh"
 
 namespace gk::ptx {
 
@@ -29,19 +29,6 @@ GK_DEVICE void wait_for_products(int left_in_flight) {
   if (left_in_flight == 1) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
   if (left_in_flight == 2) asm volatile("wgmma.wait_group.sync.aligned 2;" ::: "memory");
   if (left_in_flight == 3) asm volatile("wgmma.wait_group.sync.aligned 3;" ::: "memory");
-}
-
-// Stops the compiler from moving uses of these registers across a fence or a wait.
-template <int kCount>
-GK_DEVICE void pin(float (&values)[kCount]) {
-#pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
-}
-
-template <int kCount>
-GK_DEVICE void pin(int32_t (&values)[kCount]) {
-#pragma unroll
-  for (int32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 template <int kRegisters>

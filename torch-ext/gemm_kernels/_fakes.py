@@ -130,6 +130,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "grouped_gemm_out": _no_result,
     "grouped_gemm_in_runs": _no_result,
     "k_grouped_gemm": _k_grouped_gemm,
+    "k_grouped_gemm_in_series": _no_result,
     "route": _route,
     "moe": _moe,
     "moe_custom": _moe,

@@ -1,4 +1,4 @@
-"""Products whose groups lie along K. Their sizes are on the host, so each is a product of views."""
+"""Products whose groups lie along K. Their sizes are on the host."""
 
 from __future__ import annotations
 
@@ -6,14 +6,19 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .._calls import call_into
 from .._dense import gemm
 from .._errors import UnsupportedError
 from .._modes import require_count
+from .._ops import ops
 from .._quantized import Operand
-from ._arguments import BF16, FP8, Pair, operand, product, require_block, tensor
+from ._arguments import BF16, FP8, PLAIN, Pair, operand, product, require_block, tensor
 from .utils.math import ceil_div
 
 Sizes = Sequence[int]
+
+_BLOCK = 128
+_in_series = ops.k_grouped_gemm_in_series.default
 
 
 def _require_sizes(ks: Sizes | None, d: Tensor, c: Tensor | None, use_psum_layout: bool) -> Sizes:
@@ -58,6 +63,23 @@ def _one_after_another(name: str, given: Pair, rows: int, ks: Sizes, block: Size
     return list(zip(matrices, _scales(name, scale, rows, ks, block)))
 
 
+def _is_series(a: Pair, b: Pair, d: Tensor, ks: Sizes, recipe: Sizes) -> bool:
+    """Whether the native call takes all groups at once, with the same meaning."""
+    fits = [
+        data.is_contiguous() and data.numel() == rows * sum(ks) > 0
+        for (data, _), rows in zip((a, b), d.shape[1:])
+    ]
+    whole_blocks = recipe[2] == _BLOCK and all(k % _BLOCK == 0 for k in ks)
+    return all(fits) and whole_blocks and d.dtype in PLAIN
+
+
+def _as_one_matrix(name: str, given: Pair, rows: int, ks: Sizes, block: Sizes) -> Pair:
+    data, scale = given
+    if scale is not None:
+        require_block(name + ".scale", (rows, sum(ks)), scale, block)
+    return data.view(rows, sum(ks)), scale
+
+
 def _multiply(
     layout: str,
     a: Pair,
@@ -70,6 +92,11 @@ def _multiply(
     if len(recipe) != 3 or min(recipe) < 1:
         raise ValueError(f"recipe is {recipe}, but must be three sizes, such as (1, 1, 128)")
     if not ks:
+        return
+    if layout == "nt" and _is_series(a, b, d, ks, recipe) and (c is None or c.dtype in PLAIN):
+        a = _as_one_matrix("a", a, d.shape[1], ks, (recipe[0], _BLOCK))
+        b = _as_one_matrix("b", b, d.shape[2], ks, (recipe[1], _BLOCK))
+        call_into(_in_series, d, None, *a, *b, 0, list(ks), c)
         return
     take_apart = _one_after_another if layout == "nt" else _side_by_side
     lefts = take_apart("a", a, d.shape[1], ks, (recipe[0], recipe[2]))

@@ -1,0 +1,29 @@
+// Holds the compiler to an order of instructions.
+#pragma once
+
+#include "core/common.h"
+
+namespace gk::ptx {
+
+// Stops the compiler from moving uses of these registers across a fence or a wait.
+template <int kCount>
+GK_DEVICE void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+GK_DEVICE void pin(int32_t (&values)[kCount]) {
+#pragma unroll
+  for (int32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+// A branch that is never taken. ptxas then schedules what comes before and after it apart.
+GK_DEVICE void divide_schedule(int opaque_zero) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; AGAIN: @p nanosleep.u32 0; @p bra.uni AGAIN; }" ::"r"(
+          opaque_zero)
+      : "memory");
+}
+
+}  // namespace gk::ptx
