@@ -23,7 +23,7 @@ bool is_fine(const Scales& scales) { return scales.present() && scales.col_shift
 
 // The longest aligned run of weights, a power of two, that never spans two scales.
 int weights_per_scale(const Scales& scales) {
-  if (!scales.present() || hopper::applies_in_epilogue(scales) || scales.row_shift == kWholeAxis)
+  if (!scales.present() || applies_in_epilogue(scales) || scales.row_shift == kWholeAxis)
     return 128;
   int64_t run = std::max<int64_t>((1 << scales.row_shift) / scales.row_step, 1);
   while (run > 1 && scales.first_row % (run * scales.row_step) >= scales.row_step) run /= 2;

@@ -38,6 +38,12 @@ struct Product {
   Series series = {};
 };
 
+// Scales that vary with the weight but not along K wait for the epilogue, where they cost less.
+inline bool applies_in_epilogue(const Scales& weight_scales) {
+  return weight_scales.present() && weight_scales.col_shift == kWholeAxis &&
+         weight_scales.row_shift < 7;
+}
+
 // Whether `prepare` takes this problem with a gated half. The answer ignores the number of rows.
 bool can_fuse_gate(const GemmProblem& problem, const Call& call);
 

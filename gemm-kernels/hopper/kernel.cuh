@@ -58,27 +58,14 @@ GK_DEVICE void run_math(const Params& params, Seat seat) {
   if (params.schedule.pairing != Pairing::none) ptx::sync_cluster();
 }
 
-// The argument is cold in the constant cache, and code that branches on it would take its misses
-// one after the other. Here each warp touches other lines.
-template <class T>
-GK_DEVICE bool warm_params(const Params& params, int warp) {
-  constexpr int kLineWords = 16, kLines = offsetof(Params, token_maps) / 4 / kLineWords;
-  uint32_t any = 0;
-#pragma unroll
-  for (int first = 0; first < kLines; first += T::kThreads / 32) {
-    any |=
-        reinterpret_cast<const uint32_t*>(&params)[smaller(first + warp, kLines - 1) * kLineWords];
-  }
-  return any;
-}
-
 template <int kIndex>
 __global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlocksPerSm)
     multiply(const __grid_constant__ Params params) {
   using T = Traits<kIndex>;
   const int warp = held(threadIdx.x / 32);
 
-  const bool touched = warm_params<T>(params, warp);
+  const bool touched =
+      ptx::touch_argument<offsetof(Params, token_maps), T::kThreads / 32>(&params, warp);
   if (ptx::elect_one()) Stages<T>(params.shared).init_barriers(params, warp);
   __syncthreads_or(touched);  // keeps the loads alive
   if (params.schedule.splits > 1 || params.schedule.pairing != Pairing::none) ptx::sync_cluster();

@@ -17,7 +17,7 @@
 namespace gk::hopper {
 namespace {
 
-using cuda::has_whole_pieces, cuda::is_loadable, cuda::shared_by_groups;
+using cuda::applies_in_epilogue, cuda::has_whole_pieces, cuda::is_loadable, cuda::shared_by_groups;
 
 // Found at run time, so that nothing links against libcuda.
 PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
@@ -155,11 +155,6 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
 }
 
 }  // namespace
-
-bool applies_in_epilogue(const Scales& weight_scales) {
-  return weight_scales.present() && weight_scales.col_shift == kWholeAxis &&
-         weight_scales.row_shift < 7;
-}
 
 void launch(const cuda::Product& product, const plan::Plan& plan, const Call& call) {
   const GemmProblem& problem = product.problem;

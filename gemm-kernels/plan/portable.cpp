@@ -12,7 +12,7 @@ namespace {
 // Streaming reads the weights again for each 16 rows. Beyond these rows, a tile costs less; or for
 // 4-bit weights, a decoded copy.
 constexpr int kMostStreamedRows = 32, kMostFourBitRows = 96;
-constexpr int kPrefetchSlices = 2;
+constexpr int kPrefetchSlices = 1;
 constexpr int kBlocksPerSmForGroups = 32;
 
 PortableOperands operands_of(const Request& request) {
@@ -32,15 +32,20 @@ int64_t weight_row_bytes(const Request& request) {
   return int64_t{request.k} * size_of(request.weight_type) >> packing_shift(request.weight_type);
 }
 
-// A lane loads 16 bytes at a time, and the order of the sums depends on the number of warps.
+bool has_whole_loads(const Request& request) {
+  return request.k % ((16 << packing_shift(request.weight_type)) / size_of(request.weight_type)) ==
+         0;
+}
+
+// The order of the sums depends on the number of warps.
 bool can_stream(const Request& request) {
-  const int per_load = (16 << packing_shift(request.weight_type)) / size_of(request.weight_type);
-  return request.k % per_load == 0 && !request.k_groups && !request.long_strides &&
+  return has_whole_loads(request) && !request.k_groups && !request.long_strides &&
          !request.batch_invariant;
 }
 
 bool serves(const PortableInstance& instance, const Request& request) {
   if (request.gated || instance.operands != operands_of(request)) return false;
+  if (instance.widens_tokens) return has_whole_loads(request) && request.weights_per_scale >= 32;
   return !instance.streamed ||
          (can_stream(request) && request.token_type == instance.token_type &&
           (instance.is_four_bit() || request.weight_type == instance.token_type));
@@ -53,20 +58,23 @@ double expected_tiles(const PortablePlan& plan, const Request& request) {
                           1.0 * request.groups * row_tiles * plan.schedule.col_items);
 }
 
-// The least wins.
-std::tuple<int, double> rank_of(const PortablePlan& plan, const Request& request,
-                                const DeviceFacts& device) {
+// The least wins: first the kind of kernel, then the busiest SM's work, then the warps.
+std::tuple<int, double, int> rank_of(const PortablePlan& plan, const Request& request,
+                                     const DeviceFacts& device) {
   const PortableInstance& instance = kPortableCatalog[plan.choice.instance];
   const int sms = request.max_sms > 0 ? std::min(request.max_sms, device.sms) : device.sms;
   const double tiles_per_sm = expected_tiles(plan, request) / sms;
-  if (instance.streamed) {
-    // An SM has registers for kMostWarps, and should hold all its tiles at once.
-    const double wanted = std::max(PortableInstance::kMostWarps / std::ceil(tiles_per_sm), 4.0);
-    return {request.rows_per_group() <= kMostStreamedRows ? 0 : 4,
-            plan.choice.warps <= wanted ? -plan.choice.warps : plan.choice.warps};
+  if (!instance.streamed) {
+    if (instance.tokens <= 64) return {2, 0, 0};
+    const bool is_worth_it = request.rows_per_group() > 64 && tiles_per_sm >= 0.6;
+    return {is_worth_it ? 1 : 3, 0, !instance.widens_tokens};
   }
-  if (instance.tokens <= 64) return {2, 0};
-  return {request.rows_per_group() > 64 && tiles_per_sm >= 0.6 ? 1 : 3, 0};
+  // An SM should hold all its tiles at once. A wide tile has few warps, and pays only if alone.
+  const double tiles = std::ceil(tiles_per_sm);
+  const double work = tiles * instance.weights * (instance.weights > 32 && tiles > 1 ? 2 : 1);
+  const int warps = plan.choice.warps;
+  return {request.rows_per_group() <= kMostStreamedRows ? 0 : 4, work,
+          warps <= std::max(instance.most_warps() / tiles, 4.0) ? -warps : warps};
 }
 
 }  // namespace
@@ -80,9 +88,7 @@ std::optional<PortablePlan> complete(const PortableChoice& choice, const Request
                                      const DeviceFacts& device) {
   const PortableInstance& instance = kPortableCatalog[choice.instance];
   const int warps = instance.streamed ? choice.warps : instance.threads() / 32;
-  if (!serves(instance, request) || warps < 1 ||
-      warps > (instance.streamed ? instance.most_warps() : 16))
-    return std::nullopt;
+  if (!serves(instance, request) || warps < 1 || warps > instance.most_warps()) return std::nullopt;
   const int shared_bytes = instance.shared_bytes(warps);
   const std::optional<Schedule> tiles = schedule_for(request, {instance.tokens, instance.weights});
   if (!tiles || shared_bytes > device.shared_bytes_per_sm - kReservedSharedBytes)

@@ -17,7 +17,6 @@ struct PortableChoice {
   int instance = 0;
   int warps = 0;      // fixed in a tiled kernel
   int prefetch = -1;  // slices that each warp asks L2 for early; derived unless given
-  int flags = 0;
 };
 
 struct PortablePlan {

@@ -25,10 +25,11 @@ struct PortableInstance {
   // tile, and load it together into a ring of stages.
   bool streamed = false;
   DType token_type = DType::none;  // where it is not chosen at run time
+  // To f16 as they are loaded, for GPUs without FP8 products. A warp's weights share their scale.
+  bool widens_tokens = false;
 
   static constexpr int kStages = 3;
-  static constexpr int kSliceBytes = 64;  // of each weight's row, that a warp streams at a time
-  static constexpr int kMostWarps = 16;
+  static constexpr int kSliceBytes = 64;    // of each weight's row, that a warp streams at a time
   static constexpr int kLevelBytes = 1280;  // the table that `four_bit` looks its codes up in
 
   constexpr bool is_four_bit() const { return operands >= PortableOperands::four_bit; }
@@ -44,10 +45,12 @@ struct PortableInstance {
 
   // For a tiled kernel, which has a thread for each row of a stage.
   constexpr int threads() const { return tokens + weights; }
-  constexpr int stage_bytes() const { return threads() * kStageBytesOfK; }
+  constexpr int weight_offset() const { return (widens_tokens ? 2 : 1) * tokens * kStageBytesOfK; }
+  constexpr int stage_bytes() const { return weight_offset() + weights * kStageBytesOfK; }
 
-  // For a streamed one. Beside 4-bit weights, two slices of tokens come first and the sums later.
-  constexpr int most_warps() const { return weights <= 32 ? 16 : weights <= 48 ? 12 : 8; }
+  // For a streamed one. An SM has registers for this many warps.
+  constexpr int most_warps() const { return weights <= 32 ? 16 : 8; }
+  // Beside 4-bit weights, two slices of tokens come first and the sums later.
   constexpr int warp_bytes() const {
     return tokens * (is_four_bit() ? 2 * 4 * kSliceBytes : staged_row_bytes());
   }
@@ -58,7 +61,7 @@ struct PortableInstance {
   }
 };
 
-// The tiled ones fit into 99 KB of shared memory, the least that any of these GPUs has.
+// All but the widening one fit into 99 KB of shared memory, the least that any of these GPUs has.
 inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::e4m3, 16, 32, true, DType::e4m3},
     {PortableOperands::floats, 16, 32, true, DType::bf16},
@@ -69,9 +72,10 @@ inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::four_bit, 16, 32, true, DType::bf16},
     {PortableOperands::four_bit, 16, 32, true, DType::f16},
     {PortableOperands::four_bit_whole, 16, 48, true, DType::bf16},
-    {PortableOperands::four_bit_whole, 16, 64, true, DType::bf16},
+    {PortableOperands::four_bit_whole, 16, 48, true, DType::f16},
     {PortableOperands::e4m3, 64, 64},
     {PortableOperands::e4m3, 128, 128},
+    {PortableOperands::e4m3, 128, 128, false, DType::none, true},
     {PortableOperands::fine_fp8, 64, 64},
     {PortableOperands::floats, 64, 64},
     {PortableOperands::floats, 128, 128},

@@ -27,7 +27,6 @@ constexpr Setting<Choice> kSettings[] = {
 constexpr Setting<PortableChoice> kPortableSettings[] = {
     {"warps", &PortableChoice::warps},
     {"prefetch", &PortableChoice::prefetch},
-    {"flags", &PortableChoice::flags},
 };
 
 const char* name_of(DType type) {
@@ -54,6 +53,7 @@ std::string name_of(const PortableInstance& instance) {
                                        "i8.u8", "i8-fine",  "4bit",   "int4"};
   std::string name = std::string(kPortablePrefix) + "-" + kOperands[int(instance.operands)];
   if (size_of(instance.token_type) == 2) name = name + "-" + name_of(instance.token_type);
+  if (instance.widens_tokens) name += "-widening";
   return name + (instance.streamed ? "-streamed-" : "-") + std::to_string(instance.tokens) + "x" +
          std::to_string(instance.weights);
 }

@@ -63,9 +63,9 @@ GK_DEVICE void finish_tile(const Params& p, const Tile& tile, uint32_t staged, i
 
   float factors[4] = {p.alpha, p.alpha, p.alpha, p.alpha};
   float biases[4] = {-0.0f, -0.0f, -0.0f, -0.0f};  // which changes no bit
-  if (kExact && p.weight_scales.present()) {
+  if (T::kQuantized && p.column_scales.present()) {
     for_columns(cols, factors, [&](int i) {
-      return __fmul_rn(p.alpha, scale_or_one(p.weight_scales, tile.group, col + i));
+      return __fmul_rn(p.alpha, scale_or_one(p.column_scales, tile.group, col + i));
     });
   }
   if (p.bias.present()) {
@@ -83,8 +83,8 @@ GK_DEVICE void finish_tile(const Params& p, const Tile& tile, uint32_t staged, i
       typename T::Sum sums[4];
       read_sums<T>(staged + row * T::kStagedRowBytes + 4 * own_col, shares, sums);
       const auto pair = [&](int i) {
-        return cuda::pack_16bit(p.out.type, __fmaf_rn(sums[i], p.alpha, biases[i]),
-                                __fmaf_rn(sums[i + 1], p.alpha, biases[i + 1]));
+        return cuda::pack_16bit(p.out.type, __fmaf_rn(sums[i], factors[i], biases[i]),
+                                __fmaf_rn(sums[i + 1], factors[i + 1], biases[i + 1]));
       };
       *reinterpret_cast<uint2*>(out) = {pair(0), pair(2)};
     }

@@ -45,7 +45,10 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
   params.weights =
       rows_of(instance.operands == plan::PortableOperands::floats_by_k ? cuda::transposed(b) : b);
   params.token_scales = shared_by_groups(problem.a.scales, a.batches == 1);
-  params.weight_scales = shared_by_groups(problem.b.scales, b.batches == 1);
+  const bool scales_wait = instance.operands == plan::PortableOperands::integers ||
+                           (!instance.is_four_bit() && cuda::applies_in_epilogue(problem.b.scales));
+  (scales_wait ? params.column_scales : params.weight_scales) =
+      shared_by_groups(problem.b.scales, b.batches == 1);
   params.token_scale_rows = rows_of(params.token_scales);
   params.weight_scale_rows = rows_of(params.weight_scales);
   params.zero_points = rows_of(shared_by_groups(problem.b_packing.zero_points, b.batches == 1));
@@ -61,7 +64,6 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
   params.weights_read_once = plan.weights_read_once;
   params.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
   params.prefetch_slices = params.schedule_is_early ? plan.choice.prefetch : 0;
-  params.flags = plan.choice.flags;
   for (int code = 0; is_four_bit(b.type) && code < 16; ++code)
     params.levels[code] = value_of_code(b.type, code);
 

@@ -31,13 +31,14 @@ struct Params {
   Schedule schedule;
   Rows tokens, weights;  // weights that lie as [K, N] have a row for each element of K
   Scales token_scales, weight_scales;
+  Scales column_scales;  // the weights' scales, if the epilogue applies them
   ScaleRows token_scale_rows, weight_scale_rows, zero_points;  // without data if absent
   Matrix out, c, bias;
   float alpha, beta;
   Activation activation;
   int32_t k;
   int32_t prefetch_slices;
-  int32_t flags;
+  int32_t zero;  // which the compiler cannot know
   bool counts_bits;
   bool vectors;  // out can be written four elements at a time
   bool weights_read_once;

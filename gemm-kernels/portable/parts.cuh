@@ -26,13 +26,29 @@ struct Traits {
   static constexpr int kScaleSets = kInstance.scale_sets(), kWarpBytes = kInstance.warp_bytes();
   static constexpr int kLaneWeights = kWeights / 8;  // when streamed: rows that lie 8 apart
   static constexpr int kMostWarps = kInstance.most_warps();
+  static constexpr bool kWidensTokens = kInstance.widens_tokens;
+  static constexpr int kWeightOffset = kInstance.weight_offset();
   static constexpr int kStagedRowBytes = kInstance.staged_row_bytes();
 
   static constexpr bool kIntegers =
       kOperands == Operands::integers || kOperands == Operands::fine_integers;
+  static constexpr bool kQuantized = kIntegers || kScaleSets > 0;
   using Product = std::conditional_t<kIntegers, int32_t, float>;
   using Sum = std::conditional_t<kOperands == Operands::integers, int32_t, float>;
 };
+
+// The kernel of the catalog's entry `index`, among those that `Kernels::of` compiles.
+template <class Kernels, int kIndex = 0>
+const void* find_kernel(int index) {
+  if constexpr (kIndex < plan::kPortableCount) {
+    if constexpr (Traits<kIndex>::kStreamed == Kernels::kStreamed) {
+      if (index == kIndex)
+        return reinterpret_cast<const void*>(Kernels::template of<Traits<kIndex>>);
+    }
+    return find_kernel<Kernels, kIndex + 1>(index);
+  }
+  return nullptr;
+}
 
 // In a fragment, four neighbouring lanes share a row.
 struct Seat {
@@ -46,23 +62,24 @@ GK_DEVICE uint32_t shared_memory() {
   return __cvta_generic_to_shared(shared);
 }
 
-// Four bytes of a fragment, as this GPU's tensor cores take them.
 template <DType kType>
-struct Word {
-  static constexpr bool kIsWidened = is_fp8(kType) && !GK_HAS_FP8_MMA;
+inline constexpr bool kIsWidened = is_fp8(kType) && !GK_HAS_FP8_MMA;
 
+// Four bytes of a fragment, as this GPU's tensor cores take them.
+template <DType kType, bool kAsF16 = kIsWidened<kType>>
+struct Word {
   uint32_t low, high;
 
   Word() = default;
   GK_DEVICE Word(uint32_t bits)
-      : low(kIsWidened ? cuda::fp8_pair_to_f16(kType, bits, 0) : bits),
-        high(kIsWidened ? cuda::fp8_pair_to_f16(kType, bits, 1) : 0) {}
+      : low(kAsF16 ? cuda::fp8_pair_to_f16(kType, bits, 0) : bits),
+        high(kAsF16 ? cuda::fp8_pair_to_f16(kType, bits, 1) : 0) {}
 };
 
 // ptx::multiply_fragments, on every GPU.
 template <DType kA, DType kB, class Sum>
 GK_DEVICE void multiply(Sum (&d)[4], const Word<kA> (&a)[4], const Word<kB>* b) {
-  if constexpr (Word<kA>::kIsWidened) {
+  if constexpr (kIsWidened<kA>) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Word<kA>&upper = a[2 * i], &lower = a[2 * i + 1];

@@ -1,6 +1,6 @@
-// The kernel for few rows, whose work is one read of the weights. A block takes 16 tokens by 32
-// weights, and its warps take the slices of K in turn, so that even a small N keeps many loads in
-// flight.
+// The kernel for few rows, whose work is one read of the weights. A block takes 16 tokens by 32 or
+// 48 weights, and its warps take the slices of K in turn, so that even a small N keeps many loads
+// in flight.
 #include "portable/epilogue.cuh"
 #include "portable/four_bit.cuh"
 #include "portable/instances.h"
@@ -33,10 +33,15 @@ GK_DEVICE auto slices_of(const Params& p, const Tile& tile, Seat seat, uint32_t 
 // Runs while the predecessor does. L2 is coherent, so this is safe even if that writes the weights.
 template <class T>
 GK_DEVICE void prefetch_weights(const Params& p, const Tile& tile) {
-  const int rows = smaller(p.weights.count - tile.col, T::kWeights), warps = blockDim.x / 32;
-  const int bytes = smaller(p.weights.bytes, p.prefetch_slices * warps * kSliceBytes);
-  if (threadIdx.x < rows && bytes > 0)
-    ptx::prefetch_bytes(p.weights.at(tile.group, tile.col + threadIdx.x), bytes);
+  const int rows = smaller(p.weights.count - tile.col, T::kWeights),
+            step = blockDim.x / 32 * kSliceBytes;
+  const int end = smaller(p.weights.bytes, p.prefetch_slices * step);
+#pragma unroll 1
+  for (int row = threadIdx.x % 32; row < rows; row += 32) {
+#pragma unroll 1
+    for (int byte = threadIdx.x / 32 * kSliceBytes; byte < end; byte += step)
+      ptx::prefetch_to_l2(p.weights.at(tile.group, tile.col + row) + byte);
+  }
 }
 
 // Leaves the warp's share of the sums in its own memory.
@@ -57,11 +62,10 @@ GK_DEVICE void multiply_streamed(const Params& p, const Tile& tile, bool is_firs
 
   // A warp cannot wait for some of its loads and not for later ones, so it must wait for a slice
   // before it asks for the next. Addresses that seem to need the slice hold the compiler to that.
-  const uint32_t zero = uint32_t(p.k) >> 31;
   const auto step = [&](int slice, const auto& own, auto& next, int buffer) {
     if constexpr (T::kFourBit) ptx::wait_for_copies(), __syncwarp();
-    slices.fetch(next, slice + warps, own.weights[0].x & zero, 1 - buffer, policy);
-    ptx::divide_schedule(zero);
+    slices.fetch(next, slice + warps, own.weights[0].x & p.zero, 1 - buffer, policy);
+    ptx::divide_schedule(p.zero);
     slices.add(own, buffer, sums);
   };
   slices.fetch(even, seat.warp, 0, 0, policy);
@@ -89,12 +93,12 @@ __global__ void __launch_bounds__(32 * T::kMostWarps)
     streamed_product(const __grid_constant__ Params p) {
   static_assert(T::kTokens == 16);
   if constexpr (kHasTable<T>) TableDecoder<T::kTokenType, T::kLaneWeights>::write_table(p);
+  __syncthreads_or(ptx::touch_argument<sizeof p, 8>(&p, Seat().warp));
   if (!p.schedule_is_early) ptx::wait_for_predecessor();
   Tile tile;
   for (uint32_t item = blockIdx.x; p.schedule.find(item, 0, tile); item += gridDim.x) {
     const bool is_first = item == blockIdx.x;
-    if (is_first) prefetch_weights<T>(p, tile);
-    __syncthreads();
+    is_first ? prefetch_weights<T>(p, tile) : __syncthreads();
     tile.rows <= 8 ? multiply_streamed<T, 1>(p, tile, is_first)
                    : multiply_streamed<T, 2>(p, tile, is_first);
     __syncthreads();
@@ -103,19 +107,14 @@ __global__ void __launch_bounds__(32 * T::kMostWarps)
   ptx::wait_for_predecessor();
 }
 
-template <int kIndex = 0>
-const void* find(int index) {
-  if constexpr (kIndex < plan::kPortableCount) {
-    if constexpr (Traits<kIndex>::kStreamed) {
-      if (index == kIndex) return reinterpret_cast<const void*>(streamed_product<Traits<kIndex>>);
-    }
-    return find<kIndex + 1>(index);
-  }
-  return nullptr;
-}
+struct Kernels {
+  static constexpr bool kStreamed = true;
+  template <class T>
+  static constexpr auto of = streamed_product<T>;
+};
 
 }  // namespace
 
-const void* streamed_kernel_of(int index) { return find(index); }
+const void* streamed_kernel_of(int index) { return find_kernel<Kernels>(index); }
 
 }  // namespace gk::portable

@@ -26,6 +26,14 @@ GK_DEVICE uint4 load_past_l1(const void* address, uint64_t policy) {
   return value;
 }
 
+GK_DEVICE uint4 load_past_l1(const void* address) {
+  uint4 value;
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
 // Without a branch, and without waiting for what was loaded before.
 template <class Bits>
 GK_DEVICE uint32_t load_or_zero(const void* address, bool wanted) {
@@ -34,6 +42,19 @@ GK_DEVICE uint32_t load_or_zero(const void* address, bool wanted) {
                : "+r"(bits)
                : "l"(address), "r"(int{wanted}), "n"(8 * sizeof(Bits)));
   return bits;
+}
+
+// A kernel's argument is cold in the constant cache, and code that branches on it would take its
+// misses one after the other. Here each of the first `kWarps` warps touches other lines. The result
+// must seem to be needed.
+template <int kBytes, int kWarps>
+GK_DEVICE bool touch_argument(const void* argument, int warp) {
+  constexpr int kLineWords = 16, kLines = kBytes / 4 / kLineWords;
+  uint32_t any = 0;
+#pragma unroll
+  for (int first = 0; first < kLines; first += kWarps)
+    any |= static_cast<const uint32_t*>(argument)[smaller(first + warp, kLines - 1) * kLineWords];
+  return any;
 }
 
 GK_DEVICE void prefetch_to_l1(const void* address) {

@@ -1,0 +1,161 @@
+// How the threads of the tiled kernel fill a stage: tokens first, then weights, and scales apart.
+#pragma once
+
+#include "portable/parts.cuh"
+#include "ptx/cache.cuh"
+
+namespace gk::portable {
+
+inline constexpr int kStages = plan::PortableInstance::kStages, kRowBytes = plan::kStageBytesOfK;
+
+// Any eight rows have each of their 16-byte pieces in a different bank.
+GK_DEVICE uint32_t swizzled(int row, int piece) { return row * kRowBytes + 16 * (piece ^ row % 8); }
+
+// Copies one operand's part of each stage, with zeros past the end of K. In place of rows that do
+// not exist it takes the last one, which spares each copy a test.
+template <class T, int kRows>
+struct StageLoader {
+  static constexpr int kRowsAtOnce = T::kThreads / 8, kCopies = kRows / kRowsAtOnce;
+
+  const char* sources[kCopies];
+
+  GK_DEVICE StageLoader(const Rows& rows, int group, int first, int end) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i)
+      sources[i] = rows.at(group, smaller<int>(first + threadIdx.x / 8 + i * kRowsAtOnce, end - 1));
+  }
+
+  GK_DEVICE void load(uint32_t stage, int k_block, int end_byte) const {
+    const uint32_t first = stage + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+    const uint32_t byte = k_block * kRowBytes + threadIdx.x % 8 * 16;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const uint32_t target = first + i * kRowsAtOnce * kRowBytes;
+      if constexpr (T::kWidensTokens) {
+        ptx::copy_vector_or_zeros(target, sources[i] + byte, byte >= end_byte);
+      } else {
+        ptx::copy_vector_async(target, sources[i] + byte, min(max(end_byte - int(byte), 0), 16));
+      }
+    }
+  }
+};
+
+// Turns e4m3 tokens into f16 once, for the four warps that would each do so. The first pair of each
+// word goes into one panel of the stage, and the second into another.
+template <class T>
+struct WideningLoader : StageLoader<T, T::kTokens> {
+  using Base = StageLoader<T, T::kTokens>;
+  using Base::Base;
+
+  uint4 fetched[Base::kCopies];
+
+  // Past the end of K it repeats values, which meet the weights' zeros.
+  GK_DEVICE void fetch(int k_block, int row_bytes) {
+    const uint32_t byte = smaller<int>(k_block * kRowBytes + threadIdx.x % 8 * 16, row_bytes - 16);
+#pragma unroll
+    for (int i = 0; i < Base::kCopies; ++i) fetched[i] = ptx::load_past_l1(this->sources[i] + byte);
+  }
+
+  GK_DEVICE void store(uint32_t stage) const {
+    const uint32_t first = stage + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+    for (int i = 0; i < 2 * Base::kCopies; ++i) {
+      const auto pair = [&](uint32_t four) {
+        return cuda::fp8_pair_to_f16(DType::e4m3, four, i % 2);
+      };
+      const uint4& words = fetched[i / 2];
+      ptx::shared_at<uint4>(first +
+                            (i % 2 * T::kTokens + i / 2 * Base::kRowsAtOnce) * kRowBytes) = {
+          pair(words.x), pair(words.y), pair(words.z), pair(words.w)};
+    }
+  }
+};
+
+// For 16-bit weights that lie as [K, N]: squares of 64 by 64, one after the other.
+template <class T>
+struct SquareLoader {
+  const Rows& rows;
+  const char* source;
+  int bytes_left;  // of a row, from this thread's first piece on
+
+  GK_DEVICE SquareLoader(const Rows& all, int group, int first, int) : rows(all) {
+    const int byte = 2 * first + threadIdx.x % 8 * 16;
+    source = rows.at(group, 0) + byte;
+    bytes_left = rows.bytes - byte;
+  }
+
+  GK_DEVICE void load(uint32_t stage, int k_block, int end_byte) const {
+    const uint32_t first = stage + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+    for (int row = 0; row < T::kWeights; row += T::kThreads / 8) {
+      const int k = 64 * k_block + threadIdx.x / 8 + row % 64, across = row / 64 * kRowBytes;
+      ptx::copy_vector_async(first + row * kRowBytes, source + k * rows.row_bytes + across,
+                             2 * k < end_byte ? min(max(bytes_left - across, 0), 16) : 0);
+    }
+  }
+};
+
+GK_DEVICE float select(bool first, float one, float other) { return first ? one : other; }
+
+// A thread brings one row's scales, a stage ahead. The tokens' come first in each set. There is no
+// branch on their type, so that all this can go between the products.
+template <class T>
+struct ScaleLoader {
+  static constexpr int kSetBytes = 4 * T::kThreads, kBytes = T::kScaleSets * kSetBytes;
+
+  const char* first;
+  int64_t block_bytes;
+  DType type;
+  int shift;
+  uint32_t bytes[T::kScaleSets], halves[T::kScaleSets], words[T::kScaleSets];
+
+  GK_DEVICE ScaleLoader(const Params& p, const Tile& tile) {
+    const auto point_at = [&](const Scales& scales, int row) {
+      type = scales.type;
+      const int size = size_of(type);
+      first = static_cast<const char*>(scales.data) + scales.offset(tile.group, row, 0) * size;
+      block_bytes = scales.col_stride * size;
+      shift = smaller(scales.col_shift, 31);
+    };
+    const int own = threadIdx.x;
+    if (own < T::kTokens) {
+      point_at(p.token_scales, tile.row + smaller(own, tile.rows - 1));
+    } else {
+      point_at(p.weight_scales, smaller(tile.col + own - T::kTokens, p.weights.count - 1));
+    }
+  }
+
+  GK_DEVICE void fetch(int k_block, int k) {
+#pragma unroll
+    for (int set = 0; set < T::kScaleSets; ++set) {
+      const uint32_t block = smaller(128 * k_block + 32 * set, k - 1) >> shift;
+      const char* address = first + block * block_bytes;
+      bytes[set] = ptx::load_or_zero<uint8_t>(address, type == DType::e8m0);
+      halves[set] = ptx::load_or_zero<uint16_t>(address, type == DType::f16 || type == DType::bf16);
+      words[set] = ptx::load_or_zero<uint32_t>(address, type == DType::f32);
+    }
+  }
+
+  GK_DEVICE void store(uint32_t sets) const {
+#pragma unroll
+    for (int set = 0; set < T::kScaleSets; ++set) {
+      using enum DType;
+      const float narrow = select(type == e8m0, cuda::factor_of(e8m0, bytes[set]), 1.0f);
+      const float half = select(type == f16, cuda::factor_of(f16, halves[set]),
+                                float_of(halves[set] << 16 | words[set]));
+      ptx::shared_at<float>(sets + set * kSetBytes + 4 * threadIdx.x) =
+          select(type == e8m0 || type == none, narrow, half);
+    }
+  }
+};
+
+template <>
+struct ScaleLoader<void> {
+  static constexpr int kBytes = 0;
+
+  GK_DEVICE ScaleLoader(const Params&, const Tile&) {}
+  GK_DEVICE void fetch(int, int) {}
+  GK_DEVICE void store(uint32_t) const {}
+};
+
+}  // namespace gk::portable

@@ -1,0 +1,204 @@
+// How a warp of the tiled kernel multiplies its part of a stage.
+#pragma once
+
+#include "portable/stage_loaders.cuh"
+#include "ptx/order.cuh"
+
+namespace gk::portable {
+
+// Half the tile's tokens, by 32 weights.
+template <class T>
+struct WarpTile {
+  static constexpr int kDown = T::kTokens / 2 / 16, kAcross = 4;  // in fragments
+  static constexpr bool kByK = T::kOperands == Operands::floats_by_k;
+
+  const Seat seat;
+  const int first_token = seat.warp / (T::kWeights / 32) * (T::kTokens / 2);
+  const int first_weight = seat.warp % (T::kWeights / 32) * 32;
+  typename T::Sum sums[kDown][kAcross][4] = {};
+
+  struct Widened {
+    uint4 halves[2];
+  };
+
+  // A step is 32 bytes of K.
+  GK_DEVICE auto tokens(uint32_t stage, int step, int down) const {
+    const int row = first_token + seat.lane % 16, side = seat.lane / 16;
+    stage += 16 * down * kRowBytes;
+    if constexpr (T::kWidensTokens) {
+      const uint32_t first = swizzled(side * T::kTokens + row, 0) ^ 32 * step;
+      return Widened{ptx::load_fragments(stage + first), ptx::load_fragments(stage + (first ^ 16))};
+    } else {
+      return ptx::load_fragments(stage + (swizzled(row, side) ^ 32 * step));
+    }
+  }
+
+  GK_DEVICE uint4 two_weights(uint32_t stage, int step, int pair) const {
+    const int lane = seat.lane;
+    stage += T::kWeightOffset;
+    if constexpr (kByK) {
+      const uint32_t first =
+          swizzled(first_weight / 64 * 64 + lane % 16, first_weight % 64 / 8 + lane / 16);
+      return ptx::load_fragments<true>(stage + (first ^ 32 * pair) + 16 * step * kRowBytes);
+    } else {
+      const uint32_t first = swizzled(first_weight + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+      return ptx::load_fragments(stage + (first ^ 32 * step) + 16 * pair * kRowBytes);
+    }
+  }
+
+  template <class Weight>
+  GK_DEVICE void load_weights(Weight (&words)[2 * kAcross], uint32_t stage, int step) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kAcross; i += 4) {
+      const uint4 four = two_weights(stage, step, i / 4);
+      words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+    }
+  }
+
+  template <DType kTokens, DType kWeights>
+  GK_DEVICE static void multiply_step(typename T::Product (&products)[kAcross][4], uint4 tokens,
+                                      const Word<kWeights> (&weights)[2 * kAcross]) {
+    const Word<kTokens> a[4] = {tokens.x, tokens.y, tokens.z, tokens.w};
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) multiply(products[j], a, weights + 2 * j);
+  }
+
+  template <DType kTokens, DType kWeights>
+  GK_DEVICE static void multiply_step(float (&products)[kAcross][4], const Widened& tokens,
+                                      const Word<kWeights, true> (&weights)[2 * kAcross]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kAcross; ++i) {
+      const auto& b = weights[i % kAcross * 2 + i / kAcross];
+      ptx::multiply_fragments<DType::f16, DType::f16>(products[i % kAcross],
+                                                      tokens.halves[i / kAcross], {b.low, b.high});
+    }
+  }
+
+  // `meanwhile` is told how many quarters of the stage are under way.
+  template <DType kTokens, DType kWeights>
+  GK_DEVICE void multiply_stage(uint32_t stage, uint32_t scales, int zero, auto meanwhile) {
+    if constexpr (T::kScaleSets == 0) {
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        Word<kWeights> weights[2 * kAcross];
+        load_weights(weights, stage, step);
+#pragma unroll
+        for (int down = 0; down < kDown; ++down)
+          multiply_step<kTokens, kWeights>(sums[down], tokens(stage, step, down), weights);
+        meanwhile(step + 1);
+      }
+    } else {
+#pragma unroll
+      for (int set = 0; set < T::kScaleSets; ++set)
+        multiply_set<kTokens, kWeights>(stage, set, scales + 4 * set * T::kThreads, zero,
+                                        meanwhile);
+    }
+  }
+
+  // FP8 tensor cores accumulate with few bits, so a scaled product starts from zero and is then
+  // added in fp32. Each 16 tokens are loaded, multiplied and added in three turns, which overlap.
+  template <DType kTokens, DType kWeights>
+  GK_DEVICE void multiply_set(uint32_t stage, int set, uint32_t scales, int zero, auto meanwhile) {
+    constexpr int kSteps = 4 / T::kScaleSets;
+    constexpr int kAhead = T::kWidensTokens ? 2 : kSteps;  // steps by which the loads lead
+    Word<kWeights, T::kWidensTokens || kIsWidened<kWeights>> weights[kSteps][2 * kAcross];
+    decltype(tokens(0, 0, 0)) fragments[kDown * kSteps];
+    const auto load_tokens = [&](int i) {
+      if (i < kDown * kSteps) fragments[i] = tokens(stage, set + i % kSteps, i / kSteps);
+    };
+    typename T::Product products[2][kAcross][4];
+    float2 columns[kAcross];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (step < kAhead) load_tokens(step);
+      load_weights(weights[step], stage, set + step);
+    }
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) {
+      const int weight = first_weight + 8 * j + 2 * seat.quarter;
+      columns[j] = ptx::shared_at<float2>(scales + 4 * (T::kTokens + weight));
+      if constexpr (T::kWidensTokens) columns[j] = {columns[0].x, columns[0].x};  // all are equal
+    }
+#pragma unroll
+    for (int down = 0; down < kDown; ++down) {
+      if (down > 0) add_scaled(down - 1, products[1 - down % 2], scales, columns);
+#pragma unroll
+      for (int i = 0; i < 4 * kAcross; ++i) products[down % 2][i / 4][i % 4] = 0;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        load_tokens(down * kSteps + step + kAhead);
+        multiply_step<kTokens, kWeights>(products[down % 2], fragments[down * kSteps + step],
+                                         weights[step]);
+      }
+      if (down + 1 == kDown) add_scaled(down, products[down % 2], scales, columns);
+      // Left alone, ptxas would put all additions last, with the tensor cores idle.
+      const bool divides = kSteps > 1 && down + 1 < kDown;
+      if (divides) {
+        for (auto& four : products[down % 2]) ptx::pin(four);
+        if (down > 0)
+          for (auto& four : sums[down - 1]) ptx::pin(four);
+      }
+#pragma unroll
+      for (int step = 1; step <= kSteps; ++step) {
+        const int begun = set * kDown + down * kSteps + step;
+        if (begun % kDown == 0) meanwhile(begun / kDown);
+      }
+      if (divides && down < 2) ptx::divide_schedule(zero & 1 << down);  // the third has a barrier
+    }
+  }
+
+  GK_DEVICE void add_scaled(int down, const typename T::Product (&products)[kAcross][4],
+                            uint32_t scales, const float2 (&columns)[kAcross]) {
+    const uint32_t first = scales + 4 * (first_token + 16 * down + seat.row);
+    const float rows[2] = {ptx::shared_at<float>(first), ptx::shared_at<float>(first + 32)};
+#pragma unroll
+    for (int i = 0; i < 4 * kAcross; ++i) {
+      const float scale = __fmul_rn(rows[i / 2 % 2], i % 2 ? columns[i / 4].y : columns[i / 4].x);
+      float& sum = sums[down][i / 4][i % 4];
+      sum = __fmaf_rn(float(products[i / 4][i % 4]), scale, sum);
+    }
+  }
+
+  template <DType kOne, DType kOther>
+  GK_DEVICE void multiply_either(const Params& p, auto... arguments) {
+    const bool weights_are_one = p.weights.type == kOne;
+    if (p.tokens.type == kOne) {
+      weights_are_one ? multiply_stage<kOne, kOne>(arguments...)
+                      : multiply_stage<kOne, kOther>(arguments...);
+    } else {
+      weights_are_one ? multiply_stage<kOther, kOne>(arguments...)
+                      : multiply_stage<kOther, kOther>(arguments...);
+    }
+  }
+
+  GK_DEVICE void multiply_any(const Params& p, auto... arguments) {
+    using enum DType;
+    if constexpr (T::kOperands == Operands::e4m3) {
+      multiply_stage<e4m3, e4m3>(arguments...);
+    } else if constexpr (T::kOperands == Operands::fine_fp8) {
+      multiply_either<e4m3, e5m2>(p, arguments...);
+    } else if constexpr (T::kOperands == Operands::integers) {
+      multiply_either<i8, u8>(p, arguments...);
+    } else if constexpr (T::kOperands == Operands::fine_integers) {
+      multiply_stage<i8, i8>(arguments...);
+    } else {
+      p.tokens.type == bf16 ? multiply_stage<bf16, bf16>(arguments...)
+                            : multiply_stage<f16, f16>(arguments...);
+    }
+  }
+
+  GK_DEVICE void stage_sums(uint32_t staged) const {
+    using Two = std::conditional_t<std::is_integral_v<typename T::Sum>, int2, float2>;
+    staged += (first_token + seat.row) * T::kStagedRowBytes + 4 * (first_weight + 2 * seat.quarter);
+#pragma unroll
+    for (int row = 0; row < 2 * kDown; ++row) {
+#pragma unroll
+      for (int j = 0; j < kAcross; ++j) {
+        const auto* two = sums[row / 2][j] + row % 2 * 2;
+        ptx::shared_at<Two>(staged + 8 * row * T::kStagedRowBytes + 32 * j) = {two[0], two[1]};
+      }
+    }
+  }
+};
+
+}  // namespace gk::portable
