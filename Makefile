@@ -2,6 +2,7 @@
 # BACKEND=cpu      build one variant only (cpu or cuda)
 # JOBS=4           compilers at a time (default: one per core)
 # DEBUG=1          define GK_DEBUG in the CUDA sources
+# GEMM_KERNELS_CAPABILITIES=9.0   compile for that GPU only
 # ARGS="-k moe"    passed on to pytest, the demo or the benchmark
 
 ifeq ($(origin PYTHON),command line)

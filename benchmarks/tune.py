@@ -53,7 +53,7 @@ def is_plausible(plan: str, rows: int, grouped: bool = False) -> bool:
     tokens, blocks = plan_has["tokens"], plan_has["blocks"]
     if not min(rows, 512) / 4 <= tokens <= max(2.7 * rows, 64 if grouped else 16):
         return False
-    if plan_has["splits"] > 1:
+    if plan_has.get("splits", 1) > 1:
         return 48 <= blocks <= 140 * max(plan_has["share"], 4 if grouped else 2)
     return "pairing=weights" not in plan or rows > tokens
 

@@ -16,6 +16,15 @@ inline constexpr int64_t kMaxBlocks = 2'000'000'000;
 // for a product, which can then start beside it. Streaming kernels need that memory as L1.
 inline constexpr size_t kRoomForSuccessor = 16;
 
+// For launch bounds that were chosen on Hopper. Later GPUs' code needs a few more registers.
+constexpr int blocks_that_fit(int on_hopper) {
+#if __CUDA_ARCH__ >= 1000
+  return larger(on_hopper - 1, 1);
+#else
+  return on_hopper;
+#endif
+}
+
 struct Place {
   int64_t batch, row, col;
 };

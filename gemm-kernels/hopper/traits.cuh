@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "plan/catalog.h"
+#include "ptx/order.cuh"
 
 namespace gk::hopper {
 
@@ -60,12 +61,7 @@ struct Seat {
   int warp, lane;
 };
 
-// `value` as lane `source` has it. The compiler cannot see through this, so it keeps the result in
-// a register; and it knows that the result from lane 0 is the same in all lanes.
-template <class Value>
-GK_DEVICE Value held(Value value, int source = 0) {
-  return __shfl_sync(~0u, value, source);
-}
+using ptx::held;
 
 // As far as the compiler knows, this differs from lane to lane.
 GK_DEVICE int opaque_zero(int lane) { return held(lane, lane) - lane; }

@@ -33,8 +33,8 @@ int64_t weight_row_bytes(const Request& request) {
 }
 
 bool has_whole_loads(const Request& request) {
-  return request.k % ((16 << packing_shift(request.weight_type)) / size_of(request.weight_type)) ==
-         0;
+  const int per_load = (16 << packing_shift(request.weight_type)) / size_of(request.weight_type);
+  return request.k % per_load == 0;
 }
 
 // The order of the sums depends on the number of warps.
@@ -45,7 +45,7 @@ bool can_stream(const Request& request) {
 
 bool serves(const PortableInstance& instance, const Request& request) {
   if (request.gated || instance.operands != operands_of(request)) return false;
-  if (instance.widens_tokens) return has_whole_loads(request) && request.weights_per_scale >= 32;
+  if (instance.is_lean) return has_whole_loads(request) && request.weights_per_scale >= 32;
   return !instance.streamed ||
          (can_stream(request) && request.token_type == instance.token_type &&
           (instance.is_four_bit() || request.weight_type == instance.token_type));
@@ -67,7 +67,7 @@ std::tuple<int, double, int> rank_of(const PortablePlan& plan, const Request& re
   if (!instance.streamed) {
     if (instance.tokens <= 64) return {2, 0, 0};
     const bool is_worth_it = request.rows_per_group() > 64 && tiles_per_sm >= 0.6;
-    return {is_worth_it ? 1 : 3, 0, !instance.widens_tokens};
+    return {is_worth_it ? 1 : 3, 0, !instance.is_lean};
   }
   // An SM should hold all its tiles at once. A wide tile has few warps, and pays only if alone.
   const double tiles = std::ceil(tiles_per_sm);
@@ -112,7 +112,7 @@ std::vector<PortablePlan> portable_candidates(const Request& request, const Devi
   std::vector<PortablePlan> plans;
   for (int index = 0; index < kPortableCount; ++index) {
     const int64_t most = kPortableCatalog[index].streamed ? slices : 1;
-    for (const int warps : {1, 2, 4, 5, 8, 12, 16}) {
+    for (const int warps : {1, 2, 4, 8, 12, 16}) {
       if (warps > most) break;
       if (const auto plan = complete({index, warps}, request, device)) plans.push_back(*plan);
     }

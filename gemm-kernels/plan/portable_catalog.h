@@ -25,8 +25,8 @@ struct PortableInstance {
   // tile, and load it together into a ring of stages.
   bool streamed = false;
   DType token_type = DType::none;  // where it is not chosen at run time
-  // To f16 as they are loaded, for GPUs without FP8 products. A warp's weights share their scale.
-  bool widens_tokens = false;
+  // Takes fewer instructions, where K is a multiple of 16 and each 32 weights share their scales.
+  bool is_lean = false;
 
   static constexpr int kStages = 3;
   static constexpr int kSliceBytes = 64;    // of each weight's row, that a warp streams at a time
@@ -45,8 +45,7 @@ struct PortableInstance {
 
   // For a tiled kernel, which has a thread for each row of a stage.
   constexpr int threads() const { return tokens + weights; }
-  constexpr int weight_offset() const { return (widens_tokens ? 2 : 1) * tokens * kStageBytesOfK; }
-  constexpr int stage_bytes() const { return weight_offset() + weights * kStageBytesOfK; }
+  constexpr int stage_bytes() const { return threads() * kStageBytesOfK; }
 
   // For a streamed one. An SM has registers for this many warps.
   constexpr int most_warps() const { return weights <= 32 ? 16 : 8; }
@@ -61,7 +60,7 @@ struct PortableInstance {
   }
 };
 
-// All but the widening one fit into 99 KB of shared memory, the least that any of these GPUs has.
+// The tiled ones fit into 99 KB of shared memory, the least that any of these GPUs has.
 inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::e4m3, 16, 32, true, DType::e4m3},
     {PortableOperands::floats, 16, 32, true, DType::bf16},

@@ -53,7 +53,7 @@ std::string name_of(const PortableInstance& instance) {
                                        "i8.u8", "i8-fine",  "4bit",   "int4"};
   std::string name = std::string(kPortablePrefix) + "-" + kOperands[int(instance.operands)];
   if (size_of(instance.token_type) == 2) name = name + "-" + name_of(instance.token_type);
-  if (instance.widens_tokens) name += "-widening";
+  if (instance.is_lean) name += "-lean";
   return name + (instance.streamed ? "-streamed-" : "-") + std::to_string(instance.tokens) + "x" +
          std::to_string(instance.weights);
 }

@@ -7,6 +7,7 @@
 #include "plan/portable_catalog.h"
 #include "portable/params.h"
 #include "ptx/mma.cuh"
+#include "ptx/order.cuh"
 #include "ptx/shared.cuh"
 
 namespace gk::portable {
@@ -26,8 +27,7 @@ struct Traits {
   static constexpr int kScaleSets = kInstance.scale_sets(), kWarpBytes = kInstance.warp_bytes();
   static constexpr int kLaneWeights = kWeights / 8;  // when streamed: rows that lie 8 apart
   static constexpr int kMostWarps = kInstance.most_warps();
-  static constexpr bool kWidensTokens = kInstance.widens_tokens;
-  static constexpr int kWeightOffset = kInstance.weight_offset();
+  static constexpr bool kLean = kInstance.is_lean;
   static constexpr int kStagedRowBytes = kInstance.staged_row_bytes();
 
   static constexpr bool kIntegers =
@@ -52,8 +52,7 @@ const void* find_kernel(int index) {
 
 // In a fragment, four neighbouring lanes share a row.
 struct Seat {
-  // Through the shuffle, the compiler knows that all lanes agree.
-  int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  int warp = ptx::held(threadIdx.x / 32), lane = ptx::held(threadIdx.x % 32, threadIdx.x);
   int row = lane / 4, quarter = lane % 4;
 };
 
@@ -62,12 +61,11 @@ GK_DEVICE uint32_t shared_memory() {
   return __cvta_generic_to_shared(shared);
 }
 
-template <DType kType>
-inline constexpr bool kIsWidened = is_fp8(kType) && !GK_HAS_FP8_MMA;
-
 // Four bytes of a fragment, as this GPU's tensor cores take them.
-template <DType kType, bool kAsF16 = kIsWidened<kType>>
+template <DType kType>
 struct Word {
+  static constexpr bool kAsF16 = is_fp8(kType) && !GK_HAS_FP8_MMA;
+
   uint32_t low, high;
 
   Word() = default;
@@ -79,7 +77,7 @@ struct Word {
 // ptx::multiply_fragments, on every GPU.
 template <DType kA, DType kB, class Sum>
 GK_DEVICE void multiply(Sum (&d)[4], const Word<kA> (&a)[4], const Word<kB>* b) {
-  if constexpr (kIsWidened<kA>) {
+  if constexpr (Word<kA>::kAsF16) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Word<kA>&upper = a[2 * i], &lower = a[2 * i + 1];

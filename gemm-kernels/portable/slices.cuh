@@ -1,4 +1,4 @@
-// What a warp of the streamed kernel loads and multiplies at a time: 64 bytes of each of 32
+// What a warp of the streamed kernel loads and multiplies at a time: 64 bytes of each of its
 // weights' rows, of which a lane takes 16. Tensor cores sum over K in any order, so if the lane
 // takes the same elements of its tokens, no data has to move between lanes.
 #pragma once
@@ -69,29 +69,25 @@ struct PlainSlices {
 
   struct Fetched {
     uint4 weights[kLaneWeights], tokens[kOctets];
-    RawScales<kLaneWeights> weight_scales;
-    RawScales<2 * kOctets> token_scales;
+    RawScales<1> weight_scales, token_scales;  // of the row that has this lane's number
   };
 
   const Params& p;
+  const Seat seat;
   const int group;
   const LaneRows<kLaneWeights> weights;
   const LaneRows<kOctets> tokens;
-  uint32_t weight_blocks[kLaneWeights], token_blocks[2 * kOctets];
+  uint32_t weight_blocks[1], token_blocks[1];
 
-  GK_DEVICE PlainSlices(const Params& params, const Tile& tile, Seat seat)
+  GK_DEVICE PlainSlices(const Params& params, const Tile& tile, Seat own_seat)
       : p(params),
+        seat(own_seat),
         group(tile.group),
         weights(p.weights, group, tile.col, p.weights.count, seat),
         tokens(p.tokens, group, tile.row, tile.row + tile.rows, seat) {
-#pragma unroll
-    for (int i = 0; i < kLaneWeights; ++i)
-      weight_blocks[i] = p.weight_scales.block_of(weights.rows[i]);
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      const int row = smaller(i / 2 * 8 + 2 * seat.quarter + i % 2, tile.rows - 1);
-      token_blocks[i] = p.token_scales.block_of(tile.row + row);
-    }
+    static_assert(T::kWeights == 32);
+    weight_blocks[0] = p.weight_scales.block_of(smaller(tile.col + seat.lane, p.weights.count - 1));
+    token_blocks[0] = p.token_scales.block_of(tile.row + smaller(seat.lane, tile.rows - 1));
   }
 
   GK_DEVICE void fetch(Fetched& fetched, int slice, int zero, int, uint64_t policy) const {
@@ -135,9 +131,15 @@ struct PlainSlices {
     if constexpr (kScaled) {
       SliceSums<T, kOctets> products = {};
       accumulate(fetched, products);
-      float rows[kLaneWeights], columns[2 * kOctets];
-      fetched.weight_scales.convert(p.weight_scales.type, rows);
-      fetched.token_scales.convert(p.token_scales.type, columns);
+      float weight_scale[1], token_scale[1], rows[kLaneWeights], columns[2 * kOctets];
+      fetched.weight_scales.convert(p.weight_scales.type, weight_scale);
+      fetched.token_scales.convert(p.token_scales.type, token_scale);
+#pragma unroll
+      for (int i = 0; i < kLaneWeights; ++i)
+        rows[i] = __shfl_sync(~0u, weight_scale[0], seat.row + 8 * i);
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i)
+        columns[i] = __shfl_sync(~0u, token_scale[0], i / 2 * 8 + 2 * seat.quarter + i % 2);
 #pragma unroll
       for (int row = 0; row < kLaneWeights; ++row) {
 #pragma unroll

@@ -11,6 +11,12 @@ inline constexpr int kStages = plan::PortableInstance::kStages, kRowBytes = plan
 // Any eight rows have each of their 16-byte pieces in a different bank.
 GK_DEVICE uint32_t swizzled(int row, int piece) { return row * kRowBytes + 16 * (piece ^ row % 8); }
 
+// A thread's first 16 bytes in a stage, and in a row of the operand.
+struct Piece {
+  uint32_t place = ptx::held(swizzled(threadIdx.x / 8, threadIdx.x % 8), threadIdx.x);
+  uint32_t byte = ptx::held(threadIdx.x % 8 * 16, threadIdx.x);
+};
+
 // Copies one operand's part of each stage, with zeros past the end of K. In place of rows that do
 // not exist it takes the last one, which spares each copy a test.
 template <class T, int kRows>
@@ -25,48 +31,17 @@ struct StageLoader {
       sources[i] = rows.at(group, smaller<int>(first + threadIdx.x / 8 + i * kRowsAtOnce, end - 1));
   }
 
-  GK_DEVICE void load(uint32_t stage, int k_block, int end_byte) const {
-    const uint32_t first = stage + swizzled(threadIdx.x / 8, threadIdx.x % 8);
-    const uint32_t byte = k_block * kRowBytes + threadIdx.x % 8 * 16;
+  GK_DEVICE void load(uint32_t stage, Piece own, int k_block, int end_byte) const {
+    const uint32_t first = stage + own.place;
+    const uint32_t byte = k_block * kRowBytes + own.byte;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const uint32_t target = first + i * kRowsAtOnce * kRowBytes;
-      if constexpr (T::kWidensTokens) {
+      if constexpr (T::kLean) {
         ptx::copy_vector_or_zeros(target, sources[i] + byte, byte >= end_byte);
       } else {
         ptx::copy_vector_async(target, sources[i] + byte, min(max(end_byte - int(byte), 0), 16));
       }
-    }
-  }
-};
-
-// Turns e4m3 tokens into f16 once, for the four warps that would each do so. The first pair of each
-// word goes into one panel of the stage, and the second into another.
-template <class T>
-struct WideningLoader : StageLoader<T, T::kTokens> {
-  using Base = StageLoader<T, T::kTokens>;
-  using Base::Base;
-
-  uint4 fetched[Base::kCopies];
-
-  // Past the end of K it repeats values, which meet the weights' zeros.
-  GK_DEVICE void fetch(int k_block, int row_bytes) {
-    const uint32_t byte = smaller<int>(k_block * kRowBytes + threadIdx.x % 8 * 16, row_bytes - 16);
-#pragma unroll
-    for (int i = 0; i < Base::kCopies; ++i) fetched[i] = ptx::load_past_l1(this->sources[i] + byte);
-  }
-
-  GK_DEVICE void store(uint32_t stage) const {
-    const uint32_t first = stage + swizzled(threadIdx.x / 8, threadIdx.x % 8);
-#pragma unroll
-    for (int i = 0; i < 2 * Base::kCopies; ++i) {
-      const auto pair = [&](uint32_t four) {
-        return cuda::fp8_pair_to_f16(DType::e4m3, four, i % 2);
-      };
-      const uint4& words = fetched[i / 2];
-      ptx::shared_at<uint4>(first +
-                            (i % 2 * T::kTokens + i / 2 * Base::kRowsAtOnce) * kRowBytes) = {
-          pair(words.x), pair(words.y), pair(words.z), pair(words.w)};
     }
   }
 };
@@ -84,8 +59,8 @@ struct SquareLoader {
     bytes_left = rows.bytes - byte;
   }
 
-  GK_DEVICE void load(uint32_t stage, int k_block, int end_byte) const {
-    const uint32_t first = stage + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+  GK_DEVICE void load(uint32_t stage, Piece own, int k_block, int end_byte) const {
+    const uint32_t first = stage + own.place;
 #pragma unroll
     for (int row = 0; row < T::kWeights; row += T::kThreads / 8) {
       const int k = 64 * k_block + threadIdx.x / 8 + row % 64, across = row / 64 * kRowBytes;
@@ -107,6 +82,7 @@ struct ScaleLoader {
   int64_t block_bytes;
   DType type;
   int shift;
+  const uint32_t place = ptx::held(4 * threadIdx.x, threadIdx.x);
   uint32_t bytes[T::kScaleSets], halves[T::kScaleSets], words[T::kScaleSets];
 
   GK_DEVICE ScaleLoader(const Params& p, const Tile& tile) {
@@ -143,7 +119,7 @@ struct ScaleLoader {
       const float narrow = select(type == e8m0, cuda::factor_of(e8m0, bytes[set]), 1.0f);
       const float half = select(type == f16, cuda::factor_of(f16, halves[set]),
                                 float_of(halves[set] << 16 | words[set]));
-      ptx::shared_at<float>(sets + set * kSetBytes + 4 * threadIdx.x) =
+      ptx::shared_at<float>(sets + set * kSetBytes + place) =
           select(type == e8m0 || type == none, narrow, half);
     }
   }

@@ -48,7 +48,7 @@ GK_DEVICE void prefetch_weights(const Params& p, const Tile& tile) {
 template <class T, int kOctets>
 GK_DEVICE void multiply_streamed(const Params& p, const Tile& tile, bool is_first) {
   const Seat seat;
-  const uint32_t memory = warp_memory<T>() + seat.warp * T::kWarpBytes;
+  const uint32_t memory = ptx::held(warp_memory<T>() + seat.warp * T::kWarpBytes);
   const auto slices = slices_of<T, kOctets>(p, tile, seat, memory);
   const int count = ceil_div(p.weights.bytes, kSliceBytes), warps = blockDim.x / 32;
   const uint64_t policy =

@@ -13,33 +13,25 @@ namespace {
 template <class T>
 GK_DEVICE void multiply_tiled(const Params& p, const Tile& tile) {
   static_assert(T::kTokens * T::kStagedRowBytes <= kStages * T::kStageBytes);
+  constexpr bool kIsSmall = T::kThreads <= 128;
   using Scales = ScaleLoader<std::conditional_t<T::kScaleSets == 0, void, T>>;
-  using Tokens =
-      std::conditional_t<T::kWidensTokens, WideningLoader<T>, StageLoader<T, T::kTokens>>;
   using Weights =
       std::conditional_t<WarpTile<T>::kByK, SquareLoader<T>, StageLoader<T, T::kWeights>>;
   WarpTile<T> warp;
-  Tokens tokens(p.tokens, tile.group, tile.row, tile.row + tile.rows);
+  const StageLoader<T, T::kTokens> tokens(p.tokens, tile.group, tile.row, tile.row + tile.rows);
   const Weights weights(p.weights, tile.group, tile.col, p.weights.count);
   Scales scales(p, tile);
   const int end_byte = smaller(tile.k_end * kRowBytes, p.tokens.bytes);
-  const auto stage_at = [](int slot) { return shared_memory() + slot * T::kStageBytes; };
+  const Piece piece;
+  const uint32_t ring = ptx::held(shared_memory());
+  const auto stage_at = [&](int slot) { return ring + slot * T::kStageBytes; };
   const auto scales_at = [&](int slot) { return stage_at(kStages) + slot * Scales::kBytes; };
   const auto load_weights = [&](int slot, int k_block) {
-    weights.load(stage_at(slot) + T::kWeightOffset, k_block, end_byte);
+    weights.load(stage_at(slot) + T::kTokens * kRowBytes, piece, k_block, end_byte);
   };
   const auto load_tokens = [&](int slot, int k_block) {
-    if constexpr (!T::kWidensTokens) tokens.load(stage_at(slot), k_block, end_byte);
+    tokens.load(stage_at(slot), piece, k_block, end_byte);
     ptx::commit_copies();
-  };
-  // These pass through registers, a stage behind the copies.
-  const auto fetch = [&](int k_block) {
-    scales.fetch(k_block, p.k);
-    if constexpr (T::kWidensTokens) tokens.fetch(k_block, p.tokens.bytes);
-  };
-  const auto store = [&](int slot) {
-    scales.store(scales_at(slot));
-    if constexpr (T::kWidensTokens) tokens.store(stage_at(slot));
   };
   // Afterwards the next stage is whole, and the copies may overwrite the one before.
   const auto meet = [] {
@@ -48,14 +40,14 @@ GK_DEVICE void multiply_tiled(const Params& p, const Tile& tile) {
   };
   // Two warps share a tensor core. In step, both would leave it idle while they begin a stage, so
   // one of them meets the others before its last quarter.
-  const bool lags = T::kScaleSets == 1 && T::kThreads > 128 && warp.seat.warp >= 4;
+  const bool lags = T::kScaleSets == 1 && !kIsSmall && warp.seat.warp >= 4;
 
-  fetch(tile.k_begin);
+  scales.fetch(tile.k_begin, p.k);
 #pragma unroll
   for (int slot = 0; slot < kStages - 1; ++slot)
     load_weights(slot, tile.k_begin + slot), load_tokens(slot, tile.k_begin + slot);
-  store(0);
-  fetch(tile.k_begin + 1);
+  scales.store(scales_at(0));
+  scales.fetch(tile.k_begin + 1, p.k);
   if (lags) meet();
 
   int slot = 0, free_slot = kStages - 1;
@@ -63,17 +55,15 @@ GK_DEVICE void multiply_tiled(const Params& p, const Tile& tile) {
   for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
     const int next_slot = slot == kStages - 1 ? 0 : slot + 1;
     if (!lags) meet();
+    // A small tile's stages are short, so its loads cannot wait for a gap between products.
     const auto load_ahead = [&](int quarters) {
-      if (quarters == 2) {
-        load_weights(free_slot, k_block + kStages - 1);
-      } else if (quarters == 3) {
-        load_tokens(free_slot, k_block + kStages - 1);
-        store(next_slot);
-        if (lags) meet();
-      } else if (quarters == 4) {
-        fetch(k_block + 2);
-      }
+      if (quarters == (kIsSmall ? 0 : 2)) load_weights(free_slot, k_block + kStages - 1);
+      if (quarters == (kIsSmall ? 0 : 3)) load_tokens(free_slot, k_block + kStages - 1);
+      if (quarters == (kIsSmall ? 4 : 3)) scales.store(scales_at(next_slot));
+      if (quarters == 3 && lags) meet();
+      if (quarters == 4) scales.fetch(k_block + 2, p.k);
     };
+    load_ahead(0);
     if (warp.first_token < tile.rows) {
       warp.multiply_any(p, stage_at(slot), scales_at(slot), p.zero, load_ahead);
     } else {

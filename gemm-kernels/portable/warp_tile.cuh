@@ -17,25 +17,15 @@ struct WarpTile {
   const int first_weight = seat.warp % (T::kWeights / 32) * 32;
   typename T::Sum sums[kDown][kAcross][4] = {};
 
-  struct Widened {
-    uint4 halves[2];
-  };
-
   // A step is 32 bytes of K.
-  GK_DEVICE auto tokens(uint32_t stage, int step, int down) const {
-    const int row = first_token + seat.lane % 16, side = seat.lane / 16;
-    stage += 16 * down * kRowBytes;
-    if constexpr (T::kWidensTokens) {
-      const uint32_t first = swizzled(side * T::kTokens + row, 0) ^ 32 * step;
-      return Widened{ptx::load_fragments(stage + first), ptx::load_fragments(stage + (first ^ 16))};
-    } else {
-      return ptx::load_fragments(stage + (swizzled(row, side) ^ 32 * step));
-    }
+  GK_DEVICE uint4 tokens(uint32_t stage, int step, int down) const {
+    const uint32_t first = swizzled(first_token + seat.lane % 16, seat.lane / 16) ^ 32 * step;
+    return ptx::load_fragments(stage + first + 16 * down * kRowBytes);
   }
 
   GK_DEVICE uint4 two_weights(uint32_t stage, int step, int pair) const {
     const int lane = seat.lane;
-    stage += T::kWeightOffset;
+    stage += T::kTokens * kRowBytes;
     if constexpr (kByK) {
       const uint32_t first =
           swizzled(first_weight / 64 * 64 + lane % 16, first_weight % 64 / 8 + lane / 16);
@@ -46,8 +36,8 @@ struct WarpTile {
     }
   }
 
-  template <class Weight>
-  GK_DEVICE void load_weights(Weight (&words)[2 * kAcross], uint32_t stage, int step) const {
+  template <DType kType>
+  GK_DEVICE void load_weights(Word<kType> (&words)[2 * kAcross], uint32_t stage, int step) const {
 #pragma unroll
     for (int i = 0; i < 2 * kAcross; i += 4) {
       const uint4 four = two_weights(stage, step, i / 4);
@@ -61,17 +51,6 @@ struct WarpTile {
     const Word<kTokens> a[4] = {tokens.x, tokens.y, tokens.z, tokens.w};
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) multiply(products[j], a, weights + 2 * j);
-  }
-
-  template <DType kTokens, DType kWeights>
-  GK_DEVICE static void multiply_step(float (&products)[kAcross][4], const Widened& tokens,
-                                      const Word<kWeights, true> (&weights)[2 * kAcross]) {
-#pragma unroll
-    for (int i = 0; i < 2 * kAcross; ++i) {
-      const auto& b = weights[i % kAcross * 2 + i / kAcross];
-      ptx::multiply_fragments<DType::f16, DType::f16>(products[i % kAcross],
-                                                      tokens.halves[i / kAcross], {b.low, b.high});
-    }
   }
 
   // `meanwhile` is told how many quarters of the stage are under way.
@@ -100,43 +79,39 @@ struct WarpTile {
   template <DType kTokens, DType kWeights>
   GK_DEVICE void multiply_set(uint32_t stage, int set, uint32_t scales, int zero, auto meanwhile) {
     constexpr int kSteps = 4 / T::kScaleSets;
-    constexpr int kAhead = T::kWidensTokens ? 2 : kSteps;  // steps by which the loads lead
-    Word<kWeights, T::kWidensTokens || kIsWidened<kWeights>> weights[kSteps][2 * kAcross];
-    decltype(tokens(0, 0, 0)) fragments[kDown * kSteps];
-    const auto load_tokens = [&](int i) {
-      if (i < kDown * kSteps) fragments[i] = tokens(stage, set + i % kSteps, i / kSteps);
-    };
-    typename T::Product products[2][kAcross][4];
-    float2 columns[kAcross];
+    Word<kWeights> weights[kSteps][2 * kAcross];
+    uint4 fragments[kDown][kSteps];
+    typename T::Product products[kDown][kAcross][4] = {};
+    float2 rows[kDown], columns[kAcross];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if (step < kAhead) load_tokens(step);
+      fragments[0][step] = tokens(stage, set + step, 0);
       load_weights(weights[step], stage, set + step);
     }
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) {
       const int weight = first_weight + 8 * j + 2 * seat.quarter;
       columns[j] = ptx::shared_at<float2>(scales + 4 * (T::kTokens + weight));
-      if constexpr (T::kWidensTokens) columns[j] = {columns[0].x, columns[0].x};  // all are equal
+      if constexpr (T::kLean) columns[j] = {columns[0].x, columns[0].x};
     }
 #pragma unroll
     for (int down = 0; down < kDown; ++down) {
-      if (down > 0) add_scaled(down - 1, products[1 - down % 2], scales, columns);
-#pragma unroll
-      for (int i = 0; i < 4 * kAcross; ++i) products[down % 2][i / 4][i % 4] = 0;
+      const uint32_t own_scales = scales + 4 * (first_token + 16 * down + seat.row);
+      rows[down] = {ptx::shared_at<float>(own_scales), ptx::shared_at<float>(own_scales + 32)};
+      if (down > 0) add_scaled(down - 1, products[down - 1], rows[down - 1], columns);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        load_tokens(down * kSteps + step + kAhead);
-        multiply_step<kTokens, kWeights>(products[down % 2], fragments[down * kSteps + step],
-                                         weights[step]);
+        if (down + 1 < kDown) fragments[down + 1][step] = tokens(stage, set + step, down + 1);
+        multiply_step<kTokens, kWeights>(products[down], fragments[down][step], weights[step]);
       }
-      if (down + 1 == kDown) add_scaled(down, products[down % 2], scales, columns);
+      if (down + 1 == kDown) add_scaled(down, products[down], rows[down], columns);
+
       // Left alone, ptxas would put all additions last, with the tensor cores idle.
       const bool divides = kSteps > 1 && down + 1 < kDown;
-      if (divides) {
-        for (auto& four : products[down % 2]) ptx::pin(four);
-        if (down > 0)
-          for (auto& four : sums[down - 1]) ptx::pin(four);
+#pragma unroll
+      for (int j = 0; divides && j < kAcross; ++j) {
+        ptx::pin(products[down][j]);
+        if (down > 0) ptx::pin(sums[down - 1][j]);
       }
 #pragma unroll
       for (int step = 1; step <= kSteps; ++step) {
@@ -148,12 +123,11 @@ struct WarpTile {
   }
 
   GK_DEVICE void add_scaled(int down, const typename T::Product (&products)[kAcross][4],
-                            uint32_t scales, const float2 (&columns)[kAcross]) {
-    const uint32_t first = scales + 4 * (first_token + 16 * down + seat.row);
-    const float rows[2] = {ptx::shared_at<float>(first), ptx::shared_at<float>(first + 32)};
+                            float2 rows, const float2 (&columns)[kAcross]) {
 #pragma unroll
     for (int i = 0; i < 4 * kAcross; ++i) {
-      const float scale = __fmul_rn(rows[i / 2 % 2], i % 2 ? columns[i / 4].y : columns[i / 4].x);
+      const float scale =
+          __fmul_rn(i / 2 % 2 ? rows.y : rows.x, i % 2 ? columns[i / 4].y : columns[i / 4].x);
       float& sum = sums[down][i / 4][i % 4];
       sum = __fmaf_rn(float(products[i / 4][i % 4]), scale, sum);
     }

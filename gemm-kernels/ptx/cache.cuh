@@ -26,14 +26,6 @@ GK_DEVICE uint4 load_past_l1(const void* address, uint64_t policy) {
   return value;
 }
 
-GK_DEVICE uint4 load_past_l1(const void* address) {
-  uint4 value;
-  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(address));
-  return value;
-}
-
 // Without a branch, and without waiting for what was loaded before.
 template <class Bits>
 GK_DEVICE uint32_t load_or_zero(const void* address, bool wanted) {

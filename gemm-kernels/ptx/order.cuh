@@ -1,4 +1,4 @@
-// Holds the compiler to an order of instructions.
+// Holds the compiler to an order of instructions, and to keeping values.
 #pragma once
 
 #include "core/common.h"
@@ -16,6 +16,13 @@ template <int kCount>
 GK_DEVICE void pin(int32_t (&values)[kCount]) {
 #pragma unroll
   for (int32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+// `value` as lane `source` has it. The compiler cannot see through this, so it keeps the result in
+// a register; and it knows that the result from lane 0 is the same in all lanes.
+template <class Value>
+GK_DEVICE Value held(Value value, int source = 0) {
+  return __shfl_sync(~0u, value, source);
 }
 
 // A branch that is never taken. ptxas then schedules what comes before and after it apart.

@@ -211,7 +211,7 @@ GK_DEVICE Moments moments_of(Row& row, const NormProblem& problem) {
 }
 
 template <class Row, bool kScalePerRow>
-__global__ void __launch_bounds__(kMaxThreads, Row::kBlocksPerSm)
+__global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm))
     quantize_normalized(const __grid_constant__ NormParams p) {
   constexpr bool kWhole = Row::kWhole;
   const NormProblem& problem = p.problem;

@@ -30,7 +30,8 @@ struct RescaleParams {
 
 // A warp takes 256 columns of `kChunks` rows.
 template <class Source, int kChunks>
-__global__ void __launch_bounds__(kRescaleWarps * 32) rescale_rows(const RescaleParams<Source> p) {
+__global__ void __launch_bounds__(kRescaleWarps * 32, Source::kWhole ? 0 : 1)
+    rescale_rows(const RescaleParams<Source> p) {
   ptx::admit_successor();
   const Place at =
       p.tiling.place(blockIdx.x, threadIdx.x / 32 * kChunks, threadIdx.x % 32 * kChunk);

@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(kTileThreads) quantize_tiles(const QuantizePar
 // Raises each scale to what this tile's part of its block needs. A scale's bits grow with the
 // largest magnitude, so the order of the tiles does not matter.
 template <class Source>
-__global__ void __launch_bounds__(kTileThreads, 4) raise_scales(const QuantizeParams<Source> p) {
+__global__ void __launch_bounds__(kTileThreads, blocks_that_fit(4))
+    raise_scales(const QuantizeParams<Source> p) {
   __shared__ uint32_t maxima[kTileLanes][kTileSide];
   const Place at = place_in_tile(p.tiling);
   ptx::wait_for_predecessor();

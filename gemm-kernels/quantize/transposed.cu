@@ -84,7 +84,8 @@ GK_DEVICE PackedChunk<1> column_of(const PackedChunk<1> (&rows)[kChunk], int col
 // Each thread has eight rows of eight columns, which it turns in registers. Shared memory then
 // gathers the pieces of a column, so that half a warp stores its 128 bytes together.
 template <class Source>
-__global__ void __launch_bounds__(kTileThreads, sizeof(typename Source::Fetched) == 16 ? 3 : 1)
+__global__ void __launch_bounds__(kTileThreads,
+                                  sizeof(typename Source::Fetched) == 16 ? blocks_that_fit(3) : 1)
     quantize_rows_and_columns(const TransposeParams<Source> p) {
   __shared__ PackedChunk<1> pieces[kTileSide][kTileLanes];
   ptx::admit_successor();

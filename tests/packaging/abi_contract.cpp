@@ -277,6 +277,33 @@ void check_custom_gate() {
   report(run() == GK_INVALID_VALUE, "a custom gate beside an activation is refused");
 }
 
+void check_groups_in_series() {
+  const std::vector<int64_t> sizes = {2, 384}, stacked = {3, 2, 2}, by_columns = {1, 2};
+  // Rows of 128 ones and twos, then rows of 256 threes and fours.
+  std::vector<float> values;
+  for (const int value : {1, 2, 3, 4}) values.insert(values.end(), value < 3 ? 128 : 256, value);
+  std::vector<float> sums(12, -1.0f);
+  gk_tensor data = tensor_of(values.data(), GK_FLOAT32, sizes);
+  const gk_tensor out = tensor_of(sums.data(), GK_FLOAT32, stacked);
+  const gk_operand both = {sizeof both, &data, nullptr, 0, 0, nullptr, nullptr};
+  gk_k_grouped_gemm_args args = {sizeof args, &both, &both, &out, nullptr, nullptr, nullptr};
+  const auto run = [&](std::vector<int64_t> ks) {
+    args.sizes = ks.data();
+    return gk_k_grouped_gemm(&args, nullptr, nullptr, 0, nullptr);
+  };
+  for (const auto& wrong : {std::vector<int64_t>{128, 0, 128}, {128, 64, 192}, {512, -128, 0}}) {
+    report(run(wrong) == GK_INVALID_VALUE && strstr(gk_last_error(), "sizes") && sums[0] == -1,
+           "sizes that are not whole blocks of K are refused");
+  }
+  const std::vector<float> expected = {128, 256, 256, 512, 0, 0, 0, 0, 2304, 3072, 3072, 4096};
+  report(run({128, 0, 256}) == GK_OK && sums == expected, "each group is a matrix of its own");
+  data.strides = by_columns.data();
+  report(run({128, 0, 256}) == GK_INVALID_VALUE, "operands in series are row-major");
+  data.strides = nullptr;
+  args.block_ends = &out;
+  report(run({128, 0, 256}) == GK_INVALID_VALUE, "sizes beside block_ends are refused");
+}
+
 // Python starts each packed row at a byte. C need not.
 void check_packed_rows_without_gaps() {
   const std::vector<int64_t> sizes = {2, 3}, square = {2, 2}, stacked = {2, 1, 3};
@@ -417,6 +444,7 @@ int main() {
   check_packed_rows_without_gaps();
   check_norm_aliases_and_blocks();
   check_custom_gate();
+  check_groups_in_series();
   report(messages_belong_to_their_thread(), "each thread has a message of its own");
   report(calls_with_workspace > 0, "some call needed a workspace");
   printf("%d of %d checks hold\n", checks - failures, checks);
