@@ -80,6 +80,26 @@ def test_any_gpu_can_run_the_portable_kernels(gk, data, dtype, m):
         check_moe(gk, *data.layer(min(m, 100), 144, 80, experts=3, top_k=2, dtype=dtype))
 
 
+def without_last_padding(values):
+    """Aligned rows, in memory that ends with the last one's last element."""
+    rows, cols = values.shape
+    memory = values.new_empty(32 * (rows - 1) + cols)
+    return memory.as_strided(values.shape, (32, 1)).copy_(values)
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize("m", [1, 70])
+@pytest.mark.parametrize("dtype, by_k", [(E4M3, False), (BF16, False), (BF16, True)], ids=str)
+def test_an_operand_may_end_within_16_bytes(gk, data, dtype, by_k, m):
+    a, b = (without_last_padding(data.integers((rows, 19), dtype)) for rows in (m, 19))
+    b = b.t() if by_k else b
+    with gk._tuning.forced("portable"):
+        assert ("transposed" in gk.plan(a, b, batch_invariant=True)) == by_k
+        result = gk.gemm(a, b, out_dtype=F32, batch_invariant=True)
+    assert_exact(result, a.cpu().double() @ b.cpu().double().t())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("value", ["0", "1", "yes"])
 def test_the_switch(value):

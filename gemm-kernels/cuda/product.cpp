@@ -126,8 +126,10 @@ constexpr Planner<plan::Plan> kHopper = {plan::best_plan, plan::parse_plan, plan
 constexpr Planner<plan::PortablePlan> kPortable = {
     plan::best_portable_plan, plan::parse_portable_plan, plan::portable_candidates};
 
-void make_loadable(Matrix& matrix, Call& call) {
-  if (!is_loadable(matrix)) matrix = packed_copy(matrix, call);
+// The portable kernels fetch a row's last 16 bytes whole, and an operand may end before those do.
+Matrix loadable_form(const Matrix& matrix, bool is_portable, Call& call) {
+  const bool suits = is_loadable(matrix) && (!is_portable || has_whole_pieces(matrix, 16));
+  return suits ? matrix : packed_copy(matrix, call);
 }
 
 }  // namespace
@@ -175,9 +177,11 @@ void launch(const Product& product, Call& call) {
   Product loadable = product;
   Matrix &a = loadable.problem.a.values, &b = loadable.problem.b.values;
   if (product.problem.b_packing.order.present()) a = portable::in_stored_order(product, call);
-  make_loadable(a, call);
-  if (!is_packed(b.type) && !is_read_transposed(b)) make_loadable(b, call);
-  if (loadable.gated) make_loadable(loadable.gated->up.values, call);
+  const bool is_portable = std::holds_alternative<plan::PortablePlan>(product.plan);
+  const auto form = [&](const Matrix& matrix) { return loadable_form(matrix, is_portable, call); };
+  a = form(a);
+  if (!is_packed(b.type)) b = is_read_transposed(b) ? transposed(form(transposed(b))) : form(b);
+  if (loadable.gated) loadable.gated->up.values = form(loadable.gated->up.values);
   if (call.dry_run) return;
   if (const auto* plan = std::get_if<plan::Plan>(&product.plan)) {
     hopper::launch(loadable, *plan, call);

@@ -17,6 +17,9 @@ constexpr int kBlocksPerSmForGroups = 32;
 
 PortableOperands operands_of(const Request& request) {
   using enum PortableOperands;
+  if (request.weight_type == DType::e2m1 && request.weight_scale_type == DType::e8m0 &&
+      request.token_type == DType::bf16)
+    return mxfp4;
   if (is_packed(request.weight_type)) {
     const bool whole =
         is_integer(request.weight_type) && request.weight_scale_type == request.token_type;

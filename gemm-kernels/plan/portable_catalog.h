@@ -16,6 +16,7 @@ enum class PortableOperands {
   fine_integers,   // int8 with scales per 32 of K
   four_bit,        // any 4-bit weights, beside `token_type`
   four_bit_whole,  // int4 or uint4 weights whose scales have `token_type` too
+  mxfp4,           // e2m1 weights with e8m0 scales, beside bf16
 };
 
 struct PortableInstance {
@@ -72,6 +73,8 @@ inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::four_bit, 16, 32, true, DType::f16},
     {PortableOperands::four_bit_whole, 16, 48, true, DType::bf16},
     {PortableOperands::four_bit_whole, 16, 48, true, DType::f16},
+    {PortableOperands::mxfp4, 16, 32, true, DType::bf16},
+    {PortableOperands::mxfp4, 16, 48, true, DType::bf16},
     {PortableOperands::e4m3, 64, 64},
     {PortableOperands::e4m3, 128, 128},
     {PortableOperands::e4m3, 128, 128, false, DType::none, true},

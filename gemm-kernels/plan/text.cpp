@@ -50,7 +50,8 @@ std::string name_of(const Instance& instance) {
 
 std::string name_of(const PortableInstance& instance) {
   constexpr const char* kOperands[] = {"e4m3",  "fp8-fine", "floats", "floats-transposed",
-                                       "i8.u8", "i8-fine",  "4bit",   "int4"};
+                                       "i8.u8", "i8-fine",  "4bit",   "int4",
+                                       "mxfp4"};
   std::string name = std::string(kPortablePrefix) + "-" + kOperands[int(instance.operands)];
   if (size_of(instance.token_type) == 2) name = name + "-" + name_of(instance.token_type);
   if (instance.is_lean) name += "-lean";

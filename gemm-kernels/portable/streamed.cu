@@ -22,9 +22,7 @@ GK_DEVICE uint32_t warp_memory() {
 template <class T, int kOctets>
 GK_DEVICE auto slices_of(const Params& p, const Tile& tile, Seat seat, uint32_t memory) {
   if constexpr (T::kFourBit) {
-    using Decoder = std::conditional_t<kHasTable<T>, TableDecoder<T::kTokenType, T::kLaneWeights>,
-                                       WholeDecoder<T::kTokenType, T::kLaneWeights>>;
-    return FourBitSlices<T, kOctets, Decoder>(p, tile, seat, memory);
+    return FourBitSlices<T, kOctets>(p, tile, seat, memory);
   } else {
     return PlainSlices<T, kOctets>(p, tile, seat);
   }
@@ -92,7 +90,7 @@ template <class T>
 __global__ void __launch_bounds__(32 * T::kMostWarps)
     streamed_product(const __grid_constant__ Params p) {
   static_assert(T::kTokens == 16);
-  if constexpr (kHasTable<T>) TableDecoder<T::kTokenType, T::kLaneWeights>::write_table(p);
+  if constexpr (kHasTable<T>) DecoderOf<T>::write_table(p);
   __syncthreads_or(ptx::touch_argument<sizeof p, 8>(&p, Seat().warp));
   if (!p.schedule_is_early) ptx::wait_for_predecessor();
   Tile tile;

@@ -19,7 +19,7 @@ every_format = pytest.mark.parametrize("format", FOUR_BIT)
 
 def streamed_plans(gk, x, weight, **options):
     plans = gk._tuning.candidates(x, weight, **options)
-    assert plans and all("4bit" in plan or "int4" in plan for plan in plans)
+    assert plans and all(plan.split("-")[1] in ("4bit", "int4", "mxfp4") for plan in plans)
     return plans
 
 
@@ -39,6 +39,24 @@ def test_each_weight_is_rounded_once_to_the_tokens_type(gk, data, format, scale_
     x = data.put(torch.eye(96, dtype=dtype))
     streamed_plans(gk, x, weight)
     assert_exact(gk.gemm(x, weight, out_dtype=F32), expected.t().double())
+
+
+@pytest.mark.parametrize("exponents, factor", [((0, 128), 2.0**60), ((128, 253), 2.0**-60)])
+def test_mxfp4_takes_every_scale_that_leaves_it_finite(gk, data, exponents, factor):
+    scale = torch.arange(*exponents, dtype=U8)[:, None].view(E8M0)
+    codes = (torch.arange(32) % 16).repeat(len(scale), 1)
+    expected = torch.tensor(list(LEVELS["mxfp4"]), dtype=torch.float64)[codes] * scale.double()
+    weight = packed(gk, data, codes, "mxfp4", scale=scale)
+    x = data.put(factor * torch.eye(32, dtype=BF16))
+    streamed_plans(gk, x, weight)
+    assert_exact(gk.gemm(x, weight, out_dtype=F32), factor * expected.t())
+
+
+def test_a_nan_scale_of_mxfp4_reaches_its_own_column_alone(gk, data):
+    scale = torch.tensor([[127], [255], [127]], dtype=U8).view(E8M0)
+    weight = packed(gk, data, torch.full((3, 32), 2), "mxfp4", scale=scale)
+    result = gk.linear(data.put(torch.ones(1, 32, dtype=BF16)), weight)
+    assert result.nan_to_num(-1, 0, 0).tolist() == [[32, -1, 32]]
 
 
 def exact_weights(gk, data, shape, format, block, dtype, shuffled=False):

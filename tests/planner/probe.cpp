@@ -151,6 +151,7 @@ int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_
                                                                            : DType::e4m3;
   request.weight_type = instance.is_four_bit() ? DType::u4 : request.token_type;
   request.weight_scale_type = operands == four_bit_whole ? request.token_type : DType::f32;
+  if (operands == mxfp4) request.weight_type = DType::e2m1, request.weight_scale_type = DType::e8m0;
   request.transposed = operands == floats_by_k;
   request.fine_scales = instance.scale_sets() > 1;
   portable_plans = plan::portable_candidates(request, device);
