@@ -358,13 +358,16 @@ def test_it_compiles_for_other_gpus(gk, architecture, dtype, access, tmp_path, m
 def test_rounding_by_hand_gives_the_hardwares_bits(gk, data, dtype, monkeypatch):
     gate = data.normal((37, 1024), F32) * data.put(2 ** (-24 * torch.rand(37, 1024)))
     gate[1, 5], gate[2, 7] = torch.nan, torch.inf
-    inputs = gate, torch.ones_like(gate), dtype
-    expected = gk.quantize(gate, dtype)
+    inputs, options = (
+        (gate, torch.ones_like(gate)),
+        dict(activation=lambda g, u: g * u, dtype=dtype),
+    )
+    expected = gk.quantize_gated(*inputs, **options)
     major, minor = torch.cuda.get_device_capability()
     here = {f"sm_{major}{minor}", f"sm_{major}{minor}a"}
     monkeypatch.setattr(module(gk, "_cute_kernel"), "_WITHOUT_FP8", here)
     monkeypatch.setattr(module(gk, "_custom_launch"), "_kernels", {})
-    assert_same_bits(gk.quantize_gated(*inputs, activation=lambda g, u: g * u), expected)
+    assert_same_bits(gk.quantize_gated(*inputs, **options), expected)
 
 
 @needs_dsl
