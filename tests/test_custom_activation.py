@@ -349,7 +349,7 @@ def test_it_compiles_for_other_gpus(gk, architecture, dtype, access, tmp_path, m
     monkeypatch.chdir(tmp_path)
     ptx = compile_for(gk, architecture, swiglu, BF16, dtype, 128, False, access).__ptx__
     assert f".target {architecture}" in ptx
-    assert ("satfinite" in ptx) == (architecture not in ("sm_80", "sm_86"))
+    assert ("satfinite" in ptx) == (not architecture.startswith("sm_8"))
 
 
 @needs_dsl
@@ -365,7 +365,7 @@ def test_rounding_by_hand_gives_the_hardwares_bits(gk, data, dtype, monkeypatch)
     expected = gk.quantize_gated(*inputs, **options)
     major, minor = torch.cuda.get_device_capability()
     here = {f"sm_{major}{minor}", f"sm_{major}{minor}a"}
-    monkeypatch.setattr(module(gk, "_cute_kernel"), "_WITHOUT_FP8", here)
+    monkeypatch.setattr(module(gk, "_cute_kernel"), "_ROUNDING_BY_HAND", here)
     monkeypatch.setattr(module(gk, "_custom_launch"), "_kernels", {})
     assert_same_bits(gk.quantize_gated(*inputs, **options), expected)
 

@@ -23,7 +23,8 @@ from ._custom_launch import CHUNK, Variant
 
 _WARPS = 8
 _ROW_WARPS = 16  # of a block that takes a whole row
-_WITHOUT_FP8 = {"sm_80", "sm_86", "sm_87"}
+# 8.9 can convert to FP8, but DSL 4.3.5 cannot compile that for it.
+_ROUNDING_BY_HAND = {"sm_80", "sm_86", "sm_87", "sm_89"}
 _TYPES = {
     torch.float32: cutlass.Float32,
     torch.float16: cutlass.Float16,
@@ -210,7 +211,7 @@ class GateKernel:
 
     def cast(self, values: list[Any]) -> Any:
         """Rounds to nearest even. FP8 saturates."""
-        if self.scaled and self.variant.architecture in _WITHOUT_FP8:
+        if self.scaled and self.variant.architecture in _ROUNDING_BY_HAND:
             codes = cute.make_rmem_tensor(CHUNK, cutlass.Uint8)
             for i, value in enumerate(values):
                 codes[i] = _round_to_fp8(self.variant.out_type, value)
