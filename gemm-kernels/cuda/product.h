@@ -36,6 +36,11 @@ struct Product {
   // Set this if a kernel that waits for the table's writer runs between that writer and `launch`.
   bool table_is_early = false;
   Series series = {};
+
+  // Whether the kernel may read its schedule before its predecessor has finished.
+  bool schedule_is_early() const {
+    return problem.groups.kind == Groups::Kind::none || table_is_early;
+  }
 };
 
 // Scales that vary with the weight but not along K wait for the epilogue, where they cost less.

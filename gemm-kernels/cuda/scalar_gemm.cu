@@ -13,7 +13,7 @@ namespace {
 constexpr int kSide = 32;
 constexpr int kWarpRows = 4;
 constexpr int kThreads = kSide / kWarpRows * 32;
-constexpr int64_t kGroupBlock = 128;  // the unit of indices along K
+constexpr int64_t kGroupBlock = TransposeProblem::kBlock;  // the unit of indices along K
 
 using SharedTile = float[kSide][kSide + 1];  // the padding spreads a column over the banks
 

@@ -202,7 +202,7 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
                                      : std::min(table.capacity, table.band_tiles) *
                                            table.tile_rows / instance.tokens();
   load.weights_read_once = plan.weights_read_once;
-  load.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
+  load.schedule_is_early = product.schedule_is_early();
   load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;
 
   cuda::launch_kernel(kernel_of(plan.choice.instance),

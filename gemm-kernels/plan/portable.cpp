@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
+#include <compare>
 
 #include "core/formats.h"
 
@@ -12,7 +12,7 @@ namespace {
 // Streaming reads the weights again for each 16 rows. Beyond these rows, a tile costs less; or for
 // 4-bit weights, a decoded copy.
 constexpr int kMostStreamedRows = 32, kMostFourBitRows = 96;
-constexpr int kPrefetchSlices = 1;
+constexpr int kPrefetchSlices = 1, kFewestWarps = 4;
 constexpr int kBlocksPerSmForGroups = 32;
 
 PortableOperands operands_of(const Request& request) {
@@ -21,9 +21,10 @@ PortableOperands operands_of(const Request& request) {
       request.token_type == DType::bf16)
     return mxfp4;
   if (is_packed(request.weight_type)) {
-    const bool whole =
-        is_integer(request.weight_type) && request.weight_scale_type == request.token_type;
-    return whole ? four_bit_whole : four_bit;
+    if (!is_integer(request.weight_type)) return four_bit_levels;
+    if (request.weight_scale_type == request.token_type) return four_bit_whole;
+    const bool may_shift = request.weight_type == DType::u4;
+    return may_shift || request.weight_scale_type == DType::f16 ? four_bit_in_f32 : four_bit_levels;
   }
   if (is_integer(request.token_type)) return request.fine_scales ? fine_integers : integers;
   if (!is_fp8(request.token_type)) return request.transposed ? floats_by_k : floats;
@@ -48,6 +49,8 @@ bool can_stream(const Request& request) {
 
 bool serves(const PortableInstance& instance, const Request& request) {
   if (request.gated || instance.operands != operands_of(request)) return false;
+  if (instance.scale_type != DType::none && instance.scale_type != request.weight_scale_type)
+    return false;
   if (instance.is_lean) return has_whole_loads(request) && request.weights_per_scale >= 32;
   return !instance.streamed ||
          (can_stream(request) && request.token_type == instance.token_type &&
@@ -61,23 +64,44 @@ double expected_tiles(const PortablePlan& plan, const Request& request) {
                           1.0 * request.groups * row_tiles * plan.schedule.col_items);
 }
 
-// The least wins: first the kind of kernel, then the busiest SM's work, then the warps.
-std::tuple<int, double, int> rank_of(const PortablePlan& plan, const Request& request,
-                                     const DeviceFacts& device) {
+// The least wins, by the first field that differs.
+struct Rank {
+  int kind;
+  double busiest_sms_work = 0;
+  bool is_general = false;  // another instance may take fewer instructions
+  int narrowness = 0;
+  int warps_out_of_range = 0;
+  bool leaves_tiles_waiting = false;
+  double idle_warps = 0;
+  int warps = 0;
+
+  auto operator<=>(const Rank&) const = default;
+};
+
+Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts& device) {
   const PortableInstance& instance = kPortableCatalog[plan.choice.instance];
   const int sms = request.max_sms > 0 ? std::min(request.max_sms, device.sms) : device.sms;
   const double tiles_per_sm = expected_tiles(plan, request) / sms;
   if (!instance.streamed) {
-    if (instance.tokens <= 64) return {2, 0, 0};
+    if (instance.tokens <= 64) return {.kind = 2};
     const bool is_worth_it = request.rows_per_group() > 64 && tiles_per_sm >= 0.6;
-    return {is_worth_it ? 1 : 3, 0, !instance.is_lean};
+    return {.kind = is_worth_it ? 1 : 3, .is_general = !instance.is_lean};
   }
-  // An SM should hold all its tiles at once. A wide tile has few warps, and pays only if alone.
-  const double tiles = std::ceil(tiles_per_sm);
-  const double work = tiles * instance.weights * (instance.weights > 32 && tiles > 1 ? 2 : 1);
   const int warps = plan.choice.warps;
-  return {request.rows_per_group() <= kMostStreamedRows ? 0 : 4, work,
-          warps <= std::max(instance.most_warps() / tiles, 4.0) ? -warps : warps};
+  const int room_for_blocks =
+      std::min(instance.most_warps() / warps,
+               device.shared_bytes_per_sm / (plan.shared_bytes + kReservedSharedBytes));
+  const double tiles = std::ceil(tiles_per_sm), at_once = std::min<double>(room_for_blocks, tiles);
+  const int most_useful_warps = instance.weights > 32 ? 8 : 16;
+  return {
+      .kind = request.rows_per_group() <= kMostStreamedRows ? 0 : 4,
+      .busiest_sms_work = tiles * instance.weights,
+      .is_general = instance.scale_type == DType::none,
+      .narrowness = -instance.weights,
+      .warps_out_of_range = std::abs(warps - std::clamp(warps, kFewestWarps, most_useful_warps)),
+      .leaves_tiles_waiting = at_once < tiles,
+      .idle_warps = instance.most_warps() - at_once * warps,
+      .warps = warps};
 }
 
 }  // namespace
@@ -115,7 +139,7 @@ std::vector<PortablePlan> portable_candidates(const Request& request, const Devi
   std::vector<PortablePlan> plans;
   for (int index = 0; index < kPortableCount; ++index) {
     const int64_t most = kPortableCatalog[index].streamed ? slices : 1;
-    for (const int warps : {1, 2, 4, 8, 12, 16}) {
+    for (const int warps : {1, 2, 4, 6, 8, 12, 16}) {
       if (warps > most) break;
       if (const auto plan = complete({index, warps}, request, device)) plans.push_back(*plan);
     }

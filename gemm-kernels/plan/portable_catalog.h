@@ -8,15 +8,16 @@
 namespace gk::plan {
 
 enum class PortableOperands {
-  e4m3,            // with scales per 128 of K or coarser
-  fine_fp8,        // either FP8 type on each side, with scales per 32 of K
-  floats,          // bf16 or f16
-  floats_by_k,     // the same, with weights that lie as [K, N]
-  integers,        // int8 or uint8 on each side, with any scales applied after the sum
-  fine_integers,   // int8 with scales per 32 of K
-  four_bit,        // any 4-bit weights, beside `token_type`
-  four_bit_whole,  // int4 or uint4 weights whose scales have `token_type` too
-  mxfp4,           // e2m1 weights with e8m0 scales, beside bf16
+  e4m3,             // with scales per 128 of K or coarser
+  fine_fp8,         // either FP8 type on each side, with scales per 32 of K
+  floats,           // bf16 or f16
+  floats_by_k,      // the same, with weights that lie as [K, N]
+  integers,         // int8 or uint8 on each side, with any scales applied after the sum
+  fine_integers,    // int8 with scales per 32 of K
+  four_bit_levels,  // 4-bit weights without zero points, looked up
+  four_bit_whole,   // int4 or uint4 weights, decoded in `token_type`
+  four_bit_in_f32,  // the same, decoded in fp32
+  mxfp4,            // e2m1 weights with e8m0 scales, beside bf16
 };
 
 struct PortableInstance {
@@ -26,14 +27,18 @@ struct PortableInstance {
   // tile, and load it together into a ring of stages.
   bool streamed = false;
   DType token_type = DType::none;  // where it is not chosen at run time
+  DType scale_type = DType::none;  // likewise, of 4-bit weights
   // Takes fewer instructions, where K is a multiple of 16 and each 32 weights share their scales.
   bool is_lean = false;
 
   static constexpr int kStages = 3;
-  static constexpr int kSliceBytes = 64;    // of each weight's row, that a warp streams at a time
-  static constexpr int kLevelBytes = 1280;  // the table that `four_bit` looks its codes up in
+  static constexpr int kSliceBytes = 64;     // of each weight's row, that a warp streams at a time
+  static constexpr int kTableBytes = 32768;  // that `four_bit_levels` looks its codes up in
 
-  constexpr bool is_four_bit() const { return operands >= PortableOperands::four_bit; }
+  constexpr bool is_four_bit() const { return operands >= PortableOperands::four_bit_levels; }
+  constexpr int table_bytes() const {
+    return operands == PortableOperands::four_bit_levels ? kTableBytes : 0;
+  }
   constexpr int scale_sets() const {
     if (operands == PortableOperands::e4m3) return 1;
     const bool fine =
@@ -49,15 +54,16 @@ struct PortableInstance {
   constexpr int stage_bytes() const { return threads() * kStageBytesOfK; }
 
   // For a streamed one. An SM has registers for this many warps.
-  constexpr int most_warps() const { return weights <= 32 ? 16 : 8; }
-  // Beside 4-bit weights, two slices of tokens come first and the sums later.
+  constexpr int most_warps() const { return weights <= 32 ? 16 : 12; }
+  // Beside 4-bit weights, two slices of tokens and one of weights come first, and the sums later.
   constexpr int warp_bytes() const {
-    return tokens * (is_four_bit() ? 2 * 4 * kSliceBytes : staged_row_bytes());
+    if (!is_four_bit()) return tokens * staged_row_bytes();
+    return kSliceBytes * (2 * 4 * tokens + weights);
   }
 
   constexpr int shared_bytes(int warps) const {
     if (!streamed) return kStages * (stage_bytes() + scale_sets() * 4 * threads());
-    return warps * warp_bytes() + (operands == PortableOperands::four_bit ? kLevelBytes : 0);
+    return warps * warp_bytes() + table_bytes();
   }
 };
 
@@ -67,17 +73,27 @@ inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::floats, 16, 32, true, DType::bf16},
     {PortableOperands::floats, 16, 32, true, DType::f16},
     {PortableOperands::integers, 16, 32, true, DType::i8},
-    {PortableOperands::four_bit_whole, 16, 32, true, DType::bf16},
-    {PortableOperands::four_bit_whole, 16, 32, true, DType::f16},
-    {PortableOperands::four_bit, 16, 32, true, DType::bf16},
-    {PortableOperands::four_bit, 16, 32, true, DType::f16},
-    {PortableOperands::four_bit_whole, 16, 48, true, DType::bf16},
-    {PortableOperands::four_bit_whole, 16, 48, true, DType::f16},
-    {PortableOperands::mxfp4, 16, 32, true, DType::bf16},
-    {PortableOperands::mxfp4, 16, 48, true, DType::bf16},
+    {PortableOperands::four_bit_whole, 16, 32, true, DType::bf16, DType::bf16},
+    {PortableOperands::four_bit_whole, 16, 32, true, DType::f16, DType::f16},
+    {PortableOperands::mxfp4, 16, 32, true, DType::bf16, DType::e8m0},
+    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::bf16, DType::f16},
+    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::bf16, DType::f32},
+    {PortableOperands::four_bit_levels, 16, 32, true, DType::bf16, DType::f32},
+    {PortableOperands::four_bit_levels, 16, 32, true, DType::f16, DType::f32},
+    {PortableOperands::four_bit_whole, 16, 48, true, DType::bf16, DType::bf16},
+    {PortableOperands::four_bit_whole, 16, 48, true, DType::f16, DType::f16},
+    {PortableOperands::mxfp4, 16, 48, true, DType::bf16, DType::e8m0},
+    {PortableOperands::four_bit_in_f32, 16, 48, true, DType::bf16, DType::f16},
+    {PortableOperands::four_bit_in_f32, 16, 48, true, DType::bf16, DType::f32},
+    {PortableOperands::four_bit_levels, 16, 48, true, DType::bf16, DType::f32},
+    {PortableOperands::four_bit_levels, 16, 48, true, DType::f16, DType::f32},
+    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::bf16},
+    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::f16},
+    {PortableOperands::four_bit_levels, 16, 32, true, DType::bf16},
+    {PortableOperands::four_bit_levels, 16, 32, true, DType::f16},
     {PortableOperands::e4m3, 64, 64},
     {PortableOperands::e4m3, 128, 128},
-    {PortableOperands::e4m3, 128, 128, false, DType::none, true},
+    {PortableOperands::e4m3, 128, 128, false, DType::none, DType::none, true},
     {PortableOperands::fine_fp8, 64, 64},
     {PortableOperands::floats, 64, 64},
     {PortableOperands::floats, 128, 128},

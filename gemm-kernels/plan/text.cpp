@@ -32,6 +32,7 @@ constexpr Setting<PortableChoice> kPortableSettings[] = {
 const char* name_of(DType type) {
   if (is_fp8(type)) return type == DType::e4m3 ? "e4m3" : "e5m2";
   if (is_integer(type)) return type == DType::i8 ? "i8" : "u8";
+  if (size_of(type) != 2) return type == DType::f32 ? "f32" : "e8m0";
   return type == DType::bf16 ? "bf16" : "f16";
 }
 
@@ -49,11 +50,13 @@ std::string name_of(const Instance& instance) {
 }
 
 std::string name_of(const PortableInstance& instance) {
-  constexpr const char* kOperands[] = {"e4m3",  "fp8-fine", "floats", "floats-transposed",
-                                       "i8.u8", "i8-fine",  "4bit",   "int4",
-                                       "mxfp4"};
+  constexpr const char* kOperands[] = {"e4m3",        "fp8-fine", "floats", "floats-transposed",
+                                       "i8.u8",       "i8-fine",  "4bit",   "int4",
+                                       "int4-in-f32", "mxfp4"};
   std::string name = std::string(kPortablePrefix) + "-" + kOperands[int(instance.operands)];
   if (size_of(instance.token_type) == 2) name = name + "-" + name_of(instance.token_type);
+  if (instance.scale_type != DType::none)
+    name = name + "-" + name_of(instance.scale_type) + "-scales";
   if (instance.is_lean) name += "-lean";
   return name + (instance.streamed ? "-streamed-" : "-") + std::to_string(instance.tokens) + "x" +
          std::to_string(instance.weights);

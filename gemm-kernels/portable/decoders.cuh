@@ -1,6 +1,10 @@
-// Ways to decode a word of eight 4-bit weights, each to the very bits that `dequantize` gives.
+// Ways to decode a word of eight 4-bit weights, each to the very bits that `dequantize` gives. A
+// decoder is made for each slice, from a lane's scales and zero points. Its `Constants` outlast it.
 #pragma once
 
+#include <tuple>
+
+#include "portable/lookup.cuh"
 #include "portable/parts.cuh"
 
 namespace gk::portable {
@@ -26,29 +30,36 @@ struct InPairs {
 };
 
 // Integer codes with scales of the tokens' type, two at a time in that type's own arithmetic.
-template <DType kType, int kLaneWeights>
-struct WholeDecoder : InPairs<kType> {
+template <class T>
+struct WholeDecoder : InPairs<T::kTokenType> {
+  static constexpr DType kType = T::kTokenType;
+  static constexpr int kLaneWeights = T::kLaneWeights;
   using InPairs<kType>::pair_of, InPairs<kType>::scaled;
   using LaneBits = RawScales<kLaneWeights>;
+  static constexpr bool kHasZeroPoints = true;
   // With its bits inverted and set into the mantissa of a negative power of two, a code reads as
   // code - kOffset. Then kOffset - zero point is exact in bf16 too, for any zero point.
   static constexpr uint32_t kPattern = kType == DType::bf16 ? 0xc30fc30f : 0xe40fe40f;
   static constexpr float kOffset = kType == DType::bf16 ? 143.0f : 1039.0f;
 
+  // Inverting its top bit makes int4 a uint4 whose zero point is 8.
+  struct Constants {
+    uint32_t pattern;
+    float offset;
+
+    GK_DEVICE Constants(const Params& p, Seat seat)
+        : pattern(ptx::held(kPattern ^ (p.weights.type == DType::i4 ? 0x00080008 : 0), seat.lane)),
+          offset(ptx::held(0x1p23f + kOffset - (p.weights.type == DType::i4 ? 8 : 0))) {}
+  };
+
   uint32_t pattern, addends[kLaneWeights], scales[kLaneWeights];
 
-  GK_DEVICE static void load(LaneBits& raw, DType, auto address_of) {
-    raw.template load_as<uint16_t>(address_of);
-  }
-
-  GK_DEVICE WholeDecoder(const Params& p, const LaneBits& raw, const LaneBits& zero_points) {
-    // Inverting its top bit makes int4 a uint4 whose zero point is 8.
-    const bool is_signed = p.weights.type == DType::i4;
-    pattern = kPattern ^ (is_signed ? 0x00080008 : 0);
-    const float offset = 0x1p23f + kOffset - (is_signed ? 8 : 0);
+  GK_DEVICE WholeDecoder(const Params&, Constants constants, const LaneBits& raw,
+                         const LaneBits& zero_points)
+      : pattern(constants.pattern) {
 #pragma unroll
     for (int i = 0; i < kLaneWeights; ++i) {
-      const float addend = offset - __uint_as_float(zero_points.bits[i] | 0x4b000000);
+      const float addend = constants.offset - __uint_as_float(zero_points.bits[i] | 0x4b000000);
       addends[i] = cuda::pack_16bit(kType, addend, addend);
       scales[i] = __byte_perm(raw.bits[i], 0, 0x1010);
     }
@@ -67,21 +78,23 @@ struct WholeDecoder : InPairs<kType> {
 };
 
 // e2m1 codes with e8m0 scales, in bf16, which holds every such scale.
-template <int kLaneWeights>
+template <class T>
 struct Mxfp4Decoder : InPairs<DType::bf16> {
+  static constexpr int kLaneWeights = T::kLaneWeights;
   using LaneBits = RawScales<kLaneWeights>;
+  static constexpr bool kHasZeroPoints = false;
   // One product copies a code to where a bf16 has its sign, and to where its exponent meets its
   // mantissa. Those bits read as the level over 2^126.
   static constexpr uint32_t kTwoPlaces = 1 << 12 | 1 << 6, kKept = 0x81c081c0;
   static constexpr uint32_t kRebias = 0x7e807e80;
 
+  struct Constants {
+    GK_DEVICE Constants(const Params&, Seat) {}
+  };
+
   uint32_t scales[kLaneWeights];
 
-  GK_DEVICE static void load(LaneBits& raw, DType, auto address_of) {
-    raw.template load_as<uint8_t>(address_of);
-  }
-
-  GK_DEVICE Mxfp4Decoder(const Params&, const LaneBits& raw, const LaneBits&) {
+  GK_DEVICE Mxfp4Decoder(const Params&, Constants, const LaneBits& raw, const LaneBits&) {
 #pragma unroll
     for (int i = 0; i < kLaneWeights; ++i)
       scales[i] =
@@ -99,53 +112,65 @@ struct Mxfp4Decoder : InPairs<DType::bf16> {
   }
 };
 
-// Any codes and scales, in fp32. The levels are a table in shared memory, and the whole numbers
-// from -255 on come before them, so that a zero point only moves the table's start.
-template <DType kType, int kLaneWeights>
-struct TableDecoder {
+// Integer codes with any scales, one at a time in fp32.
+template <class T>
+struct FloatDecoder {
+  static constexpr DType kType = T::kTokenType;
+  static constexpr int kLaneWeights = T::kLaneWeights;
+  // A finite f16 scale times a zero point is exact, so that one instruction can shift and scale.
+  static constexpr bool kFused = T::kScaleType == DType::f16;
   using LaneBits = RawScales<kLaneWeights>;
-  static constexpr int kBefore = 255;
-  static_assert(4 * (kBefore + 16) <= plan::PortableInstance::kLevelBytes);
+  static constexpr bool kHasZeroPoints = true;
+  // A code in the third byte of these bits adds itself to their value.
+  static constexpr uint32_t kBaseBits = 0x43000000;
+  static constexpr float kBase = 128.0f;
 
-  uint32_t tables[kLaneWeights];
-  float scales[kLaneWeights];
+  struct Constants {
+    uint32_t top_bits;
+    float offset;
 
-  GK_DEVICE static void write_table(const Params& p) {
-#pragma unroll 1
-    for (int i = threadIdx.x; i < kBefore + 16; i += blockDim.x)
-      ptx::shared_at<float>(shared_memory() + 4 * i) =
-          i < kBefore ? i - kBefore : p.levels[i - kBefore];
-  }
+    GK_DEVICE Constants(const Params& p, Seat seat)
+        : top_bits(ptx::held(p.weights.type == DType::i4 ? 0x88888888 : 0, seat.lane)),
+          offset(ptx::held(0x1p23f - kBase - (p.weights.type == DType::i4 ? 8 : 0))) {}
+  };
 
-  GK_DEVICE static void load(LaneBits& raw, DType type, auto address_of) {
-    raw.load(type, address_of);
-  }
+  uint32_t top_bits;
+  float addends[kLaneWeights], scales[kLaneWeights];
 
-  GK_DEVICE TableDecoder(const Params& p, const LaneBits& raw, const LaneBits& zero_points) {
-    raw.convert(p.weight_scales.type, scales);
+  GK_DEVICE FloatDecoder(const Params& p, Constants constants, const LaneBits& raw,
+                         const LaneBits& zero_points)
+      : top_bits(constants.top_bits) {
+    raw.convert(weight_scale_type<T>(p), scales);
 #pragma unroll
-    for (int i = 0; i < kLaneWeights; ++i)
-      tables[i] = shared_memory() + 4 * (kBefore - zero_points.bits[i]);
+    for (int i = 0; i < kLaneWeights; ++i) {
+      addends[i] = constants.offset - __uint_as_float(zero_points.bits[i] | 0x4b000000);
+      if (kFused) addends[i] *= scales[i];
+    }
   }
 
   GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
-    // A dot product picks a byte, multiplies it by 4 and adds the table's address, all at once.
-    const auto value = [&](uint32_t bytes, int j) {
-      const uint32_t address = __dp4a(bytes & 0x0f0f0f0f, 4u << 8 * j, tables[row]);
-      return __fmul_rn(ptx::shared_at<float>(address), scales[row]);
+    const auto value = [&](uint32_t bits) {
+      const float raised = __uint_as_float(bits);
+      return kFused ? __fmaf_rn(raised, scales[row], addends[row])
+                    : __fmul_rn(raised + addends[row], scales[row]);
     };
+    const uint32_t low = (codes ^ top_bits) & 0x0f0f0f0f, high = (codes ^ top_bits) & 0xf0f0f0f0;
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      pairs[j] = cuda::pack_16bit(kType, value(codes, j), value(codes >> 4, j));
+    for (int j = 0; j < 4; ++j) {
+      // Permutations and dot products run side by side.
+      const uint32_t shift = 0x1000u << j % 2 * 16;
+      pairs[j] = cuda::pack_16bit(
+          kType, value(__byte_perm(low, kBaseBits, 0x7044 | j << 8)),
+          value(j < 2 ? __dp2a_lo(shift, high, kBaseBits) : __dp2a_hi(shift, high, kBaseBits)));
+    }
   }
 
   GK_DEVICE static uint4 arrange(uint4 x) { return x; }
 };
 
 template <class T>
-using DecoderOf = std::conditional_t<
-    T::kOperands == Operands::four_bit_whole, WholeDecoder<T::kTokenType, T::kLaneWeights>,
-    std::conditional_t<T::kOperands == Operands::mxfp4, Mxfp4Decoder<T::kLaneWeights>,
-                       TableDecoder<T::kTokenType, T::kLaneWeights>>>;
+using DecoderOf = std::tuple_element_t<
+    int(T::kOperands) - int(Operands::four_bit_levels),
+    std::tuple<LookupDecoder<T>, WholeDecoder<T>, FloatDecoder<T>, Mxfp4Decoder<T>>>;
 
 }  // namespace gk::portable

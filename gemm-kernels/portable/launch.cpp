@@ -62,7 +62,7 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
   params.counts_bits = problem.counts_bits;
   params.vectors = cuda::has_aligned_rows(problem.out, 4 * size_of(problem.out.type));
   params.weights_read_once = plan.weights_read_once;
-  params.schedule_is_early = problem.groups.kind == Groups::Kind::none || product.table_is_early;
+  params.schedule_is_early = product.schedule_is_early();
   params.prefetch_slices = params.schedule_is_early ? plan.choice.prefetch : 0;
   for (int code = 0; is_four_bit(b.type) && code < 16; ++code)
     params.levels[code] = value_of_code(b.type, code);

@@ -6,6 +6,7 @@
 #include "cuda/convert.cuh"
 #include "plan/portable_catalog.h"
 #include "portable/params.h"
+#include "ptx/cache.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/order.cuh"
 #include "ptx/shared.cuh"
@@ -20,13 +21,14 @@ struct Traits {
   static constexpr plan::PortableInstance kInstance = plan::kPortableCatalog[kIndex];
 
   static constexpr Operands kOperands = kInstance.operands;
-  static constexpr DType kTokenType = kInstance.token_type;
+  static constexpr DType kTokenType = kInstance.token_type, kScaleType = kInstance.scale_type;
   static constexpr bool kStreamed = kInstance.streamed, kFourBit = kInstance.is_four_bit();
   static constexpr int kTokens = kInstance.tokens, kWeights = kInstance.weights;
   static constexpr int kThreads = kInstance.threads(), kStageBytes = kInstance.stage_bytes();
   static constexpr int kScaleSets = kInstance.scale_sets(), kWarpBytes = kInstance.warp_bytes();
   static constexpr int kLaneWeights = kWeights / 8;  // when streamed: rows that lie 8 apart
   static constexpr int kMostWarps = kInstance.most_warps();
+  static constexpr int kTableBytes = kInstance.table_bytes();
   static constexpr bool kLean = kInstance.is_lean;
   static constexpr int kStagedRowBytes = kInstance.staged_row_bytes();
 
@@ -90,6 +92,11 @@ GK_DEVICE void multiply(Sum (&d)[4], const Word<kA> (&a)[4], const Word<kB>* b) 
   }
 }
 
+template <class T>
+GK_DEVICE DType weight_scale_type(const Params& p) {
+  return T::kScaleType == DType::none ? p.weight_scales.type : T::kScaleType;
+}
+
 // Scales as they lie in memory. Converting one would wait for its load, so that is left for later.
 template <int kCount>
 struct RawScales {
@@ -98,11 +105,7 @@ struct RawScales {
   template <class Bits, class Address>
   GK_DEVICE void load_as(Address address_of) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const auto* address = reinterpret_cast<const Bits*>(address_of(i));
-      __builtin_assume(__isGlobal(address));
-      bits[i] = *address;
-    }
+    for (int i = 0; i < kCount; ++i) bits[i] = ptx::load_as_word<Bits>(address_of(i));
   }
 
   template <class Address>

@@ -18,9 +18,13 @@ GK_DEVICE uint32_t word_of(const uint4& four, int index) {
   return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w;
 }
 
-// `first + index * stride` as one instruction, which the compiler would otherwise take apart.
+// `first + index * stride`, in the form that ptxas turns into one instruction. Of `mad.wide` it
+// makes three.
 GK_DEVICE const char* step_from(const char* first, uint32_t index, uint32_t stride) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(index), "r"(stride));
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
+      "madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
+      : "+l"(first)
+      : "r"(index), "r"(stride));
   return first;
 }
 
@@ -33,9 +37,10 @@ struct LaneRows {
   uint32_t rows[kCount];
 
   GK_DEVICE LaneRows(const Rows& all, int group, int first_row, int end_row, Seat seat)
-      : operand(all), first(all.at(group, 0)), own_byte(16 * seat.quarter) {
+      : operand(all), first(ptx::held_address(all.at(group, 0))), own_byte(16 * seat.quarter) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) rows[i] = smaller(first_row + seat.row + 8 * i, end_row - 1);
+    for (int i = 0; i < kCount; ++i)
+      rows[i] = ptx::held(smaller(first_row + seat.row + 8 * i, end_row - 1), seat.lane);
   }
 
   GK_DEVICE bool has(int slice) const { return slice * kSliceBytes + own_byte < operand.bytes; }
@@ -43,23 +48,25 @@ struct LaneRows {
     return smaller(slice * kSliceBytes + own_byte, operand.bytes - 16);
   }
   GK_DEVICE const char* at(int slice, int i) const {
-    return step_from(step_from(first, byte_of(slice), 1), rows[i], operand.row_bytes);
-  }
-
-  GK_DEVICE void stream(uint4 (&values)[kCount], int slice, uint64_t policy) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = ptx::load_past_l1(at(slice, i), policy);
+    return step_from(first + uint32_t(byte_of(slice)), rows[i], operand.row_bytes);
   }
 };
 
-// The addresses of the scales, or zero points, of element `k` in some of their rows.
-template <int kCount>
-GK_DEVICE auto scales_at(const ScaleRows& scales, int group, const uint32_t (&rows)[kCount],
-                         int k) {
-  const char* block =
-      step_from(scales.data + group * scales.batch_bytes, k >> scales.col_shift, scales.col_bytes);
-  return [&, block](int i) { return step_from(block, rows[i], scales.row_bytes); };
-}
+// One group's scales, or zero points.
+struct GroupScales {
+  const ScaleRows& all;
+  const char* first;
+
+  GK_DEVICE GroupScales(const ScaleRows& scales, int group)
+      : all(scales), first(ptx::held_address(all.data + group * all.batch_bytes)) {}
+
+  // The addresses for element `k` of some rows.
+  template <int kCount>
+  GK_DEVICE auto at(const uint32_t (&rows)[kCount], int k) const {
+    const char* block = step_from(first, k >> all.col_shift, all.col_bytes);
+    return [&, block](int i) { return step_from(block, rows[i], all.row_bytes); };
+  }
+};
 
 // For operands of one type, which both go straight to registers.
 template <class T, int kOctets>
@@ -74,25 +81,27 @@ struct PlainSlices {
 
   const Params& p;
   const Seat seat;
-  const int group;
   const LaneRows<kLaneWeights> weights;
   const LaneRows<kOctets> tokens;
+  const GroupScales weight_scales, token_scales;
   uint32_t weight_blocks[1], token_blocks[1];
 
   GK_DEVICE PlainSlices(const Params& params, const Tile& tile, Seat own_seat)
       : p(params),
         seat(own_seat),
-        group(tile.group),
-        weights(p.weights, group, tile.col, p.weights.count, seat),
-        tokens(p.tokens, group, tile.row, tile.row + tile.rows, seat) {
+        weights(p.weights, tile.group, tile.col, p.weights.count, seat),
+        tokens(p.tokens, tile.group, tile.row, tile.row + tile.rows, seat),
+        weight_scales(p.weight_scale_rows, tile.group),
+        token_scales(p.token_scale_rows, tile.group) {
     static_assert(T::kWeights == 32);
     weight_blocks[0] = p.weight_scales.block_of(smaller(tile.col + seat.lane, p.weights.count - 1));
     token_blocks[0] = p.token_scales.block_of(tile.row + smaller(seat.lane, tile.rows - 1));
   }
 
-  GK_DEVICE void fetch(Fetched& fetched, int slice, int zero, int, uint64_t policy) const {
-    slice += zero;
-    weights.stream(fetched.weights, slice, policy);
+  GK_DEVICE void fetch(Fetched& fetched, int slice, uint64_t policy) const {
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i)
+      fetched.weights[i] = ptx::load_past_l1(weights.at(slice, i), policy);
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       const auto* address = reinterpret_cast<const uint4*>(tokens.at(slice, i));
@@ -102,10 +111,8 @@ struct PlainSlices {
     }
     if constexpr (kScaled) {
       const int k = weights.byte_of(slice);
-      fetched.weight_scales.load(p.weight_scales.type,
-                                 scales_at(p.weight_scale_rows, group, weight_blocks, k));
-      fetched.token_scales.load(p.token_scales.type,
-                                scales_at(p.token_scale_rows, group, token_blocks, k));
+      fetched.weight_scales.load(p.weight_scales.type, weight_scales.at(weight_blocks, k));
+      fetched.token_scales.load(p.token_scales.type, token_scales.at(token_blocks, k));
     }
   }
 
@@ -127,7 +134,7 @@ struct PlainSlices {
     }
   }
 
-  GK_DEVICE void add(const Fetched& fetched, int, SliceSums<T, kOctets>& sums) const {
+  GK_DEVICE void add(const Fetched& fetched, SliceSums<T, kOctets>& sums) const {
     if constexpr (kScaled) {
       SliceSums<T, kOctets> products = {};
       accumulate(fetched, products);
@@ -151,6 +158,25 @@ struct PlainSlices {
       }
     } else {
       accumulate(fetched, sums);
+    }
+  }
+
+  // Takes every `warps`-th of `count` slices, and loads one while it multiplies another.
+  GK_DEVICE void sum(int count, int warps, uint64_t policy, SliceSums<T, kOctets>& sums) const {
+    // A warp cannot wait for some of its loads and not for later ones, so it must wait for a slice
+    // before it asks for the next. Addresses that seem to need the slice hold the compiler to that.
+    const auto step = [&](int slice, const Fetched& own, Fetched& next) {
+      fetch(next, slice + warps + (own.weights[0].x & p.zero), policy);
+      ptx::divide_schedule(p.zero);
+      add(own, sums);
+    };
+    Fetched even = {}, odd = {};
+    fetch(even, seat.warp, policy);
+#pragma unroll 1
+    for (int slice = seat.warp; slice < count; slice += 2 * warps) {
+      step(slice, even, odd);
+      if (slice + warps >= count) break;
+      step(slice + warps, odd, even);
     }
   }
 };

@@ -10,13 +10,10 @@
 namespace gk::portable {
 namespace {
 
-template <class T>
-constexpr bool kHasTable = T::kOperands == Operands::four_bit;
-
 // Where the warps' own memory begins.
 template <class T>
 GK_DEVICE uint32_t warp_memory() {
-  return shared_memory() + (kHasTable<T> ? plan::PortableInstance::kLevelBytes : 0);
+  return shared_memory() + T::kTableBytes;
 }
 
 template <class T, int kOctets>
@@ -52,27 +49,12 @@ GK_DEVICE void multiply_streamed(const Params& p, const Tile& tile, bool is_firs
   const uint64_t policy =
       p.weights_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   SliceSums<T, kOctets> sums = {};
-  typename decltype(slices)::Fetched even = {}, odd = {};
   if (is_first) {
     ptx::wait_for_predecessor();
     ptx::admit_successor();
   }
 
-  // A warp cannot wait for some of its loads and not for later ones, so it must wait for a slice
-  // before it asks for the next. Addresses that seem to need the slice hold the compiler to that.
-  const auto step = [&](int slice, const auto& own, auto& next, int buffer) {
-    if constexpr (T::kFourBit) ptx::wait_for_copies(), __syncwarp();
-    slices.fetch(next, slice + warps, own.weights[0].x & p.zero, 1 - buffer, policy);
-    ptx::divide_schedule(p.zero);
-    slices.add(own, buffer, sums);
-  };
-  slices.fetch(even, seat.warp, 0, 0, policy);
-#pragma unroll 1
-  for (int slice = seat.warp; slice < count; slice += 2 * warps) {
-    step(slice, even, odd, 0);
-    if (slice + warps >= count) break;
-    step(slice + warps, odd, even, 1);
-  }
+  slices.sum(count, warps, policy, sums);
 
   __syncwarp();
   const uint32_t first = memory + 2 * seat.quarter * T::kStagedRowBytes + 4 * seat.row;
@@ -87,16 +69,22 @@ GK_DEVICE void multiply_streamed(const Params& p, const Tile& tile, bool is_firs
 }
 
 template <class T>
-__global__ void __launch_bounds__(32 * T::kMostWarps)
+__global__ void __launch_bounds__(32 * T::kMostWarps, T::kFourBit ? 1 : 0)
     streamed_product(const __grid_constant__ Params p) {
   static_assert(T::kTokens == 16);
-  if constexpr (kHasTable<T>) DecoderOf<T>::write_table(p);
-  __syncthreads_or(ptx::touch_argument<sizeof p, 8>(&p, Seat().warp));
+  const int warp = Seat().warp;
+  // The levels run on past the argument's last whole line.
+  __syncthreads_or(ptx::touch_argument<sizeof p, 8>(&p, warp) |
+                   (T::kTableBytes > 0 && p.levels[15] != 0));
   if (!p.schedule_is_early) ptx::wait_for_predecessor();
   Tile tile;
   for (uint32_t item = blockIdx.x; p.schedule.find(item, 0, tile); item += gridDim.x) {
     const bool is_first = item == blockIdx.x;
-    is_first ? prefetch_weights<T>(p, tile) : __syncthreads();
+    if (is_first) prefetch_weights<T>(p, tile);
+    if constexpr (T::kTableBytes > 0) {
+      if (is_first) DecoderOf<T>::write_table(p, warp);
+    }
+    if (!is_first || T::kTableBytes > 0) __syncthreads();
     tile.rows <= 8 ? multiply_streamed<T, 1>(p, tile, is_first)
                    : multiply_streamed<T, 2>(p, tile, is_first);
     __syncthreads();

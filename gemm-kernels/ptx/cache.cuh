@@ -26,6 +26,14 @@ GK_DEVICE uint4 load_past_l1(const void* address, uint64_t policy) {
   return value;
 }
 
+// With no instruction to widen it.
+template <class Bits>
+GK_DEVICE uint32_t load_as_word(const void* address) {
+  uint32_t bits;
+  asm volatile("ld.global.u%2 %0, [%1];" : "=r"(bits) : "l"(address), "n"(8 * sizeof(Bits)));
+  return bits;
+}
+
 // Without a branch, and without waiting for what was loaded before.
 template <class Bits>
 GK_DEVICE uint32_t load_or_zero(const void* address, bool wanted) {

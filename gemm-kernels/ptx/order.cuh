@@ -25,6 +25,10 @@ GK_DEVICE Value held(Value value, int source = 0) {
   return __shfl_sync(~0u, value, source);
 }
 
+GK_DEVICE const char* held_address(const char* address, int source = 0) {
+  return reinterpret_cast<const char*>(held(reinterpret_cast<uintptr_t>(address), source));
+}
+
 // A branch that is never taken. ptxas then schedules what comes before and after it apart.
 GK_DEVICE void divide_schedule(int opaque_zero) {
   asm volatile(

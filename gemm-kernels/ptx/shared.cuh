@@ -45,6 +45,14 @@ GK_DEVICE void copy_vector_or_zeros(uint32_t address, const void* source, bool z
       "l"(source), "r"(int{zeros}));
 }
 
+// For a row that is read from start to end: L2 fetches the rest of the line as well.
+GK_DEVICE void stream_vector_async(uint32_t address, const void* source, uint64_t policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(address),
+      "l"(source), "l"(policy)
+      : "memory");
+}
+
 GK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kGroups>

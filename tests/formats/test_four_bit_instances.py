@@ -24,21 +24,33 @@ def streamed_plans(gk, x, weight, **options):
 
 
 @both_types
+@pytest.mark.parametrize(
+    "group, layout", [(32, "contiguous"), (64, "transposed"), (128, "contiguous")]
+)
 @pytest.mark.parametrize("scale_type", [F32, BF16, F16, E8M0], ids=str)
 @every_format
-def test_each_weight_is_rounded_once_to_the_tokens_type(gk, data, format, scale_type, dtype):
-    shape = 256, 96
+def test_each_weight_is_rounded_once_to_the_tokens_type(
+    gk, data, format, scale_type, group, layout, dtype
+):
+    shape = n, k = 256, 3 * group
     codes = torch.randint(16, shape)
-    scale = (2 ** (12 * torch.rand(256, 3) - 10)).to(scale_type)
+    scale = (2 ** (12 * torch.rand(n, 3) - 10)).to(scale_type)
     # Every zero point that the type can hold, and not only those that checkpoints have.
-    points = torch.arange(256, dtype=U8)[:, None].repeat(1, 3) if format == "uint4" else None
+    points = (torch.arange(3 * n) % 256).to(U8).view(n, 3) if format == "uint4" else None
     levels = torch.tensor(list(LEVELS[format]), dtype=F32)[codes]
     levels = levels if points is None else levels - reference.spread(points, shape)
     expected = (levels * reference.spread(scale.float(), shape)).to(dtype)
-    weight = packed(gk, data, codes, format, scale=scale, zero_point=points)
-    x = data.put(torch.eye(96, dtype=dtype))
-    streamed_plans(gk, x, weight)
-    assert_exact(gk.gemm(x, weight, out_dtype=F32), expected.t().double())
+    weight = replace(
+        packed(gk, data, codes, format),
+        scale=data.put(scale, layout),
+        zero_point=None if points is None else data.put(points, layout),
+    )
+    for first in range(0, k, 96):
+        x = data.put(torch.eye(k, dtype=dtype)[first : first + 96])
+        columns = data.put(expected.t()[first : first + 96].float() + 0.0)
+        assert_all_plans_give(
+            gk, streamed_plans(gk, x, weight), lambda out, x=x: gk.gemm(x, weight, out=out), columns
+        )
 
 
 @pytest.mark.parametrize("exponents, factor", [((0, 128), 2.0**60), ((128, 253), 2.0**-60)])
@@ -59,11 +71,11 @@ def test_a_nan_scale_of_mxfp4_reaches_its_own_column_alone(gk, data):
     assert result.nan_to_num(-1, 0, 0).tolist() == [[32, -1, 32]]
 
 
-def exact_weights(gk, data, shape, format, block, dtype, shuffled=False):
+def exact_weights(gk, data, shape, format, block, scale_type, shuffled=False):
     """Their products with small integers are exact in any order."""
     weight = four_bit(gk, data, shape, format, block, shuffled=shuffled).operand
     scale = 2.0 ** torch.randint(-2, 2, weight.scale.shape)
-    weight = replace(weight, scale=data.put(scale.to(dtype if format != "mxfp4" else E8M0)))
+    weight = replace(weight, scale=data.put(scale.to(scale_type)))
     return weight, gk.dequantize(weight.to("cpu"), F32)
 
 
@@ -71,10 +83,14 @@ def exact_weights(gk, data, shape, format, block, dtype, shuffled=False):
 @pytest.mark.parametrize("max_sms", [None, 2])
 @pytest.mark.parametrize("m", [1, 9, 37])
 @pytest.mark.parametrize("block", [(1, 32), (1, 128), (1, None), (None, None)], ids=str)
-@pytest.mark.parametrize("format", ["int4", "uint4", "mxfp4"])
-def test_dense(gk, data, format, block, m, max_sms, dtype):
+@pytest.mark.parametrize(
+    "format, scale_type",
+    [("int4", BF16), ("int4", F32), ("uint4", F16), ("uint4", F32), ("mxfp4", E8M0)],
+    ids=str,
+)
+def test_dense(gk, data, format, scale_type, block, m, max_sms, dtype):
     n, k = 107, 33 * 128 + 96
-    weight, values = exact_weights(gk, data, (n, k), format, block, dtype, shuffled=m == 9)
+    weight, values = exact_weights(gk, data, (n, k), format, block, scale_type, shuffled=m == 9)
     x, bias = data.integers((m, k), dtype), data.integers([n])
     expected = data.put((reference.gemm(x.cpu(), values, bias=bias.cpu()) + 0.0).to(F32))
     with gk.configure(max_sms=max_sms):

@@ -149,9 +149,11 @@ int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_
                        : operands == floats || operands == floats_by_k     ? DType::bf16
                        : operands == integers || operands == fine_integers ? DType::i8
                                                                            : DType::e4m3;
-  request.weight_type = instance.is_four_bit() ? DType::u4 : request.token_type;
-  request.weight_scale_type = operands == four_bit_whole ? request.token_type : DType::f32;
-  if (operands == mxfp4) request.weight_type = DType::e2m1, request.weight_scale_type = DType::e8m0;
+  request.weight_type = operands == four_bit_levels ? DType::nf4
+                        : operands == mxfp4         ? DType::e2m1
+                        : instance.is_four_bit()    ? DType::u4
+                                                    : request.token_type;
+  request.weight_scale_type = instance.scale_type == DType::none ? DType::f32 : instance.scale_type;
   request.transposed = operands == floats_by_k;
   request.fine_scales = instance.scale_sets() > 1;
   portable_plans = plan::portable_candidates(request, device);

@@ -1,5 +1,6 @@
 """The portable kernels' plans, for GPUs that the tests have never run on."""
 
+import math
 import random
 
 import numpy as np
@@ -49,6 +50,19 @@ def test_every_instance_fits_every_gpu(planner, shape, gpu):
 def test_the_pick_suits_the_rows(planner, gpu):
     picks = [planner.ask_portable(0, m, 4096, 4096, gpu=gpu)[0] for m in (1, 16, 64, 4096)]
     assert [pick.tokens for pick in picks] == [16, 16, 64, 128]
+
+
+@every_gpu
+@pytest.mark.parametrize("n, k", [(1024, 4096), (6144, 4096), (8192, 8192), (28672, 8192)])
+def test_a_streamed_pick_gives_the_busiest_sm_the_least_work(planner, n, k, gpu):
+    def columns_of_busiest_sm(plan):
+        return math.ceil(plan.blocks / gpu[0]) * plan.columns
+
+    for like in instances(planner):
+        pick, *plans = planner.ask_portable(like, 16, n, k, gpu=gpu)
+        if streamed := [plan for plan in plans if plan.streamed]:
+            assert pick.streamed and pick.warps >= 4
+            assert columns_of_busiest_sm(pick) == min(map(columns_of_busiest_sm, streamed))
 
 
 @every_gpu
