@@ -107,6 +107,20 @@ def test_awq_against_auto_awq(gk, data, group_size, dtype):
     assert_stands_for(gk, data, gk.from_awq(*data.put(tensors)), expected)
 
 
+def test_imported_experts_have_column_major_scales(gk, data):
+    tensors = [(words(256, N // 8), words(2, N // 8), torch.rand(2, N).half()) for _ in range(4)]
+    halves = [gk.from_awq(*data.put(parts)) for parts in tensors]
+    stack = gk.stack_experts([halves[:2], halves[2:]])
+    for weight in (halves[0], stack, stack.to("cpu")):
+        assert weight.data.is_contiguous()
+        assert weight.scale.mT.is_contiguous() and weight.zero_point.mT.is_contiguous()
+    values = torch.cat([dequantizers.auto_awq()(*parts, 4, 128).t() for parts in tensors])
+    values, x, ends = values.view(2, 2 * N, 256), torch.randn(5, 256).half(), [2, 5]
+    assert_exact(gk.dequantize(stack, F16), values)
+    result = gk.grouped_gemm(data.put(x), stack, data.indices(ends))
+    assert_close(result, reference.grouped_gemm(x, values, ends))
+
+
 @pytest.fixture
 def theirs(monkeypatch):
     modules = dequantizers.bitsandbytes_modules()

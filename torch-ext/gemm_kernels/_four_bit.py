@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _modes
-from ._packed import Packed, pack, require_tensor, unpack
+from ._packed import Packed, column_major, pack, require_tensor, unpack
 from ._quantized import dequantize
 
 _AMAX_FLOOR = 1e-30
@@ -127,12 +127,22 @@ def _order_of(name: str, matrices: list[Packed]) -> Tensor:
     return orders[0]
 
 
-def _joined(parts: list[Any], experts: int) -> Any:
-    if parts[0] is None:
+def _joined(parts: list[Tensor], experts: int) -> Tensor:
+    rows = torch.cat(parts)
+    return rows.unflatten(0, (experts, len(rows) // experts))
+
+
+def _joined_terms(parts: list[Any], experts: int) -> Tensor | None:
+    """Scales or zero points, which stay column-major if they were."""
+    first = parts[0]
+    if first is None:
         return None
     # As bytes, since torch cannot join e8m0 on every device.
-    rows = torch.cat([part.view(torch.uint8) if part.itemsize == 1 else part for part in parts])
-    return rows.view(parts[0].dtype).unflatten(0, (experts, len(rows) // experts))
+    stored_as = torch.uint8 if first.itemsize == 1 else first.dtype
+    stack = _joined([part.view(stored_as) for part in parts], experts)
+    if first.mT.is_contiguous() and not first.is_contiguous():
+        stack = column_major(stack)
+    return stack.view(first.dtype)
 
 
 def stack_experts(experts: Sequence[Packed | Sequence[Packed]]) -> Packed:
@@ -149,7 +159,7 @@ def stack_experts(experts: Sequence[Packed | Sequence[Packed]]) -> Packed:
     return replace(
         along_k[0],
         data=_joined([matrix.data for matrix in along_k], len(nested)),
-        scale=_joined([matrix.scale for matrix in matrices], len(nested)),
-        zero_point=_joined([matrix.zero_point for matrix in matrices], len(nested)),
+        scale=_joined_terms([matrix.scale for matrix in matrices], len(nested)),
+        zero_point=_joined_terms([matrix.zero_point for matrix in matrices], len(nested)),
         order=order,
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _modes
-from ._packed import Packed, pack, require_tensor, unpack
+from ._packed import Packed, column_major, pack, require_tensor, unpack
 
 _FLOATS = tuple(_modes.PLAIN_TYPES)
 _ZERO_OFFSETS: _modes.Codes = {"gptq": 1, "gptq_v2": 0}
@@ -86,7 +86,7 @@ def _require_words(qweight: Any, qzeros: Any, scales: Any, form: str) -> None:
 def _with_groups(codes: Packed, scales: Tensor, zero_points: Tensor, groups: Tensor) -> Packed:
     """`scales` and `zero_points` are [groups, N], and `groups` names each stored column's."""
     blocks = _group_of_each_block(groups)
-    scale, zero_point = (part.detach()[blocks].t().contiguous() for part in (scales, zero_points))
+    scale, zero_point = (column_major(part.detach()[blocks].t()) for part in (scales, zero_points))
     return replace(codes, scale=scale, zero_point=zero_point)
 
 
@@ -208,7 +208,7 @@ def from_nf4(
     run = math.gcd(depth, block, 128)
     firsts = torch.arange(0, rows * depth, run if run >= 32 else 1, device=absmax.device)
     scale = absmax.detach()[firsts // block].view(rows, len(firsts) // max(rows, 1))
-    return pack(codes, "nf4", scale=scale)
+    return pack(codes, "nf4", scale=column_major(scale))
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Packed:

@@ -137,6 +137,11 @@ def _form_of(packing: int) -> tuple[str, int, int]:
     return _FORMAT_OF_CODE[packing & 15], axis, packing >> _PADDING_SHIFT
 
 
+def column_major(terms: Tensor) -> Tensor:
+    """Scales or zero points as products read them fastest, with neighbouring rows side by side."""
+    return terms.mT.contiguous().mT
+
+
 def shape_in_elements(data: Tensor, packing: int) -> list[int]:
     shape = list(data.shape)
     if packing:
