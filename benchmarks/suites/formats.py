@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,13 +21,24 @@ from ..timing import Contender, Run
 from .base import Bench, Suite
 
 _GROUP = 128
-# The format, the type of its scales if that is not the quantiser's, and the type of the tokens.
-_KINDS: dict[str, tuple[str, torch.dtype | None, torch.dtype]] = {
-    "int4": ("int4", torch.bfloat16, torch.bfloat16),
-    "GPTQ or AWQ in fp16": ("uint4", torch.float16, torch.float16),
-    "int4 with fp32 scales": ("int4", None, torch.bfloat16),
-    "NF4": ("nf4", None, torch.bfloat16),
-    "MXFP4": ("mxfp4", None, torch.bfloat16),
+
+
+class _Kind(NamedTuple):
+    format: str
+    scale_type: torch.dtype | None = None  # if it is not the quantiser's
+    column_major: bool = False  # as the importers arrange scales and zero points
+    token_type: torch.dtype = torch.bfloat16
+
+
+_KINDS = {
+    "int4": _Kind("int4", torch.bfloat16),
+    "GPTQ or AWQ beside fp16": _Kind("uint4", torch.float16, True, torch.float16),
+    "GPTQ or AWQ beside bf16": _Kind("uint4", torch.float16, True),
+    "MXFP4": _Kind("mxfp4"),
+    "NF4": _Kind("nf4", column_major=True),
+    "int4 from the quantiser": _Kind("int4"),
+    "uint4 from the quantiser": _Kind("uint4"),
+    "NF4 from the quantiser": _Kind("nf4"),
 }
 # Wide enough for torch, which may add up the parts of a split K in bf16.
 _TORCH_TOLERANCE = 5e-3
@@ -66,27 +77,30 @@ def _torch_int4(bench: Bench, x: Tensor, weight: Any) -> Run:
     return _in_turn(copies, lambda copy: torch._weight_int4pack_mm(x, copy[0], _GROUP, copy[1]))
 
 
-def four_bit_copies(bench: Bench, n: int, k: int, kind: str) -> tuple[list[Any], Tensor]:
+def _four_bit_copies(bench: Bench, n: int, k: int, kind: _Kind) -> tuple[list[Any], Tensor]:
     """Cold copies of a weight, scales included, and its values."""
-    format, scale_type, dtype = _KINDS[kind]
-    weight = bench.gk.quantize_packed(bench.values((n, k), dtype) / k**0.5, format)
-    scale, points = weight.scale.to(scale_type or weight.scale.dtype), weight.zero_point
+
+    def copy_of(terms: Tensor) -> Tensor:
+        return terms.mT.contiguous().mT if kind.column_major else terms.clone()
+
+    weight = bench.gk.quantize_packed(bench.values((n, k), kind.token_type) / k**0.5, kind.format)
+    scale, points = weight.scale.to(kind.scale_type or weight.scale.dtype), weight.zero_point
     copies = [
         replace(
             weight,
             data=data,
-            scale=scale.clone(),
-            zero_point=None if points is None else points.clone(),
+            scale=copy_of(scale),
+            zero_point=None if points is None else copy_of(points),
         )
         for data in _cold_copies(bench, weight.data)
     ]
-    return copies, bench.gk.dequantize(copies[0], dtype)
+    return copies, bench.gk.dequantize(copies[0], kind.token_type)
 
 
 def four_bit(bench: Bench, shape: Dense, kinds: Sequence[str]) -> Iterator[Row]:
     m, n, k = shape
     for kind in kinds:
-        packed, plain = four_bit_copies(bench, n, k, kind)
+        packed, plain = _four_bit_copies(bench, n, k, _KINDS[kind])
         x = bench.values((m, k), plain.dtype)
         check = dense_check(x, plain)
         wide_check = replace(check, tolerance=_TORCH_TOLERANCE)
@@ -115,7 +129,7 @@ SUITES = {
     ),
     "four_bit-formats": Suite(
         "`linear` on the other kinds of 4-bit weights, against 16-bit weights in torch.",
-        shapes.dense_shapes((1, 16), shapes.FORMAT_LAYERS),
+        shapes.dense_shapes((1, 16, 4096), shapes.FORMAT_LAYERS),
         partial(four_bit, kinds=list(_KINDS)[1:]),
     ),
 }
