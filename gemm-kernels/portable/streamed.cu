@@ -25,17 +25,36 @@ GK_DEVICE auto slices_of(const Params& p, const Tile& tile, Seat seat, uint32_t 
   }
 }
 
+// Asks L2 for a byte every `step` of the first `bytes` in each of a tile's rows of weights.
+template <class T, class Address>
+GK_DEVICE void prefetch_rows(const Params& p, const Tile& tile, int bytes, int step,
+                             Address start_of) {
+  const int end_row = tile.col + smaller(p.weights.count - tile.col, T::kWeights);
+#pragma unroll 1
+  for (int row = tile.col + threadIdx.x % 32; row < end_row; row += 32) {
+#pragma unroll 1
+    for (int byte = threadIdx.x / 32 * step; byte < bytes; byte += blockDim.x / 32 * step)
+      ptx::prefetch_to_l2(start_of(row) + byte);
+  }
+}
+
 // Runs while the predecessor does. L2 is coherent, so this is safe even if that writes the weights.
 template <class T>
-GK_DEVICE void prefetch_weights(const Params& p, const Tile& tile) {
-  const int rows = smaller(p.weights.count - tile.col, T::kWeights),
-            step = blockDim.x / 32 * kSliceBytes;
-  const int end = smaller(p.weights.bytes, p.prefetch_slices * step);
-#pragma unroll 1
-  for (int row = threadIdx.x % 32; row < rows; row += 32) {
-#pragma unroll 1
-    for (int byte = threadIdx.x / 32 * kSliceBytes; byte < end; byte += step)
-      ptx::prefetch_to_l2(p.weights.at(tile.group, tile.col + row) + byte);
+GK_DEVICE void prefetch_tile(const Params& p, const Tile& tile) {
+  if (p.prefetch_slices == 0) return;
+  const int bytes = p.prefetch_slices * (blockDim.x / 32) * kSliceBytes;
+  prefetch_rows<T>(p, tile, smaller(p.weights.bytes, bytes), kSliceBytes,
+                   [&](int row) { return p.weights.at(tile.group, row); });
+  // Row-major scales would otherwise come from memory a few bytes at a time.
+  const auto whole_rows = [&](const ScaleRows& all) {
+    if (!all.data || all.col_bytes > sizeof(float)) return;
+    const char* first = all.data + tile.group * all.batch_bytes;
+    prefetch_rows<T>(p, tile, ((p.k - 1) >> all.col_shift) * all.col_bytes + 1, 128,
+                     [&](int row) { return step_from(first, row, all.row_bytes); });
+  };
+  if constexpr (T::kFourBit) {
+    whole_rows(p.weight_scale_rows);
+    if (DecoderOf<T>::kHasZeroPoints) whole_rows(p.zero_points);
   }
 }
 
@@ -80,7 +99,7 @@ __global__ void __launch_bounds__(32 * T::kMostWarps, T::kFourBit ? 1 : 0)
   Tile tile;
   for (uint32_t item = blockIdx.x; p.schedule.find(item, 0, tile); item += gridDim.x) {
     const bool is_first = item == blockIdx.x;
-    if (is_first) prefetch_weights<T>(p, tile);
+    if (is_first) prefetch_tile<T>(p, tile);
     if constexpr (T::kTableBytes > 0) {
       if (is_first) DecoderOf<T>::write_table(p, warp);
     }
