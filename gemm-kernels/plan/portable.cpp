@@ -32,8 +32,10 @@ PortableOperands operands_of(const Request& request) {
   return both_e4m3 && !request.fine_scales ? e4m3 : fine_fp8;
 }
 
-int64_t weight_row_bytes(const Request& request) {
-  return int64_t{request.k} * size_of(request.weight_type) >> packing_shift(request.weight_type);
+int64_t slices_of(const Request& request) {
+  const DType type = request.weight_type;
+  const int64_t row_bytes = int64_t{request.k} * size_of(type) >> packing_shift(type);
+  return ceil_div<int64_t>(row_bytes, PortableInstance::kSliceBytes);
 }
 
 bool has_whole_loads(const Request& request) {
@@ -64,6 +66,15 @@ double expected_tiles(const PortablePlan& plan, const Request& request) {
                           1.0 * request.groups * row_tiles * plan.schedule.col_items);
 }
 
+// Each warp has a fixed cost for each tile. So where other tiles can fill the SM, a block gets a
+// pair of warps only for each ten slices.
+int most_useful_warps(const PortableInstance& instance, const Request& request,
+                      double tiles_per_sm) {
+  const int most = !instance.is_four_bit() ? 16 : instance.weights > 32 ? 8 : 12;
+  if (2 * tiles_per_sm < instance.most_warps()) return most;
+  return std::clamp<int64_t>(slices_of(request) / 10 * 2, 2, most);
+}
+
 // The least wins, by the first field that differs.
 struct Rank {
   int kind;
@@ -92,13 +103,13 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
       std::min(instance.most_warps() / warps,
                device.shared_bytes_per_sm / (plan.shared_bytes + kReservedSharedBytes));
   const double tiles = std::ceil(tiles_per_sm), at_once = std::min<double>(room_for_blocks, tiles);
-  const int most_useful_warps = instance.weights > 32 ? 8 : 16;
+  const int most = most_useful_warps(instance, request, tiles);
   return {
       .kind = request.rows_per_group() <= kMostStreamedRows ? 0 : 4,
       .busiest_sms_work = tiles * instance.weights,
       .is_general = instance.scale_type == DType::none,
       .narrowness = -instance.weights,
-      .warps_out_of_range = std::abs(warps - std::clamp(warps, kFewestWarps, most_useful_warps)),
+      .warps_out_of_range = std::abs(warps - std::clamp(warps, std::min(kFewestWarps, most), most)),
       .leaves_tiles_waiting = at_once < tiles,
       .idle_warps = instance.most_warps() - at_once * warps,
       .warps = warps};
@@ -116,7 +127,10 @@ std::optional<PortablePlan> complete(const PortableChoice& choice, const Request
   const PortableInstance& instance = kPortableCatalog[choice.instance];
   const int warps = instance.streamed ? choice.warps : instance.threads() / 32;
   if (!serves(instance, request) || warps < 1 || warps > instance.most_warps()) return std::nullopt;
-  const int shared_bytes = instance.shared_bytes(warps);
+  // If registers let a second block in, an early start puts two on some SMs and none on others.
+  const bool wants_whole_sm = instance.is_four_bit() && 2 * warps > instance.most_warps();
+  const int shared_bytes =
+      std::max(instance.shared_bytes(warps), wants_whole_sm ? device.shared_bytes_per_sm / 2 : 0);
   const std::optional<Schedule> tiles = schedule_for(request, {instance.tokens, instance.weights});
   if (!tiles || shared_bytes > device.shared_bytes_per_sm - kReservedSharedBytes)
     return std::nullopt;
@@ -134,11 +148,9 @@ std::optional<PortablePlan> complete(const PortableChoice& choice, const Request
 }
 
 std::vector<PortablePlan> portable_candidates(const Request& request, const DeviceFacts& device) {
-  const int64_t slices =
-      ceil_div<int64_t>(weight_row_bytes(request), PortableInstance::kSliceBytes);
   std::vector<PortablePlan> plans;
   for (int index = 0; index < kPortableCount; ++index) {
-    const int64_t most = kPortableCatalog[index].streamed ? slices : 1;
+    const int64_t most = kPortableCatalog[index].streamed ? slices_of(request) : 1;
     for (const int warps : {1, 2, 4, 6, 8, 12, 16}) {
       if (warps > most) break;
       if (const auto plan = complete({index, warps}, request, device)) plans.push_back(*plan);
