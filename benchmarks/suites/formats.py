@@ -42,10 +42,14 @@ _KINDS = {
 }
 # Wide enough for torch, which may add up the parts of a split K in bf16.
 _TORCH_TOLERANCE = 5e-3
+_FEW_ROWS = 16
+# With few rows, weights give way to their scales in L2. It takes this many times the copies to
+# keep the scales out too.
+_FOR_COLD_SCALES = 12
 
 
-def _cold_copies(bench: Bench, tensor: Tensor) -> list[Tensor]:
-    return [tensor.clone() for _ in range(math.ceil(bench.cold_bytes / tensor.nbytes))]
+def _cold_copies(bench: Bench, tensor: Tensor, times: int = 1) -> list[Tensor]:
+    return [tensor.clone() for _ in range(math.ceil(times * bench.cold_bytes / tensor.nbytes))]
 
 
 def _in_turn(weights: Sequence[Any], multiply: Any) -> Run:
@@ -77,8 +81,9 @@ def _torch_int4(bench: Bench, x: Tensor, weight: Any) -> Run:
     return _in_turn(copies, lambda copy: torch._weight_int4pack_mm(x, copy[0], _GROUP, copy[1]))
 
 
-def _four_bit_copies(bench: Bench, n: int, k: int, kind: _Kind) -> tuple[list[Any], Tensor]:
+def _four_bit_copies(bench: Bench, shape: Dense, kind: _Kind) -> tuple[list[Any], Tensor]:
     """Cold copies of a weight, scales included, and its values."""
+    m, n, k = shape
 
     def copy_of(terms: Tensor) -> Tensor:
         return terms.mT.contiguous().mT if kind.column_major else terms.clone()
@@ -92,15 +97,15 @@ def _four_bit_copies(bench: Bench, n: int, k: int, kind: _Kind) -> tuple[list[An
             scale=copy_of(scale),
             zero_point=None if points is None else copy_of(points),
         )
-        for data in _cold_copies(bench, weight.data)
+        for data in _cold_copies(bench, weight.data, _FOR_COLD_SCALES if m <= _FEW_ROWS else 1)
     ]
     return copies, bench.gk.dequantize(copies[0], kind.token_type)
 
 
 def four_bit(bench: Bench, shape: Dense, kinds: Sequence[str]) -> Iterator[Row]:
-    m, n, k = shape
+    m, _, k = shape
     for kind in kinds:
-        packed, plain = _four_bit_copies(bench, n, k, _KINDS[kind])
+        packed, plain = _four_bit_copies(bench, shape, _KINDS[kind])
         x = bench.values((m, k), plain.dtype)
         check = dense_check(x, plain)
         wide_check = replace(check, tolerance=_TORCH_TOLERANCE)
@@ -109,7 +114,7 @@ def four_bit(bench: Bench, shape: Dense, kinds: Sequence[str]) -> Iterator[Row]:
             OURS: Contender(_in_turn(packed, partial(bench.gk.linear, x)), check),
             "16 bits": Contender(in_16_bits, wide_check),
         }
-        if x.is_cuda and m <= 16 and kind == "int4":
+        if x.is_cuda and m <= _FEW_ROWS and kind == "int4":
             contenders["torch int4"] = Contender(_torch_int4(bench, x, packed[0]), wide_check)
         outcomes = bench.race(contenders, rotation_calls(len(packed)))
         yield Row(f"{shape} {kind}", f"{kind}, {row_range(m)}", m, outcomes, ["16 bits"])

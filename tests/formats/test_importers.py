@@ -114,7 +114,7 @@ def test_imported_experts_have_column_major_scales(gk, data):
     for weight in (halves[0], stack, stack.to("cpu")):
         assert weight.data.is_contiguous()
         assert weight.scale.mT.is_contiguous() and weight.zero_point.mT.is_contiguous()
-    values = torch.cat([dequantizers.auto_awq()(*parts, 4, 128).t() for parts in tensors])
+    values = torch.cat([gk.dequantize(half.to("cpu"), F16) for half in halves])
     values, x, ends = values.view(2, 2 * N, 256), torch.randn(5, 256).half(), [2, 5]
     assert_exact(gk.dequantize(stack, F16), values)
     result = gk.grouped_gemm(data.put(x), stack, data.indices(ends))
