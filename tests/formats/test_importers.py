@@ -152,8 +152,10 @@ def import_nf4(gk, data, stored, state):
 def test_nf4_against_bitsandbytes(gk, data, theirs, shape, blocksize, storage, nested):
     options = {"compress_statistics": nested, "quant_type": "nf4", "quant_storage": storage}
     stored, state = theirs.quantize_4bit(torch.randn(shape), blocksize=blocksize, **options)
-    expected = theirs.dequantize_4bit(stored, state)
-    assert_stands_for(gk, data, import_nf4(gk, data, stored, state), expected)
+    weight = import_nf4(gk, data, stored, state)
+    # As one row, since their AVX-512 code takes the wrong scales for blocks that span rows.
+    state.shape = (1, state.shape.numel())
+    assert_stands_for(gk, data, weight, theirs.dequantize_4bit(stored, state).view(shape))
 
 
 def test_our_nf4_quantiser_agrees_with_bitsandbytes(gk, data, theirs):
