@@ -13,6 +13,7 @@ namespace {
 // 4-bit weights, a decoded copy.
 constexpr int kMostStreamedRows = 32, kMostFourBitRows = 96;
 constexpr int kPrefetchSlices = 1, kFewestWarps = 4;
+constexpr int kStaggerCycles = 500, kSlicesThatRepayStagger = 4;
 constexpr int kBlocksPerSmForGroups = 32;
 
 PortableOperands operands_of(const Request& request) {
@@ -73,6 +74,12 @@ int most_useful_warps(const PortableInstance& instance, const Request& request,
   const int most = !instance.is_four_bit() ? 16 : instance.weights > 32 ? 8 : 12;
   if (2 * tiles_per_sm < instance.most_warps()) return most;
   return std::clamp<int64_t>(slices_of(request) / 10 * 2, 2, most);
+}
+
+// The many tiles of groups fall out of step by themselves.
+bool gains_by_stagger(const PortableInstance& instance, const Request& request, int warps) {
+  return instance.is_four_bit() && !request.groups && warps > kSchedulersPerSm &&
+         slices_of(request) >= kSlicesThatRepayStagger * warps;
 }
 
 // The least wins, by the first field that differs.
@@ -138,6 +145,8 @@ std::optional<PortablePlan> complete(const PortableChoice& choice, const Request
   PortablePlan plan{choice, *tiles, shared_bytes, request.rows_per_group() <= instance.tokens};
   plan.choice.warps = warps;
   if (choice.prefetch < 0) plan.choice.prefetch = instance.streamed ? kPrefetchSlices : 0;
+  if (choice.stagger < 0)
+    plan.choice.stagger = gains_by_stagger(instance, request, warps) ? kStaggerCycles : 0;
   // Most of a table's entries may be empty, and a block for each would take long to find that out.
   int blocks = tiles->items;
   if (request.groups) blocks = std::min(blocks, kBlocksPerSmForGroups * device.sms);

@@ -17,6 +17,7 @@ struct PortableChoice {
   int instance = 0;
   int warps = 0;      // fixed in a tiled kernel
   int prefetch = -1;  // slices that each warp asks L2 for early; derived unless given
+  int stagger = -1;   // cycles by which 4-bit warps follow each scheduler's first; likewise
 };
 
 struct PortablePlan {

@@ -7,6 +7,8 @@
 
 namespace gk::plan {
 
+inline constexpr int kSchedulersPerSm = 4;
+
 enum class PortableOperands {
   e4m3,             // with scales per 128 of K or coarser
   fine_fp8,         // either FP8 type on each side, with scales per 32 of K

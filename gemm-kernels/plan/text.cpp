@@ -27,6 +27,7 @@ constexpr Setting<Choice> kSettings[] = {
 constexpr Setting<PortableChoice> kPortableSettings[] = {
     {"warps", &PortableChoice::warps},
     {"prefetch", &PortableChoice::prefetch},
+    {"stagger", &PortableChoice::stagger},
 };
 
 const char* name_of(DType type) {

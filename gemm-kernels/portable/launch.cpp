@@ -64,6 +64,7 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
   params.weights_read_once = plan.weights_read_once;
   params.schedule_is_early = product.schedule_is_early();
   params.prefetch_slices = params.schedule_is_early ? plan.choice.prefetch : 0;
+  params.stagger_cycles = plan.choice.stagger;
   for (int code = 0; is_four_bit(b.type) && code < 16; ++code)
     params.levels[code] = value_of_code(b.type, code);
 

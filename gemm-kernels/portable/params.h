@@ -37,7 +37,7 @@ struct Params {
   float alpha, beta;
   Activation activation;
   int32_t k;
-  int32_t prefetch_slices;
+  int32_t prefetch_slices, stagger_cycles;
   int32_t zero;  // which the compiler cannot know
   bool counts_bits;
   bool vectors;  // out can be written four elements at a time

@@ -10,6 +10,8 @@
 namespace gk::portable {
 namespace {
 
+constexpr int kLineBytes = 128;
+
 // Where the warps' own memory begins.
 template <class T>
 GK_DEVICE uint32_t warp_memory() {
@@ -29,12 +31,12 @@ GK_DEVICE auto slices_of(const Params& p, const Tile& tile, Seat seat, uint32_t 
 template <class T, class Address>
 GK_DEVICE void prefetch_rows(const Params& p, const Tile& tile, int bytes, int step,
                              Address start_of) {
-  const int end_row = tile.col + smaller(p.weights.count - tile.col, T::kWeights);
+  const int last = smaller(p.weights.count - tile.col, T::kWeights) - 1;
 #pragma unroll 1
-  for (int row = tile.col + threadIdx.x % 32; row < end_row; row += 32) {
-#pragma unroll 1
-    for (int byte = threadIdx.x / 32 * step; byte < bytes; byte += blockDim.x / 32 * step)
-      ptx::prefetch_to_l2(start_of(row) + byte);
+  for (uint32_t i = threadIdx.x;; i += blockDim.x) {
+    const int row = i % T::kWeights, byte = i / T::kWeights * step;
+    if (byte >= bytes) return;
+    ptx::prefetch_to_l2(start_of(tile.col + smaller(row, last)) + byte);
   }
 }
 
@@ -43,18 +45,26 @@ template <class T>
 GK_DEVICE void prefetch_tile(const Params& p, const Tile& tile) {
   if (p.prefetch_slices == 0) return;
   const int bytes = p.prefetch_slices * (blockDim.x / 32) * kSliceBytes;
-  prefetch_rows<T>(p, tile, smaller(p.weights.bytes, bytes), kSliceBytes,
+  prefetch_rows<T>(p, tile, smaller(p.weights.bytes, bytes), T::kFourBit ? kLineBytes : kSliceBytes,
                    [&](int row) { return p.weights.at(tile.group, row); });
   // Row-major scales would otherwise come from memory a few bytes at a time.
   const auto whole_rows = [&](const ScaleRows& all) {
     if (!all.data || all.col_bytes > sizeof(float)) return;
     const char* first = all.data + tile.group * all.batch_bytes;
-    prefetch_rows<T>(p, tile, ((p.k - 1) >> all.col_shift) * all.col_bytes + 1, 128,
+    prefetch_rows<T>(p, tile, ((p.k - 1) >> all.col_shift) * all.col_bytes + 1, kLineBytes,
                      [&](int row) { return step_from(first, row, all.row_bytes); });
   };
   if constexpr (T::kFourBit) {
     whole_rows(p.weight_scale_rows);
     if (DecoderOf<T>::kHasZeroPoints) whole_rows(p.zero_points);
+  }
+}
+
+// Warps that run in step all queue for L1 at once, and then all leave it idle.
+GK_DEVICE void stagger(int warp, uint32_t cycles) {
+  if (warp < plan::kSchedulersPerSm || cycles == 0) return;
+  const uint32_t start = clock();
+  while (uint32_t(clock()) - start < cycles) {
   }
 }
 
@@ -71,6 +81,7 @@ GK_DEVICE void multiply_streamed(const Params& p, const Tile& tile, bool is_firs
   if (is_first) {
     ptx::wait_for_predecessor();
     ptx::admit_successor();
+    if (T::kFourBit) stagger(seat.warp, p.stagger_cycles);
   }
 
   slices.sum(count, warps, policy, sums);
