@@ -76,7 +76,7 @@ int most_useful_warps(const PortableInstance& instance, const Request& request,
   return std::clamp<int64_t>(slices_of(request) / 10 * 2, 2, most);
 }
 
-// The many tiles of groups fall out of step by themselves.
+// Only dense products have been timed with it.
 bool gains_by_stagger(const PortableInstance& instance, const Request& request, int warps) {
   return instance.is_four_bit() && !request.groups && warps > kSchedulersPerSm &&
          slices_of(request) >= kSlicesThatRepayStagger * warps;
