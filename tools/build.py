@@ -23,9 +23,6 @@ CORES = len(os.sched_getaffinity(0))
 def compiled(manifest: Manifest, backend: str, jobs: int, debug: bool = False) -> Iterator[Variant]:
     """A variant that is ready to link. Other builds of its back end wait until the block ends."""
     toolchain = find_toolchain(backend)
-    oldest = manifest.general["cuda"]["minver"]
-    if toolchain.cuda and toolchain.cuda.version < tuple(map(int, oldest.split("."))):
-        raise ToolError(f"{toolchain.cuda.nvcc} is older than CUDA {oldest}: set CUDA_HOME")
     (manifest.root / ".cache").mkdir(exist_ok=True)
     with open(manifest.root / ".cache" / f"{backend}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -13,6 +13,9 @@ from pathlib import Path
 
 from .manifest import ToolError
 
+# The `minver` in build.toml is higher, and binds kernel-builder alone.
+OLDEST_CUDA = (12, 6)
+
 
 def run(command: Sequence[str | Path], cwd: Path | None = None) -> str:
     """Returns all that the command printed."""
@@ -82,6 +85,9 @@ def find_toolchain(backend: str) -> Toolchain:
     cuda = find_cuda() if backend == "cuda" else None
     if backend == "cuda" and cuda is None:
         raise ToolError("the CUDA variant needs nvcc: put it on PATH, or set CUDA_HOME")
+    if cuda and cuda.version < OLDEST_CUDA:
+        oldest = ".".join(map(str, OLDEST_CUDA))
+        raise ToolError(f"{cuda.nvcc} is older than CUDA {oldest}: set CUDA_HOME")
     cxx = os.environ.get("CXX", "g++")
     return Toolchain(cxx, cuda, run([cxx, "--version"]) + (cuda.banner if cuda else ""))
 

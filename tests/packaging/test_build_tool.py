@@ -24,7 +24,7 @@ name = "gemm-kernels"
 version = 1
 license = "Apache-2.0"
 python-depends = []
-cuda.minver = "12.6"
+cuda.minver = "12.8"
 
 [torch]
 pyext = ["py"]
@@ -159,6 +159,21 @@ def test_debug_reaches_the_cuda_sources(project):
 def test_the_set_up_installs_an_nvcc_only_where_none_suits_torch(torch_cuda, nvcc, installs):
     toolkit = matching_toolkit(torch_cuda, nvcc)
     assert toolkit.endswith(f"=={torch_cuda}.*") if installs else toolkit is None
+
+
+@pytest.mark.parametrize(
+    ("release", "message"), [("12.5", "older than CUDA 12.6"), ("12.6", "asked to compile")]
+)
+def test_the_build_takes_an_older_nvcc_than_kernel_builder_does(project, release, message):
+    nvcc = f"""#!/bin/sh
+    case $1 in --version | --dryrun) echo "release {release}" ;; *) echo asked to compile; exit 1
+    esac
+    """
+    project.write("cuda/bin/nvcc", nvcc)
+    project.write("gemm-kernels/kernel.cu", "")
+    (project.root / "cuda/bin/nvcc").chmod(0o755)
+    env = {"CUDA_HOME": project.root / "cuda"}
+    assert message in tool("build", "--backend", "cuda", cwd=project.root, env=env, fails=True)
 
 
 def test_each_toolkit_builds_for_the_gpus_that_it_knows(monkeypatch):
