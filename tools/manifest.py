@@ -41,6 +41,11 @@ def read_toml(path: Path) -> dict[str, Any]:
     return tomllib.loads(path.read_text(encoding="utf-8"))
 
 
+def _backend(kernel: dict[str, Any]) -> str:
+    """Edition 6 writes `language = "cpp-cuda"` for `backend = "cuda"`."""
+    return str(kernel.get("backend") or kernel["language"].removeprefix("cpp-"))
+
+
 class Manifest:
     """Paths are relative to `root`, as build.toml writes them."""
 
@@ -50,7 +55,7 @@ class Manifest:
         self.general: dict[str, Any] = self._table["general"]
 
     def sections(self, backend: str) -> list[Section]:
-        kernels = [k for k in self._table["kernel"].values() if k["backend"] == backend]
+        kernels = [k for k in self._table["kernel"].values() if _backend(k) == backend]
         return [
             Section(
                 files=table["src"],

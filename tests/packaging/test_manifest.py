@@ -20,6 +20,16 @@ def test_the_official_parser_accepts_it():
     assert sorted(map(str, Build.open(ROOT).general.backends)) == ["cpu", "cuda"]
 
 
+def test_edition_6_means_the_same_to_the_official_parser_and_to_the_tools(tmp_path):
+    need_modules("kernels")
+    from kernels._rust import Build
+
+    text = (ROOT / "build.toml").read_text().replace("edition = 5", "edition = 6")
+    (tmp_path / "build.toml").write_text(text.replace('backend = "', 'language = "cpp-'))
+    for backend in map(str, Build.open(tmp_path).general.backends):
+        assert Manifest(tmp_path).sections(backend) == Manifest().sections(backend)
+
+
 def test_it_lists_every_source_once():
     paths = [*(ROOT / "gemm-kernels").rglob("*"), *(ROOT / "torch-ext").rglob("*")]
     present = [p.relative_to(ROOT).as_posix() for p in paths if p.suffix in SOURCE_SUFFIXES]
