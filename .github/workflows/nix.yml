@@ -10,11 +10,22 @@ permissions:
   contents: read
 
 jobs:
+  evaluate:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+      - uses: DeterminateSystems/nix-installer-action@ef8a148080ab6020fd15196c2084a2eea5ff2d25
+      - name: Evaluate every target
+        run: python3 -m tools.flake
+      - name: Compare with the record that the tests trust
+        run: git diff --exit-code
+
   build:
     strategy:
       fail-fast: false
       matrix:
-        compute: [cpu, cu126, cu130, cu132]
+        compute: [cpu, cu130, cu132]
     runs-on: ubuntu-latest
     timeout-minutes: 120
     steps:

@@ -1,4 +1,4 @@
-"""All that can be checked of the flake without nixpkgs. The GitHub workflow runs the real build."""
+"""The flake's lint, lock and test runner. The GitHub workflow runs the real build."""
 
 import json
 import re
@@ -11,23 +11,6 @@ from tools.load import find_variant
 from tools.manifest import ROOT
 
 from ..support import BACKEND, commit_all, copy_files, need_programs, run
-
-# Has kernel-builder's interface, and checks what it is given.
-STAND_IN = """
-{
-  outputs = _: {
-    lib.genKernelFlakeOutputs = { path, self }:
-      let
-        build = builtins.fromTOML (builtins.readFile (path + "/build.toml"));
-      in
-      {
-        lib.summary =
-          assert self ? outPath && build.general.edition == 5;
-          "${build.general.name} for ${build.general.hub.repo-id}";
-      };
-  };
-}
-"""
 
 
 @pytest.fixture
@@ -47,8 +30,9 @@ def nix(flake, *arguments, fails=False):
 def test_the_flake_and_the_workflow_pass_their_linters():
     need_programs("micromamba")
     programs = conda.install(conda.NIX_LINTERS) / "bin"
-    run(programs / "statix", "check", ROOT / "flake.nix")
-    run(programs / "deadnix", "--fail", ROOT / "flake.nix")
+    for path in [ROOT / "flake.nix", *ROOT.glob("tools/nix/*.nix")]:
+        run(programs / "statix", "check", path)
+        run(programs / "deadnix", "--fail", path)
     run(programs / "actionlint", *ROOT.glob(".github/workflows/*.yml"))
 
 
@@ -66,13 +50,6 @@ def test_the_lock_pins_every_input_to_a_commit_and_a_hash():
     for name in inputs:
         assert re.fullmatch(r"[0-9a-f]{40}", nodes[name]["locked"]["rev"])
         assert re.fullmatch(r"sha256-[\w+/]{43}=", nodes[name]["locked"]["narHash"])
-
-
-def test_the_flake_hands_itself_to_the_builder(flake, tmp_path):
-    (tmp_path / "builder").mkdir()
-    (tmp_path / "builder" / "flake.nix").write_text(STAND_IN)
-    override = ["--override-input", "kernel-builder", f"path:{tmp_path / 'builder'}"]
-    assert '"gemm-kernels for ' in nix(flake, "eval", ".#lib.summary", *override)
 
 
 def test_the_builders_test_runner_passes_with_only_what_it_copies(tmp_path):
