@@ -2,23 +2,23 @@
 
 from . import _fakes, _tuning, deep_gemm, layers  # noqa: F401
 from ._activations import GatedActivation
-from ._convert import convert_model
 from ._dense import gemm, linear
 from ._einsum import einsum
 from ._expert_parallel import expert_parallel_moe
-from ._finegrained import matmul_2d, matmul_batched, matmul_grouped
 from ._four_bit import quantize_packed, stack_experts
 from ._fused import quantize_gated, quantize_layer_norm, quantize_rms_norm
 from ._grouped import grouped_gemm
 from ._importers import from_awq, from_gptq, from_mxfp4, from_nf4
-from ._modules import FP8Experts, FP8Linear
+from ._models.convert import convert_model
+from ._models.finegrained import matmul_2d, matmul_batched, matmul_grouped
+from ._models.modules import FP8Experts, FP8Linear
+from ._models.patch import patch_model
+from ._models.survey import ModelReport
 from ._moe import moe
 from ._packed import Packed, pack, unpack
-from ._patch import patch_model
 from ._planning import configure, plan
 from ._quantized import Quantized, dequantize, quantize
 from ._route import route
-from ._survey import ModelReport
 
 __all__ = [
     "FP8Experts",

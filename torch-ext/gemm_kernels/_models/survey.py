@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import fnmatch
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -32,6 +33,15 @@ class ModelReport(NamedTuple):
             label = f"{pattern} ({len(names)})" if len(names) > 1 else names[0] or "the model"
             lines.append(f"  {label}: {reason}")
         return "\n".join(lines)
+
+
+def with_progress(items: Sequence[Any], label: str, verbose: bool) -> Iterator[Any]:
+    total, on_terminal = len(items), sys.stderr.isatty()
+    for done, item in enumerate(items, 1):
+        yield item
+        if verbose and (on_terminal or 10 * done // total > 10 * (done - 1) // total):
+            end = "\r" if on_terminal and done < total else "\n"
+            print(f"{label}: {done} of {total} modules", end=end, file=sys.stderr, flush=True)
 
 
 def modules_with_matrices(model: nn.Module) -> dict[str, Any]:

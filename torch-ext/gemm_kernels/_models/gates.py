@@ -7,9 +7,9 @@ from typing import Any, Union
 
 import torch
 
-from . import _modes
-from ._activations import GatedActivation
-from ._moe import moe
+from .. import _modes
+from .._activations import GatedActivation
+from .._moe import moe
 
 Gate = Union[str, GatedActivation]
 

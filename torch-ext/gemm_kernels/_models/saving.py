@@ -1,0 +1,121 @@
+"""Makes `save_pretrained` write a checkpoint that every reader loads rightly."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import pretrained
+from .base import QuantizedModule, scale_name
+from .layout import Layout, choose_layout
+from .scales import grid_of, regridded
+
+
+@contextlib.contextmanager
+def _attributes(owner: object, **values: object) -> Iterator[None]:
+    fields = vars(owner)
+    before = {name: fields[name] for name in values if name in fields}
+    fields.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            fields.pop(name, None)
+        fields.update(before)
+
+
+def _whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _plain_weight(module: QuantizedModule, matrix: str, stored: tuple[Tensor, Tensor]) -> Tensor:
+    if module.plain_is_transposed is None:
+        raise ValueError(
+            "these experts were pickled without their plain layout; convert a fresh model, "
+            "load this one's state_dict into it, and save that"
+        )
+    weight = module.plain_weight(matrix, stored).cpu()  # all of them may not fit on the GPU
+    return weight.mT.contiguous() if module.plain_is_transposed else weight
+
+
+def _unstacked(model: Any, layout: Layout, key: str, stack: Tensor) -> dict[str, Tensor]:
+    """One matrix for each expert, under the names of the model's public checkpoints."""
+    loading: Any = sys.modules["transformers.core_model_loading"]
+    with _attributes(model, _weight_conversions=layout.stackers):
+        matrices: dict[str, Tensor] = loading.revert_weight_conversion(model, {key: stack})
+    return matrices
+
+
+def _fp8_entries(
+    model: Any, layout: Layout, module: Any, key: str, stored: tuple[Tensor, Tensor]
+) -> dict[str, Tensor]:
+    codes, scale = stored
+    if layout.block_size is not None:
+        blocks = module.in_blocks(key.rpartition(".")[2], codes, scale)
+        scale = regridded(blocks.scale, blocks.data.shape, module.block_size, layout.block_size)
+        scale = scale.flatten(1, -2) if codes.dim() == 3 else scale
+    if isinstance(module, nn.Linear):
+        return {key: codes, scale_name(key): scale}
+    entries = _unstacked(model, layout, key, codes.cpu())
+    for name, part in _unstacked(model, layout, key, scale.cpu()).items():
+        # Some releases of transformers squeeze every axis of size 1 as they split.
+        entries[scale_name(name)] = part.reshape(grid_of(entries[name].shape, layout.block_size))
+    return entries
+
+
+def _written(
+    model: Any, layout: Layout, modules: dict[str, Any], state: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    state = dict(state)
+    plain: dict[tuple[nn.Module, str], Tensor] = {}  # a shared module's weight stays shared
+    for name, module in modules.items():
+        for matrix in module.MATRICES:
+            key = f"{name}.{matrix}"
+            if key not in state:
+                continue
+            stored = _whole(state.pop(key)), _whole(state.pop(scale_name(key)))
+            if name in layout.quantised:
+                state |= _fp8_entries(model, layout, module, key, stored)
+                continue
+            if (module, matrix) not in plain:
+                plain[module, matrix] = _plain_weight(module, matrix, stored)
+            state[key] = plain[module, matrix]
+            state.pop(f"{name}.activation_scale", None)
+    return state
+
+
+def _replacements(model: Any) -> dict[str, Any]:
+    """FP8 modules where loading builds plain ones. transformers fetches offloaded ones itself."""
+    is_fp8 = pretrained.current_settings(model).get("quant_method") == "fp8"
+    return {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, QuantizedModule)
+        and (module.replaces_plain or is_fp8)
+        and not (hasattr(module, "_hf_hook") and getattr(module, module.MATRICES[0]).is_meta)
+    }
+
+
+def save_pretrained(save: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+    modules = _replacements(model)
+    if not modules or getattr(model, "_hf_peft_config_loaded", False):  # only adapters are saved
+        return save(model, *arguments, **options)
+    if method := pretrained.other_method(model):
+        raise ValueError(f"no checkpoint can hold FP8 modules beside those of {method}")
+    layout = choose_layout(model, modules)
+    call = inspect.signature(save).bind(model, *arguments, **options)
+    state = call.arguments.get("state_dict")
+    state = model.state_dict() if state is None else state
+    call.arguments["state_dict"] = _written(model, layout, modules, state)
+    settings = pretrained.settings_for(model, layout.block_size, layout.quantised)
+    # With its quantiser in sight, transformers would drop the given state dict.
+    with (
+        _attributes(model.config, quantization_config=settings),
+        _attributes(model, hf_quantizer=None),
+    ):
+        return save(*call.args, **call.kwargs)
