@@ -1,0 +1,1 @@
+"""Converts, saves and reloads each architecture of transformers at a tiny size."""
