@@ -110,3 +110,14 @@ def test_a_stack_of_layers(gk, data, tokens):
         expected = steps()
     assert expected.isfinite().all() and expected.any()
     assert_same_bits(run_back_to_back(steps), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 200])
+def test_layers_whose_tile_tables_take_the_same_memory_in_turn(gk, data, tokens):
+    """The second product reads its table before it waits, and must not see the last layer's."""
+    x, gate_up, down, _, _ = data.layer(tokens, 256, 128, experts=32, top_k=2)
+    routings = [data.routing(tokens, 32, 2) for _ in range(7)]
+    with gk.configure(dependent_launch=False):
+        expected = [gk.moe(x, gate_up, down, *routing) for routing in routings]
+    results = run_back_to_back(lambda: [gk.moe(x, gate_up, down, *r) for r in 100 * routings])
+    assert_same_bits(results, 100 * expected)

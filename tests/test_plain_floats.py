@@ -53,6 +53,16 @@ def test_every_tensor_in_one_layout(gk, data, dtype, layout):
     check_gemm(gk, data, a, b, dtype, compare=assert_exact, layout=layout, c=c, bias=bias)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("m", [1, 16, 512])
+def test_a_bias_that_is_sliced_at_any_offset(gk, data, dtype, m):
+    a, b, biases = (data.integers(shape, dtype) for shape in ((m, 256), (512, 256), [512 + 64]))
+    for offset in (0, 1, 2, 4, 8, 16, 64):
+        bias = biases[offset : offset + 512]
+        assert_exact(gk.gemm(a, b, bias=bias), expect(reference.gemm, a, b, bias=bias))
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_expanded_views(gk, data, dtype):
     a, b = data.integers((1, 64), dtype).expand(9, 64), data.integers((40, 1), dtype).expand(40, 64)

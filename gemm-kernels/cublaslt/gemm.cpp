@@ -41,6 +41,9 @@ bool try_run(const Matmul& matmul, Call& call) {
     Matmul fitted = matmul;
     fitted.a = addressable(matmul.a, on);
     fitted.b = addressable(matmul.b, on);
+    if (matmul.bias.present() && !cuda::has_aligned_rows(matmul.bias, kBiasAlignment)) {
+      fitted.bias = cuda::packed_copy(matmul.bias, on);
+    }
     return run(fitted, on);
   };
   Call rehearsal = call;

@@ -11,9 +11,12 @@ namespace gk::cublaslt {
 // The distance between rows, if each is contiguous and none overlaps the next.
 std::optional<int64_t> row_pitch(const Matrix& matrix);
 
+// cuBLASLt cannot be told how a bias is aligned, and its widest loads take this many bytes.
+constexpr int kBiasAlignment = 16;
+
 // For each batch, out = alpha * a @ b.T + bias + beta * c. `out` and `c` have a row pitch, and each
-// operand or its transpose has one. `c` and a contiguous `bias` have the type of `out`, or are
-// absent.
+// operand or its transpose has one. `c` and a contiguous, aligned `bias` have the type of `out`,
+// or are absent.
 struct Matmul {
   Matrix a, b, out, c, bias;
   float alpha = 1.0f, beta = 0.0f;

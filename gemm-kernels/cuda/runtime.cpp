@@ -59,9 +59,11 @@ int compiled_capability(int device, int major, int minor) {
   const cudaError_t status = cudaFuncGetAttributes(&facts, portable::kernel_of(0));
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
-    throw Error(Fault::unsupported, "cuda:" + std::to_string(device) + " has compute capability " +
-                                        std::to_string(major) + "." + std::to_string(minor) +
-                                        ", which this build leaves out; build for all GPUs");
+    const std::string capability = std::to_string(major) + "." + std::to_string(minor);
+    throw Error(
+        Fault::unsupported,
+        "cuda:" + std::to_string(device) + " has compute capability " + capability +
+            ", which this build leaves out; build with GEMM_KERNELS_CAPABILITIES=" + capability);
   }
   check(status, "loading a kernel");
   return facts.ptxVersion;

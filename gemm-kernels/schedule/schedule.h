@@ -79,7 +79,7 @@ struct Schedule {
     const int32_t k_group = repeats ? by_group_items.quotient(item) : 0;
     if (repeats) item = by_group_items.remainder(item);
     const uint32_t entry = by_col_items.quotient(item);
-    const Band band = table.bands ? table.bands[entry] : dense_band(entry);
+    const Band band = table.bands ? table.read(entry) : dense_band(entry);
     if (band.rows <= 0) return false;
 
     const uint32_t within = item - band.first_tile * col_items;

@@ -22,6 +22,17 @@ struct TileTable {
 
   GK_HOST_DEVICE int32_t tiles_of(int32_t rows) const { return ceil_div(rows, tile_rows); }
 
+  // From L2. A product may read its table before it waits for its predecessor, and until then L1
+  // may hold what an earlier call kept at this address.
+  GK_HOST_DEVICE Band read(uint32_t entry) const {
+#ifdef __CUDA_ARCH__
+    const int4 band = __ldcg(reinterpret_cast<const int4*>(bands + entry));
+    return {band.x, band.y, band.z, band.w};
+#else
+    return bands[entry];
+#endif
+  }
+
   // The entry of a group's `tile`th tile, where the group's entries begin at `first_tile`.
   GK_HOST_DEVICE Band entry(int32_t group, int32_t first_row, int32_t rows, int32_t first_tile,
                             int32_t tile) const {

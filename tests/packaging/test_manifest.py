@@ -60,6 +60,19 @@ def test_cmake_compiles_each_folder_as_it_does():
                 assert in_cmake.get(path.parts[1]) == arch, path
 
 
+def test_each_gpu_in_the_docs_has_code():
+    built = {c for section in Manifest().sections("cuda") for c in section.capabilities}
+    machine_code = [float(re.match(r"[\d.]+", capability)[0]) for capability in built]
+    ptx = [float(c.removesuffix("+PTX")) for c in built if c.endswith("+PTX")]
+    cells = re.findall(r"^\| (\d[\d.x, ]+) \|", (ROOT / "docs/support.md").read_text(), re.M)
+    claimed = [float(each.replace("x", "0")) for cell in cells for each in cell.split(",")]
+    assert 9.0 in claimed
+    for gpu in claimed:
+        is_jetson = gpu in (8.7, 11.0)  # which runs no other GPU's machine code
+        older = [code for code in machine_code if int(gpu) <= code <= gpu]
+        assert gpu in older or (older and not is_jetson) or min(ptx) <= gpu, gpu
+
+
 def test_the_package_imports_only_what_the_hub_allows():
     allowed = {*sys.stdlib_module_names, "torch", "einops", "cutlass"}
     for name, contents in Manifest().package_files().items():
