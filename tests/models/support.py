@@ -45,6 +45,8 @@ _SETTINGS = {
         "v_head_dim": 32,
     },
     "gpt_oss": {"intermediate_size": 160, "num_local_experts": 4, "num_experts_per_tok": 4},
+    "aria_text": {"moe_num_experts": 4, "moe_topk": 4},
+    "jetmoe": {"num_local_experts": 2, "num_experts_per_tok": 2, "kv_channels": 64},
 }
 
 
@@ -97,7 +99,7 @@ def smollm_folder():
         need(False, f"{SMOLLM}, which could not be downloaded: {type(error).__name__}")
 
 
-def write_fp8_checkpoint(model, folder):
+def write_fp8_checkpoint(model, folder, **rounding):
     """As Qwen3's and DeepSeek-V3's are laid out, with three matrices for each expert."""
     from safetensors.torch import load_file, save_file
 
@@ -105,7 +107,7 @@ def write_fp8_checkpoint(model, folder):
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     for name in [name for name in tensors if re.search(r"_proj\w*\.weight$", name)]:
         tensors[name], tensors[f"{name}_scale_inv"] = reference.quantize(
-            tensors[name], block=(128, 128)
+            tensors[name], block=(128, 128), **rounding
         )
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
@@ -117,12 +119,40 @@ def write_fp8_checkpoint(model, folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def load_fp8(folder, device="cpu", **options):
+def load_fp8(folder, device="cpu", auto="AutoModelForCausalLM", **options):
     """Without a GPU, transformers' check of the machine would make it dequantise the model."""
     quantizer = transformers().quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(quantizer, "validate_environment", lambda *args, **kwargs: None)
-        return transformers().AutoModelForCausalLM.from_pretrained(folder, **options).to(device)
+        return getattr(transformers(), auto).from_pretrained(folder, **options).to(device)
+
+
+def load_dequantised(folder, device="cpu"):
+    """As transformers loads it where there is no GPU with FP8 units."""
+    quantizer = transformers().quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+
+    def find_no_gpu(self, *args, **kwargs):
+        self.quantization_config.dequantize = True
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quantizer, "validate_environment", find_no_gpu)
+        return transformers().AutoModelForCausalLM.from_pretrained(folder).to(device)
+
+
+def fp8_model(gk, how, kind, folder, device="cpu", **changes):
+    """The plain model, and its "converted" or "patched" form."""
+    if how == "converted":
+        plain = small_model(kind, device, **changes)
+        assert gk.convert_model(model := copy.deepcopy(plain), verbose=False).changed
+    else:
+        plain, model = loaded_fp8_model(kind, folder, device, **changes)
+        assert gk.patch_model(model, verbose=False).changed
+    return plain, model
+
+
+def codes_and_scales(model):
+    state = sorted((key.replace("base_layer.", ""), t) for key, t in model.state_dict().items())
+    return [tensor for name, tensor in state if tensor.itemsize == 1 or "scale_inv" in name]
 
 
 def loaded_fp8_model(kind, folder, device="cpu", **changes):

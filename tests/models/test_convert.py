@@ -1,4 +1,4 @@
-"""`convert_model`, and saving what it makes."""
+"""`convert_model`."""
 
 import copy
 import weakref
@@ -117,13 +117,33 @@ def test_what_cannot_be_converted_is_left_alone_with_a_reason(gk):
     assert_same_bits(model.state_dict(), before)
 
 
-def test_a_mixer_that_reads_its_weights_keeps_them(gk):
-    config = support.transformers().MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
-    model = support.transformers().MambaForCausalLM(config)
-    assert (
-        "reads the weight" in gk.convert_model(model).left_alone["backbone.layers.0.mixer.dt_proj"]
+def test_a_model_that_another_library_has_quantised_is_left_alone(gk):
+    """As compressed-tensors leaves it: packed layers have no `weight`, and others are plain."""
+    model = small_model("llama")
+    model.config.quantization_config = {"quant_method": "compressed-tensors"}
+    layer = model.model.layers[0].mlp.up_proj
+    del layer.weight
+    layer.weight_packed = nn.Parameter(torch.zeros(320, 32, dtype=torch.int32), False)
+    report = gk.convert_model(model)
+    assert report.changed == []
+    assert set(report.left_alone.values()) == {"already quantised, with compressed-tensors"}
+    assert gk.convert_model(layer).left_alone == {"": "already quantised"}
+
+
+@pytest.mark.parametrize(
+    "task", ["SequenceClassification", "TokenClassification", "QuestionAnswering"]
+)
+def test_a_task_head_stays_plain(gk, task):
+    model = getattr(support.transformers(), f"AutoModelFor{task}").from_config(
+        support.small_config("llama")
     )
-    assert logits(model, tokens("cpu")).isfinite().all()
+    report = gk.convert_model(model)
+    assert len(report.changed) == 14 and list(report.left_alone.values())[-1] == "a task head"
+
+
+def test_routers_that_are_not_beside_their_experts_stay_plain(gk):
+    report = gk.convert_model(small_model("jetmoe"))
+    assert report.changed == [f"model.layers.{i}.self_attention.kv_proj" for i in range(2)]
 
 
 def test_an_interrupted_conversion_leaves_a_model_that_saves_and_can_be_finished(gk, tmp_path):
@@ -155,9 +175,9 @@ def test_skip_matches_whole_parts_of_a_name(gk):
     attention = [f"self_attn.{name}" for name in ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj")]
     shared = [f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")]
     assert sorted(report.changed) == sorted(f"model.layers.1.{n}" for n in attention + shared)
-    assert gk.convert_model(model).changed and model.config.quantization_config[
-        "modules_to_not_convert"
-    ] == ["lm_head"]
+    assert gk.convert_model(model).changed
+    exceptions = model.config.quantization_config["modules_to_not_convert"]
+    assert exceptions == ["lm_head", "score", "classifier", "qa_outputs"]
 
 
 @pytest.mark.parametrize(
@@ -196,66 +216,6 @@ def test_experts_with_another_gate_are_left_alone(gk):
     assert "activation" in report.left_alone["model.layers.0.mlp.experts"]
     assert "model.layers.*.mlp.experts (2): " in str(report)
     assert logits(model, tokens("cpu")).isfinite().all()
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_safetensors_gives_the_same_bits_back(gk, data, kind, tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    model, other = small_model(kind, data.device), small_model(kind, data.device)
-    gk.convert_model(model)
-    gk.convert_model(other)
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
-    other.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    ids = tokens(data.device)
-    assert_same_bits(
-        (other.state_dict(), logits(other, ids)), (model.state_dict(), logits(model, ids))
-    )
-
-
-def test_a_model_on_the_meta_device_converts_and_then_loads(gk):
-    model = mlp()
-    with torch.device("meta"):
-        empty = mlp()
-    for each in (model, empty):
-        gk.convert_model(each)
-    empty.load_state_dict(model.state_dict(), assign=True)
-    x = torch.randn(3, 256, dtype=BF16)
-    assert_same_bits(empty(x), model(x))
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "block_size"),
-    [
-        ("llama", {"tie_word_embeddings": True}, (128, 128)),
-        ("deepseek_v3", {}, (128, 128)),
-        ("qwen3_moe", {"moe_intermediate_size": 192}, (128, 128)),
-        ("qwen3_moe", {}, None),
-    ],
-)
-def test_transformers_saves_and_loads_it_to_the_same_bits(
-    gk, data, tmp_path, kind, changes, block_size
-):
-    model = small_model(kind, data.device, **changes)
-    gk.convert_model(model, block_size=block_size, skip=["layers.0.self_attn"])
-    model.save_pretrained(tmp_path)
-    loaded = support.load_fp8(tmp_path, data.device)
-    assert len(gk.patch_model(loaded).changed) > 3
-    ids = tokens(data.device)
-    assert_same_bits(logits(loaded, ids), logits(model, ids))
-
-
-def test_the_saved_checkpoint_is_the_public_one(gk, tmp_path):
-    from safetensors.torch import load_file
-
-    model = small_model("deepseek_v3")
-    support.write_fp8_checkpoint(model, tmp_path / "public")
-    gk.convert_model(model)
-    model.save_pretrained(tmp_path / "ours")
-    ours, public = (load_file(tmp_path / name / "model.safetensors") for name in ("ours", "public"))
-    assert "model.layers.1.mlp.experts.7.up_proj.weight_scale_inv" in public
-    assert sorted(ours) == sorted(public)
-    assert_same_bits([ours[name] for name in public], list(public.values()))
 
 
 def test_accelerates_device_hooks_keep_working(gk):

@@ -31,12 +31,12 @@ def patched(gk, module):
 @pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
 def test_a_loaded_model_is_as_close_as_simulated_rounding(gk, data, kind, tmp_path, capsys):
     plain, model = loaded_fp8_model(kind, tmp_path, data.device)
-    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    addresses = [tensor.data_ptr() for tensor in model.state_dict().values()]
     report = gk.patch_model(model)
     assert "model.layers.1.mlp.experts" in report.changed
     assert set(report.left_alone.values()) == {"not quantised"}
     assert "lm_head: not quantised" in capsys.readouterr().err
-    assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
+    assert [tensor.data_ptr() for tensor in model.state_dict().values()] == addresses
     support.assert_as_close_as_simulated(model, plain, tokens(data.device, 8, 32))
 
 
@@ -55,11 +55,11 @@ def test_generation_follows_the_logits(gk, data, tmp_path):
 def test_other_models_and_skipped_modules_are_not_touched(gk, tmp_path):
     _, model = loaded_fp8_model("qwen3_moe", tmp_path)
     other, implementation = copy.deepcopy(model), model.config._experts_implementation
-    report = gk.patch_model(model, skip=["layers.0"])
-    assert report == gk.patch_model(model, skip=["layers.0"])
+    assert len(gk.patch_model(model, skip=["layers.0"]).changed) == 5
+    assert gk.patch_model(model, skip=["layers.0"]).changed == []
     for layer in (model.model.layers[0], *other.model.layers):
         assert layer.mlp.experts.config._experts_implementation == implementation
-        assert "forward" not in vars(layer.self_attn.q_proj)
+        assert type(layer.self_attn.q_proj) is support.fp8_integration().FP8Linear
 
 
 @pytest.mark.parametrize(
@@ -110,10 +110,11 @@ def test_experts_apply_the_gate_of_transformers(gk, data, gate):
     x, gate_up, down, ids, weights = data.layer(33, 256, 128, experts=4, top_k=2)
     ids, weights = ids.long(), weights.to(BF16)
     ids[::3, 0] = 4  # an expert on another rank
-    module = patched(gk, their_experts(gate_up, down, **GATES[gate]))
+    module, theirs = (their_experts(gate_up, down, **GATES[gate]) for _ in range(2))
+    patched(gk, module)
 
     def gated(gate, up):
-        return module._apply_gate(torch.cat([gate, up], -1))
+        return theirs._apply_gate(torch.cat([gate, up], -1))
 
     expected = expect(reference.moe, x, gate_up, down, ids, weights, gated=gated)
     assert_close(module(x, ids, weights), expected, MOE_TOLERANCE)

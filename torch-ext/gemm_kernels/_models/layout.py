@@ -98,7 +98,7 @@ def _fits(module: Any, block_size: BlockSize) -> bool:
     if block_size is None:
         return module.block_size is None
     if isinstance(module, nn.Linear):
-        shapes = [module.weight.shape]
+        shapes = [tuple(module.weight.shape)]
     else:
         _, hidden, inner = module.down_proj.shape
         shapes = [(inner, hidden), (hidden, inner)]

@@ -12,7 +12,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
@@ -184,7 +184,7 @@ def read_modules(model: nn.Module) -> set[nn.Module]:
     read: set[nn.Module] = set()
     passed_on: set[nn.Module] = set()
     unknown_reads: set[tuple[str, ...]] = set()
-    chains_of = functools.cache(_reachable_chains)
+    chains_of: Callable[..., set[_Chain]] = functools.cache(_reachable_chains)
     for parent in model.modules():
         if not parent._modules or is_adapter_layer(parent) or isinstance(parent, QuantizedModule):
             continue
