@@ -3,11 +3,11 @@
 import re
 
 from .. import support
-from .overrides import OVERRIDES
+from .overrides import overrides
 
 VOCABULARY, FIRST_SPECIAL_TOKEN, HEADS, EXPERTS = 320, 256, 4, 4
 
-_DEPTH = r"(?!.*(shared|dense|mtp|nextn))((num|n)_(\w+_)?layers?|(\w*coder_)?layers|depth)"
+_DEPTH = r"(?!.*(shared|dense|mtp|nextn|extract))((num|n)_(\w+_)?layers?|(\w*coder_)?layers|depth)"
 _LAYER_INDEXES = r"\w*(layers|indexes|indices|layer_ids|idxs|feature_layer)"
 _EACH_ONE_MATTERS = r"\w*(out_indices|feature_layer|layers_indices)"
 _HEAD_COUNTS = r"(\w+_)?(heads|n_head)"
@@ -27,10 +27,12 @@ def _limits(width):
         r"\w*vocab_size\w*": VOCABULARY,
         r"(\w+_)?(num|n)_(local_|routed_)?experts|\w*experts_per_tok\w*|moe_(top_?)?k": EXPERTS,
         r"top_k_experts|zero_expert_num": EXPERTS,
-        r"n_group|topk_group|first_k_dense_replace|num_dense_layers|\w+_layer_offset": 1,
+        r"n_group|num_expert_groups?|topk_group|first_k_dense_replace|num_dense_layers|\w+_layer_offset": 1,
         r"\w+_layer_(period|interval)|\w*sparse_step|\w*attn_every_n_layers": 2,
         r"num_kv_shared_layers": 0,
         r"max_position_embeddings": 8192,
+        r"max_source_positions": 100,
+        r"num_queries|num_filters|conv_dim|num_conv_pos_embeddings": 32,
         r"(mamba_)?chunk_size": 256,
         r"mamba_d_state|(ssm_)?state_size": 16,
         r"moe_intermediate_size": width or 128,
@@ -42,6 +44,7 @@ def _limits(width):
     return {
         r"\w*expert\w*_intermediate_size": width,
         **limits,
+        r"qk_head_dim": head,
         r"qk_(no|ro)pe_head_dim|rotary_dim": head // 2,
         r"\w*(head_dim|dim_head|head_size)|d_kv|d_head|kv_channels": head,
         _HEAD_COUNTS: HEADS,
@@ -100,7 +103,7 @@ def _capped(name, value, limits, tokens):
             return type(value)(_capped(name, token, limits, tokens) for token in value)
         if type(value) is int and value >= FIRST_SPECIAL_TOKEN:
             return tokens.setdefault(value, FIRST_SPECIAL_TOKEN + len(tokens) % 64)
-    if _is_numbers(value) and re.fullmatch(r"depths|\w*intermediate_size", name):
+    if _is_numbers(value) and re.fullmatch(r"depths|conv_dim|\w*intermediate_size", name):
         return type(value)(
             min(n, 2) if name == "depths" else _capped(name, n, limits, tokens) for n in value
         )
@@ -111,6 +114,9 @@ def _capped(name, value, limits, tokens):
 
 def _shrunk(config, width, few_layers, tokens):
     base = support.transformers().PreTrainedConfig
+    if config.model_type == "timm_backbone":
+        stages = {"depths": [1] * 4, "hidden_sizes": [32] * 4, "out_indices": [2, 3, 4]}
+        return support.transformers().ResNetConfig(**stages)
     parts = {name: part for name, part in vars(config).items() if isinstance(part, base)}
     old = {k: v for k, v in config.to_dict().items() if k not in (*parts, "model_type")}
     old |= {k: v for k, v in vars(config).items() if k in old and isinstance(v, tuple)}
@@ -123,14 +129,23 @@ def _shrunk(config, width, few_layers, tokens):
         elif re.fullmatch(r"(\w+_)?(num|n)_(local_|routed_)?experts", name) and new[name] != 0:
             new[name] = EXPERTS
     size, patch = new.get("image_size"), new.get("patch_size")
-    if width and type(size) is type(patch) is int and "global_attn_indexes" not in new:
+    if type(size) is type(patch) is int:
         new["image_size"] = min(size, 8 * patch)
+    elif type(size) is int and patch is None:
+        new["image_size"] = min(size, 224)
     if width and "mrope_section" in (rope := new.get("rope_parameters") or {}):
         pairs = int(width // HEADS * rope.get("partial_rotary_factor", 1)) // 2
         rope["mrope_section"] = [pairs // 3, pairs // 3, pairs - 2 * (pairs // 3)]
     new |= {name: _shrunk(part, width, few_layers, tokens) for name, part in parts.items()}
-    changes = OVERRIDES.get(config.model_type, {})
-    new |= changes(width or 128) if callable(changes) else changes
+    if "qk_rope_head_dim" in new and "head_dim" in new:
+        new["head_dim"] = (
+            new["qk_rope_head_dim"]
+            if old["head_dim"] == old["qk_rope_head_dim"]
+            else new["head_dim"]
+        )
+    if len(new.get("id2label") or ()) == 2:  # two logits are too few to measure noise on
+        new |= {"id2label": {n: str(n) for n in range(32)}, "label2id": None}
+    new |= overrides(config.model_type, width or new.get("hidden_size") or 128)
     return type(config)(**{k: v for k, v in new.items() if v is not None or old.get(k) is None})
 
 

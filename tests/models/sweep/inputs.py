@@ -42,6 +42,7 @@ def _images(config):
     sizes = {"image_sizes": torch.tensor([size])}
     places = torch.cartesian_prod(torch.arange(6), torch.arange(6))[None]
     video = torch.randn(1, frames, *image.shape[1:])
+    yield {"pixel_values": image}
     yield {"pixel_values": image, **sizes}
     yield {"pixel_values": torch.randn(16, 3 * depth * patch**2), **grid}
     yield {"pixel_values": torch.randn(16, 3, patch, patch), **grid}
@@ -53,7 +54,9 @@ def _images(config):
     }
     yield {"pixel_values": image[None], **sizes}
     yield {"pixel_values": video, **sizes}
+    yield {"pixel_values": video, "image_attention_mask": _ones(1, LENGTH, frames)}
     yield {"pixel_values_videos": video}
+    yield {"image": image}
     yield {"flattened_patches": torch.cat([places + 1.0, torch.randn(1, 36, 768)], -1)}
 
 
@@ -62,8 +65,8 @@ def _sounds(config):
     names = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim")
     bins = _field(audio, *names, "input_feat_size", "feature_size", default=80)
     masks = ("input_features_mask", "feature_attention_mask")
-    for frames in (200, 2 * _field(audio, "max_source_positions", default=50)):
-        for shape in ((1, frames, bins), (1, bins, frames)):
+    for frames in {200, 2 * _field(audio, "max_source_positions", default=100)}:
+        for shape in ((1, frames, bins), (1, bins, frames), (1, frames, 4 * bins)):
             yield {
                 "input_features": torch.randn(shape),
                 **dict.fromkeys(masks, _ones(1, frames) > 0),
@@ -78,7 +81,13 @@ def _others(config):
     width = _field(config, "hidden_size", default=64)
     yield {"past_values": torch.randn(2, length, 1)}
     yield {"past_values": torch.randn(2, length)}
-    for name in ("inputs_embeds", "hidden_states"):
+    past = {"past_values": torch.randn(2, 64), "past_observed_mask": torch.ones(2, 64)}
+    yield past | {
+        "past_time_features": torch.ones(2, 64, 0),
+        "future_time_features": torch.ones(2, 8, 0),
+        "future_values": torch.randn(2, 8),
+    }
+    for name in ("inputs_embeds", "hidden_states", "query_embeds"):
         yield {name: torch.randn(1, LENGTH, width)}
 
 
@@ -113,18 +122,20 @@ def candidates(model):
     config, forward = model.config, model.forward
     found = []
     for source in (_images, _sounds, _others):
-        found.append([])
+        found.append({})
         with contextlib.suppress(Exception):  # a field of a known name may mean something else
             for inputs in source(config):
                 taken = _accepted(forward, inputs)
+                shapes = str({name: value.shape for name, value in taken.items()})
                 if any(value.is_floating_point() for value in taken.values()):
-                    found[-1].append(taken)
-    images = [(each, _placeholders(model, "image", each)) for each in found[0]]
-    sounds = [(each, _placeholders(model, "audio", each)) for each in found[1]]
+                    found[-1].setdefault(shapes, taken)
+    images = [(each, _placeholders(model, "image", each)) for each in found[0].values()]
+    sounds = [(each, _placeholders(model, "audio", each)) for each in found[1].values()]
     nothing = [({}, _ids(1, 0))]
     for (image, seen), (sound, heard) in itertools.product(images + nothing, sounds + nothing):
         ids = torch.cat([_ids(1, 2), seen, _ids(1, 2), heard, _ids(1, LENGTH - 4)], 1)
         text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        text["bbox"] = torch.arange(4).repeat(*ids.shape, 1)
         if seen.numel():
             text["mm_token_type_ids"] = (ids == seen[0, 0]).long()
         decoder = {"decoder_input_ids": _ids(1, LENGTH), "qformer_input_ids": _ids(1, 4)}
@@ -133,7 +144,7 @@ def candidates(model):
         for names in dict.fromkeys([*map(tuple, options), ()]):
             if names or media:
                 yield media | {name: (text | decoder)[name] for name in names}
-    yield from found[2]
+    yield from found[2].values()
     books = _field(config, "num_codebooks", "num_channels", default=1)
     if type(books) is int:
         for shape in ((books, LENGTH), (1, books, LENGTH), (1, LENGTH, books)):

@@ -1,6 +1,7 @@
 """Builds a tiny random model of an architecture, and finds inputs that it runs on."""
 
 import importlib.util
+import re
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from .. import support
 from . import configs, inputs
 
 WIDTH = 192  # a block and a half
-MOST_PARAMETERS = 70_000_000
+MOST_PARAMETERS = 60_000_000
 # The most complete first. Any other task comes next, and then the base model.
 _TASKS = (
     "MULTIMODAL_LM",
@@ -99,11 +100,18 @@ def _randomize(model):
                 weight.normal_(std=0.1 if weight.dim() < 2 else 0.02)
 
 
-def _instance(cls, config, dtype):
+def _dtypes(cls, config):
+    """The types to try, for a model that turns out small enough on the meta device."""
     with torch.device("meta"):
-        size = sum(weight.numel() for weight in cls._from_config(config).parameters())
-    if size > MOST_PARAMETERS:
+        model = cls._from_config(config)
+    if (size := sum(weight.numel() for weight in model.parameters())) > MOST_PARAMETERS:
         raise Unbuildable(f"{size:,} parameters are too many")
+    is_convolutional = sum(isinstance(m, nn.modules.conv._ConvNd) for m in model.modules()) > 4
+    # Many CPUs take minutes over convolutions in bf16.
+    return [torch.float32] if is_convolutional else [torch.bfloat16, torch.float32]
+
+
+def _instance(cls, config, dtype):
     torch.manual_seed(0)
     model = cls._from_config(config, dtype=dtype).eval()
     _randomize(model)
@@ -123,22 +131,28 @@ def _working_inputs(model, errors):
     return None
 
 
+def _models(kind, width, errors):
+    cls = model_class(kind)
+    for recipe in configs.recipes(support.transformers().CONFIG_MAPPING[kind], width):
+        try:
+            for dtype in _dtypes(cls, recipe()):
+                yield _instance(cls, recipe(), dtype)
+                if not re.search("BFloat16|dtype|no numbers", "".join(errors)):
+                    break
+        except Exception as error:
+            errors.append(describe(error))
+
+
 def build(kind, device="cpu", width=WIDTH):
     """The first recipe that runs, or else the first that builds."""
-    cls, unbuilt, fallback = model_class(kind), [], None
-    for recipe in configs.recipes(support.transformers().CONFIG_MAPPING[kind], width):
-        for dtype in (torch.bfloat16, torch.float32):
-            try:
-                model = _instance(cls, recipe(), dtype).to(device)
-            except Exception as error:
-                unbuilt.append(describe(error))
-                break
-            errors = []
-            if given := _working_inputs(model, errors):
-                return Tiny(model, given)
-            fallback = fallback or Tiny(model, None, errors[0] if errors else "none is known")
-            if not any(word in "".join(errors) for word in ("BFloat16", "dtype", "no numbers")):
-                break
+    errors, fallback = [], None
+    for model in _models(kind, width, errors):
+        errors.clear()
+        if given := _working_inputs(model.to(device), errors):
+            return Tiny(model, given)
+        fallback = fallback or Tiny(model, None, errors[0] if errors else "none are known")
+        if all("required positional" in error for error in errors):  # no other size will help
+            break
     if fallback is None:
-        raise Unbuildable(unbuilt[0])
+        raise Unbuildable(errors[0])
     return fallback
