@@ -151,8 +151,8 @@ def fp8_model(gk, how, kind, folder, device="cpu", **changes):
 
 
 def codes_and_scales(model):
-    state = sorted((key.replace("base_layer.", ""), t) for key, t in model.state_dict().items())
-    return [tensor for name, tensor in state if tensor.itemsize == 1 or "scale_inv" in name]
+    state = {key.replace("base_layer.", ""): t for key, t in model.state_dict().items()}
+    return [state[key] for key in sorted(state) if state[key].itemsize == 1 or "scale_inv" in key]
 
 
 def loaded_fp8_model(kind, folder, device="cpu", **changes):

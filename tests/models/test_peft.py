@@ -113,8 +113,9 @@ def test_logits_gradients_and_merges_follow_the_plain_models(gk, peft, data, tmp
 
 
 @pytest.mark.parametrize("block_size", [(128, 128), None])
-def test_a_merge_keeps_a_change_that_is_far_below_the_step_between_codes(
-    gk, peft, data, block_size
+@pytest.mark.parametrize("spread", [2e-3, 5e-3, 1e-2, 5e-2])
+def test_a_merge_keeps_a_change_that_is_below_the_step_between_codes(
+    gk, peft, data, block_size, spread
 ):
     model = nn.Sequential(nn.Linear(512, 512, bias=False)).to(data.device)
     gk.convert_model(model, block_size=block_size)
@@ -125,9 +126,9 @@ def test_a_merge_keeps_a_change_that_is_far_below_the_step_between_codes(
     layer = model[0]
     before = values()
     model = peft.get_peft_model(model, lora(peft, target_modules=["0"]))
-    move_adapters(model, 2e-3)
+    move_adapters(model, spread)
     change = model.base_model.model[0].get_delta_weight("default").detach().double()
-    assert change.norm() < 0.01 * before.norm()
+    assert change.norm() < 4 * spread * before.norm()
     model.merge_and_unload()
     kept = ((values() - before) * change).sum() / change.square().sum()
     assert abs(kept - 1) < 0.05
@@ -141,8 +142,10 @@ def test_initialisers_that_read_the_weight(gk, peft, data, tmp_path, how, start)
     noise = noise_of(model, plain, ids)
     config = lora(peft, init_lora_weights=start)
     if start == "corda":
+        from peft.tuners.lora.corda import preprocess_corda
+
         config.corda_config = peft.tuners.lora.config.CordaConfig(corda_method="ipm")
-        peft.tuners.lora.corda.preprocess_corda(model, config, run_model=lambda: model(ids))
+        preprocess_corda(model, config, run_model=lambda: model(ids.view(1, -1)))
     model = peft.get_peft_model(model, config)
     assert all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
     assert noise_of(model, plain, ids) < 1.5 * noise

@@ -108,4 +108,4 @@ def test_models_that_read_weights(gk, kind, sizes, plain):
     with torch.device("meta"):
         report = gk.convert_model(transformers.AutoModel.from_config(config, dtype=BF16))
     read = {name.rpartition(".")[2] for name, why in report.left_alone.items() if "reads" in why}
-    assert report.changed and sorted(read - {"conv1d", "position_embedding_table"}) == plain
+    assert report.changed and sorted(read) == plain

@@ -7,6 +7,7 @@ process. It waits for the first FP8 module, and changes nothing for models that 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,7 @@ _WRAPPERS: list[tuple[str, str, Callable[..., Any]]] = [
 @functools.cache
 def _wrap(module: str, path: str, wrapper: Callable[..., Any]) -> None:
     *owners, name = path.split(".")
-    owner = functools.reduce(getattr, owners, sys.modules[module])
+    owner = functools.reduce(getattr, owners, importlib.import_module(module))
     if original := getattr(owner, name, None):
 
         @functools.wraps(original)
@@ -54,5 +55,5 @@ def _watch_for_adapters() -> None:
 def prepare() -> None:
     _watch_for_adapters()
     for module, path, wrapper in _WRAPPERS:
-        if module in sys.modules:  # a Hub kernel may import no other library
+        if module.partition(".")[0] in sys.modules:  # a Hub kernel brings in no other library
             _wrap(module, path, wrapper)

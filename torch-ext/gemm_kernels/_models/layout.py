@@ -38,7 +38,7 @@ def _is_stacking(step: Any) -> bool:
     )
 
 
-def _rearranging_steps(model: Any) -> list[Any]:
+def rearranging_steps(model: Any) -> list[Any]:
     mapping: Any = sys.modules["transformers.conversion_mapping"]
     steps = mapping.get_model_conversion_mapping(model, add_legacy=False)
     return [step for step in steps if getattr(step, "operations", None)]
@@ -132,7 +132,7 @@ def _best_block(modules: list[Any]) -> BlockSize:
 
 def choose_layout(model: Any, modules: dict[str, Any]) -> Layout:
     """For these modules of the model. Its other FP8 modules are written as they are."""
-    steps = _rearranging_steps(model)
+    steps = rearranging_steps(model)
     loadable = _loadable(model, modules, steps)
     named = model.named_modules(remove_duplicate=False)
     others = {name for name, m in named if name not in modules and pretrained.holds_fp8(m)}

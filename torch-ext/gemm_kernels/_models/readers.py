@@ -180,13 +180,17 @@ class _Uses:
             self.read.add(module)  # a method that the FP8 module would lack
 
 
+def _could_be_converted(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or "gate_up_proj" in module._parameters
+
+
 def read_modules(model: nn.Module) -> set[nn.Module]:
     read: set[nn.Module] = set()
     passed_on: set[nn.Module] = set()
     unknown_reads: set[tuple[str, ...]] = set()
     chains_of: Callable[..., set[_Chain]] = functools.cache(_reachable_chains)
     for parent in model.modules():
-        if not parent._modules or is_adapter_layer(parent) or isinstance(parent, QuantizedModule):
+        if is_adapter_layer(parent) or isinstance(parent, QuantizedModule):
             continue
         own_forward = next(_functions(vars(parent).get("forward")), None)
         uses = _Uses(parent, chains_of(type(parent), own_forward))
@@ -202,4 +206,4 @@ def read_modules(model: nn.Module) -> set[nn.Module]:
             module, rest = _descend(start, tuple(path))
             if not rest and matrix in base_layer(module)._parameters:
                 read.add(module)
-    return set(map(base_layer, read))
+    return {m for m in map(base_layer, read) if _could_be_converted(m)}

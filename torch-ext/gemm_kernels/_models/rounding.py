@@ -72,22 +72,26 @@ def _rounded_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (scale * (1 + torch.finfo(dtype).eps)).to(dtype).float()
 
 
-def _rounded_at_random(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """To one of the two nearest codes, so that the expected value is the given one."""
+def _rounded_fairly(
+    values: Tensor, spread: Tensor, dtype: torch.dtype, generator: torch.Generator
+) -> Tensor:
+    """To a neighbouring code, without bias. The values lie about `spread` from their old codes."""
     form = torch.finfo(dtype)
     octave = torch.frexp(values.abs().clamp(min=form.tiny)).exponent - 1
     step = form.eps * octave.float().exp2()
     steps = values / step
+    # From half a step on, the nearest code has no bias either, and half the variance.
     chance = torch.rand(values.shape, generator=generator, device=values.device)
-    rounded = steps.floor() + (chance < steps - steps.floor())
-    return (rounded * step).clamp(form.min, form.max).to(dtype)
+    threshold = torch.where(spread < step / 2, chance, 0.5)
+    rounded = steps.floor() + (threshold < steps - steps.floor())
+    return (rounded * step).clamp(form.min, form.max)
 
 
 def changed_by(weight: Quantized, change: Tensor, block_size: BlockSize) -> Quantized:
     """`weight + change`, in the same form, and the same bits on every call.
 
     A fine-tune moves a weight by far less than the step between two codes. Rounding to the nearest
-    would give the old code back, and lose it.
+    would give the old code back and lose it, so such changes are rounded at random.
     """
     data, scale = (part.clone(memory_format=torch.contiguous_format) for part in weight)
     generator = torch.Generator(data.device).manual_seed(0)
@@ -99,6 +103,7 @@ def changed_by(weight: Quantized, change: Tensor, block_size: BlockSize) -> Quan
         needed = (tiles * old + deltas).abs().amax((1, 3), keepdim=True) / largest_code
         new = torch.where(needed > old * (1 + 1e-6), _rounded_up(needed, scale.dtype), old)
         wanted = (tiles * (old / new) + deltas / new).nan_to_num()  # a scale may be zero
-        codes.copy_(_rounded_at_random(_untiled(wanted, codes), data.dtype, generator))
+        spread = deltas.square().mean((1, 3), keepdim=True).sqrt() / new
+        codes.copy_(_untiled(_rounded_fairly(wanted, spread, data.dtype, generator), codes))
         scales.copy_(new[:, 0, :, 0])
     return Quantized(data, scale)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from . import pretrained
 from .base import QuantizedModule, scale_name
-from .layout import Layout, choose_layout
+from .layout import Layout, choose_layout, rearranging_steps
 from .scales import grid_of, regridded
 
 
@@ -89,6 +89,21 @@ def _written(
     return state
 
 
+def _conversions(model: Any) -> list[Any] | None:
+    """The steps of loading that saving undoes. One that dequantises would quantise on its own."""
+    used = getattr(model, "_weight_conversions", None)
+    if used is None:
+        return None
+    plain = {tuple(step.target_patterns): step for step in rearranging_steps(model)}
+
+    def without_quantiser(step: Any) -> Any:
+        operations = getattr(step, "operations", ())
+        has_one = any(hasattr(operation, "hf_quantizer") for operation in operations)
+        return plain.get(tuple(step.target_patterns)) if has_one else step
+
+    return list(filter(None, map(without_quantiser, used)))
+
+
 def _replacements(model: Any) -> dict[str, Any]:
     """FP8 modules where loading builds plain ones. transformers fetches offloaded ones itself."""
     is_fp8 = pretrained.current_settings(model).get("quant_method") == "fp8"
@@ -114,8 +129,6 @@ def save_pretrained(save: Callable[..., Any], model: Any, *arguments: Any, **opt
     call.arguments["state_dict"] = _written(model, layout, modules, state)
     settings = pretrained.settings_for(model, layout.block_size, layout.quantised)
     # With its quantiser in sight, transformers would drop the given state dict.
-    with (
-        _attributes(model.config, quantization_config=settings),
-        _attributes(model, hf_quantizer=None),
-    ):
+    hidden = _attributes(model, hf_quantizer=None, _weight_conversions=_conversions(model))
+    with hidden, _attributes(model.config, quantization_config=settings):
         return save(*call.args, **call.kwargs)
