@@ -18,7 +18,7 @@ SCRIPTS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scri
 C_SOURCES = $(shell find $(wildcard gemm-kernels torch-ext examples tests benchmarks) -type f \
 	-regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo build test bench release test-release lint format setup clean
+.PHONY: demo build test test-architectures bench release test-release lint format setup clean
 
 demo: build
 	PYTHONPATH=. $(PYTHON) examples/demo.py $(ARGS)
@@ -28,6 +28,9 @@ build: $(SETUP)
 
 test: build
 	$(PYTHON) -m pytest $(ARGS)
+
+test-architectures: build
+	$(PYTHON) -m tests.models.sweep $(if $(JOBS),--jobs $(JOBS)) $(ARGS)
 
 bench: build
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -6,16 +6,12 @@ from pathlib import Path
 import kernels
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("checkpoint", help="as Qwen/Qwen3-8B-FP8, or what convert_model.py wrote")
 checkpoint = parser.parse_args().checkpoint
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-if device == "cpu":  # where transformers' check of the machine would dequantise the model
-    FineGrainedFP8HfQuantizer.validate_environment = lambda *args, **kwargs: None
-
 gk = kernels.get_local_kernel(Path(__file__).resolve().parents[1] / "build", backend=device)
 tokenizer = AutoTokenizer.from_pretrained(checkpoint)
 model = AutoModelForCausalLM.from_pretrained(checkpoint).to(device)

@@ -236,3 +236,37 @@ def test_patching_quantises_no_weight_that_was_plain(gk, tmp_path):
     loaded.model.layers[1].mlp.up_proj.weight.data[-1] += 1e-3  # as if trained since
     report = gk.patch_model(loaded)
     assert len(report.changed) == 6 and all("layers.1" in name for name in report.changed)
+
+
+@pytest.mark.parametrize("converts_itself", [False, True])
+def test_a_class_of_the_users_own(gk, tmp_path, converts_itself):
+    transformers = support.transformers()
+
+    class Own(transformers.PreTrainedModel):
+        config_class = transformers.LlamaConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.body = nn.Sequential(nn.LayerNorm(192), nn.Linear(192, 192))
+            if converts_itself:
+                gk.convert_model(self.body)
+            self.post_init()
+
+        def _init_weights(self, module):
+            pass
+
+    model, x = Own(transformers.LlamaConfig()), torch.randn(4, 192)
+    gk.convert_model(model.body)
+    model.save_pretrained(tmp_path)
+    loaded = Own.from_pretrained(tmp_path)
+    gk.patch_model(loaded)
+    assert reference.relative_error(loaded.body(x), model.body(x)) < 1e-3
+
+
+def test_a_state_dict_with_more_layers_in_fp8_loads_their_values(gk):
+    plain, model = (nn.Sequential(nn.Linear(192, 192), nn.Linear(192, 192)) for _ in range(2))
+    values = reference.real(reference.quantize(plain[1].weight.detach(), block=(128, 128)))
+    gk.convert_model(plain)
+    gk.convert_model(model, skip="1")
+    model.load_state_dict(plain.state_dict())
+    assert reference.relative_error(model[1].weight.detach(), values) < 1e-6

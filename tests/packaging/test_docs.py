@@ -55,12 +55,6 @@ PROPS = {
     ),
 }
 
-# Without a GPU, transformers' check of the machine would refuse or dequantise an FP8 model.
-KEEP_FP8 = (
-    "from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer; "
-    "FineGrainedFP8HfQuantizer.validate_environment = lambda *args, **kwargs: None"
-)
-
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run(page, hub, tmp_path):
@@ -74,8 +68,7 @@ def test_the_snippets_of_a_page_run(page, hub, tmp_path):
             make(tmp_path / name, env)
     (tmp_path / "gemm_kernels").symlink_to(find_variant(BACKEND))
     script = tmp_path / f"{page.name}.py"
-    first_line = KEEP_FP8 if BACKEND == "cpu" and '-FP8"' in program else ""  # which is never code
-    script.write_text(first_line + program)
+    script.write_text(program)
     run(sys.executable, script, env=env, cwd=tmp_path)
 
 

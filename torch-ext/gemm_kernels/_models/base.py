@@ -46,6 +46,14 @@ def apply_keeping_types(
     return nn.Module._apply(module, keeping_types, recurse)  # type: ignore[no-untyped-call]
 
 
+def dequantize_on_load(layer: nn.Linear, state_dict: Any, prefix: str, *_: Any) -> None:
+    """A state dict may hold a layer in FP8 that is now left plain. Torch would load its codes."""
+    key = f"{prefix}weight"
+    if type(layer) is nn.Linear and key in state_dict and scale_name(key) in state_dict:
+        weight = stored_weight(state_dict[key], state_dict.pop(scale_name(key)), None)
+        state_dict[key] = dequantize(weight, torch.float32).to(layer.weight.dtype)
+
+
 class _Loan(NamedTuple):
     codes: Any
     plain: nn.Parameter

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _modes
 from .._quantized import Quantized, quantize
 from . import adapters, hosts, pretrained, survey
-from .base import frozen
+from .base import dequantize_on_load, frozen
 from .gates import matching_gate
 from .modules import FP8Experts, FP8Linear
 from .scales import BlockSize, checked_block
@@ -58,6 +58,9 @@ def convert_model(
                 name: _quantized(w, block_size) for name, w in plain_matrices(module).items()
             }
             become_fp8(module, weights, block_size)
+        for module in modules.values() if changed else ():
+            if type(module) is nn.Linear and not module._load_state_dict_pre_hooks:
+                module.register_load_state_dict_pre_hook(dequantize_on_load)  # type: ignore[no-untyped-call]
     finally:  # a model that is converted in part works, and must say what it is
         adapters.serve_existing(model)
         for whole in wholes:

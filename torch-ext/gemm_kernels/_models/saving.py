@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import pretrained
@@ -104,16 +106,30 @@ def _conversions(model: Any) -> list[Any] | None:
     return list(filter(None, map(without_quantiser, used)))
 
 
+def _built_in_fp8(model: Any) -> set[str]:
+    """A user's class may make its FP8 modules itself, and then loads them as they are."""
+    if type(model).__module__.startswith("transformers."):
+        return set()
+    try:
+        with torch.device("meta"):
+            fresh = type(model)(copy.deepcopy(model.config))
+    except TypeError:  # it takes more than a config
+        return set()
+    return {name for name, module in fresh.named_modules() if isinstance(module, QuantizedModule)}
+
+
 def _replacements(model: Any) -> dict[str, Any]:
     """FP8 modules where loading builds plain ones. transformers fetches offloaded ones itself."""
     is_fp8 = pretrained.current_settings(model).get("quant_method") == "fp8"
-    return {
+    modules = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, QuantizedModule)
         and (module.replaces_plain or is_fp8)
         and not (hasattr(module, "_hf_hook") and getattr(module, module.MATRICES[0]).is_meta)
     }
+    own = _built_in_fp8(model) if modules else ()
+    return {name: module for name, module in modules.items() if name not in own}
 
 
 def save_pretrained(save: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
