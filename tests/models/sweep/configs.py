@@ -33,7 +33,7 @@ def _limits(width):
         r"max_position_embeddings": 8192,
         r"max_source_positions": 100,
         r"num_queries|num_filters|conv_dim|num_conv_pos_embeddings": 32,
-        r"(mamba_)?chunk_size": 256,
+        r"(mamba_)?chunk_size": 32,
         r"mamba_d_state|(ssm_)?state_size": 16,
         r"moe_intermediate_size": width or 128,
         _INNER: 2 * (width or 128),
@@ -130,13 +130,17 @@ def _shrunk(config, width, few_layers, tokens):
             new[name] = EXPERTS
     size, patch = new.get("image_size"), new.get("patch_size")
     if type(size) is type(patch) is int:
-        new["image_size"] = min(size, 8 * patch)
+        new["image_size"] = min(size, (32 if "depths" in new else 8) * patch)
+        if "depths" in new and type(new.get("window_size")) is int:
+            new |= {"window_size": 4, "depths": [1] * len(new["depths"])}
     elif type(size) is int and patch is None:
         new["image_size"] = min(size, 224)
     if width and "mrope_section" in (rope := new.get("rope_parameters") or {}):
         pairs = int(width // HEADS * rope.get("partial_rotary_factor", 1)) // 2
         rope["mrope_section"] = [pairs // 3, pairs // 3, pairs - 2 * (pairs // 3)]
     new |= {name: _shrunk(part, width, few_layers, tokens) for name, part in parts.items()}
+    if "image_grid_pinpoints" in new and "vision_config" in new:
+        new["image_grid_pinpoints"] = [[new["vision_config"].image_size] * 2]
     if "qk_rope_head_dim" in new and "head_dim" in new:
         new["head_dim"] = (
             new["qk_rope_head_dim"]

@@ -30,7 +30,7 @@ def _ones(*shape):
 def _images(config):
     vision = _field(config, "vision_config", "vision_encoder_config", "encoder", default=config)
     backbone = _field(vision, "backbone_config", default=vision)
-    size = _pair(_field(vision, "image_size", default=_field(backbone, "image_size", default=224)))
+    size = _pair(_field(vision, "image_size", default=_field(backbone, "image_size", default=128)))
     channels = _field(vision, "num_channels", "in_channels", default=3)
     image = torch.randn(1, channels if type(channels) is int else 3, *size)
     patch, frames = (
@@ -57,6 +57,8 @@ def _images(config):
     yield {"pixel_values": video, "image_attention_mask": _ones(1, LENGTH, frames)}
     yield {"pixel_values_videos": video}
     yield {"image": image}
+    tiles = {"aspect_ratio_ids": _ones(1, 1), "aspect_ratio_mask": _ones(1, 1, 4)}
+    yield {"pixel_values": image.expand(1, 1, 4, -1, -1, -1), **tiles}
     yield {"flattened_patches": torch.cat([places + 1.0, torch.randn(1, 36, 768)], -1)}
 
 
@@ -71,6 +73,7 @@ def _sounds(config):
                 "input_features": torch.randn(shape),
                 **dict.fromkeys(masks, _ones(1, frames) > 0),
             }
+    yield {"input_features": torch.randn(1, 200, bins)}
     for shape in ((1, 7680), (1, 1, 7680), (1, _field(audio, "max_length", default=100), bins)):
         yield {"input_values": torch.randn(shape)}
 
@@ -136,6 +139,7 @@ def candidates(model):
         ids = torch.cat([_ids(1, 2), seen, _ids(1, 2), heard, _ids(1, LENGTH - 4)], 1)
         text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         text["bbox"] = torch.arange(4).repeat(*ids.shape, 1)
+        text["image_embeds_position_mask"] = (torch.arange(ids.shape[1]) < 8).long()[None]
         if seen.numel():
             text["mm_token_type_ids"] = (ids == seen[0, 0]).long()
         decoder = {"decoder_input_ids": _ids(1, LENGTH), "qformer_input_ids": _ids(1, 4)}

@@ -42,6 +42,22 @@ def overrides(kind, width):
         "blip-2 instructblip instructblipvideo": {"image_token_index": 300},
         "sam_prompt_encoder sam_hq_prompt_encoder": {"image_embedding_size": 8},
         "sam_vision_model sam_hq_vision_model": {"num_pos_feats": width // 2},
+        "aria": {"projector_patch_to_query_dict": {16: 8, 49: 8}},
+        "idefics3 smolvlm granite_docling": {"scale_factor": 1},
+        "llama4_vision_model": {"intermediate_size": 4 * width},
+        "emu3_vqgan": {"hidden_size": 128},
+        "kolibri1_1": {"kv_source_layers": None},
+        "cohere_compass_text": {
+            "rope_parameters": {"full_attention": mrope(head // 2)["rope_parameters"]}
+        },
+        "kosmos-2 kosmos-2.5": {"latent_query_num": 8},
+        "nemotron": {"num_key_value_heads": 4},
+        "mimo_v2_flash": {"num_key_value_heads": 2},
+        "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": width},
+        "perceiver": {"d_latents": width, "num_latents": 16, "num_self_attends_per_block": 2},
+        "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": width},
+        "pix2struct_text_model": {"initializer_range": 0.02},
+        "moshi_depth": {"num_codebooks": 16},
         "gemma3": {"mm_tokens_per_image": 16},
     }
     return {k: v for kinds, row in table.items() if kind in kinds.split() for k, v in row.items()}

@@ -3,14 +3,24 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from .. import support
 from .check import AGREES, WRONG, check
 
-DENSE = ["llama", "gemma3_text", "phi3", "falcon", "bert", "modernbert", "t5", "longt5", "bart"]
+DENSE = ["llama", "gemma3_text", "phi3", "opt", "bert", "modernbert", "t5", "longt5", "bart"]
 EXPERTS = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "aria_text", "jetmoe", "llama4_text"]
 RECURRENT = ["mamba2", "jamba", "qwen3_next"]
-MEDIA = ["vit", "swin", "whisper", "wav2vec2", "clip", "llava", "qwen3_vl_moe"]
+MEDIA = ["vit", "dinov2", "whisper", "wav2vec2", "clip", "llava", "qwen3_vl_moe"]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """At these sizes, more threads only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("kind", DENSE + EXPERTS + RECURRENT + MEDIA)

@@ -13,8 +13,9 @@ from . import configs, inputs
 
 WIDTH = 192  # a block and a half
 MOST_PARAMETERS = 60_000_000
-# The most complete first. Any other task comes next, and then the base model.
+# The most complete first. The base model comes last.
 _TASKS = (
+    "TEXT_TO_WAVEFORM",
     "MULTIMODAL_LM",
     "IMAGE_TEXT_TO_TEXT",
     "SPEECH_SEQ_2_SEQ",
