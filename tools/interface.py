@@ -89,7 +89,9 @@ def _signature_facts(name: str, function: Any) -> Iterator[str]:
 def python_facts(module: Any, prefix: str = "") -> Iterator[str]:
     for name in module.__all__:
         value = getattr(module, name)
-        if inspect.ismodule(value):
+        if name == "pickled":  # whose names are fixed, but not what they take
+            yield from (f"python pickled.{each} exists" for each in value.__all__)
+        elif inspect.ismodule(value):
             yield from python_facts(value, f"{prefix}{name}.")
         elif not callable(value):
             yield f"python {prefix}{name} exists"

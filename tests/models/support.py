@@ -127,7 +127,7 @@ def load_fp8(folder, device="cpu", auto="AutoModelForCausalLM", **options):
         return getattr(transformers(), auto).from_pretrained(folder, **options).to(device)
 
 
-def load_dequantised(folder, device="cpu"):
+def load_dequantised(folder, device="cpu", auto="AutoModelForCausalLM"):
     """As transformers loads it where there is no GPU with FP8 units."""
     quantizer = transformers().quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
 
@@ -136,7 +136,7 @@ def load_dequantised(folder, device="cpu"):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(quantizer, "validate_environment", find_no_gpu)
-        return transformers().AutoModelForCausalLM.from_pretrained(folder).to(device)
+        return getattr(transformers(), auto).from_pretrained(folder).to(device)
 
 
 def fp8_model(gk, how, kind, folder, device="cpu", **changes):

@@ -1,9 +1,11 @@
 """What has been released stays: interface.txt only grows, by `python -m tools.interface`."""
 
+import re
 import types
 
-from tools.interface import HEADER, c_facts, python_facts, recorded_facts
+from tools.interface import HEADER, c_facts, declared_functions, python_facts, recorded_facts
 from tools.load import load_package
+from tools.manifest import ROOT
 
 from .support import need_modules, need_programs
 
@@ -14,14 +16,33 @@ def recorded(language):
     return facts
 
 
-def test_nothing_of_the_c_abi_is_removed_or_changed():
+def test_the_c_abi_is_the_recorded_one():
     need_modules("pycparser")
     need_programs("gcc")
-    assert recorded("c") - set(c_facts(HEADER)) == set()
+    assert recorded("c") == set(c_facts(HEADER))
 
 
-def test_no_python_signature_is_removed_or_changed():
-    assert recorded("python") - set(python_facts(load_package())) == set()
+def test_the_python_signatures_are_the_recorded_ones():
+    assert recorded("python") == set(python_facts(load_package()))
+
+
+def test_the_public_python_names_are_the_documented_ones():
+    package, page = load_package(), (ROOT / "docs/api.md").read_text()
+    first_cells = re.findall(r"^\| (\[`.*?) \|", page.partition("\n## ")[0], re.M)
+    documented = {name for cell in first_cells for name in re.findall(r"`(\w+)`", cell)}
+    assert documented == set(package.__all__)
+    assert documented == {name for name in vars(package) if not name.startswith("_")}
+
+
+def test_the_c_functions_are_the_documented_ones():
+    need_modules("pycparser")
+    need_programs("gcc")
+    words = set(re.findall(r"\bgk_\w+", (ROOT / "docs/c-api.md").read_text()))
+    kinds = set(re.findall(r"(?:}|typedef \w+) (gk_\w+);", HEADER.read_text()))
+    documented = {
+        word.removesuffix("_workspace_size") for word in words - kinds if "gk_X" not in word
+    }
+    assert documented == {name.removesuffix("_workspace_size") for name in declared_functions()}
 
 
 def test_the_record_tells_a_c_break_from_an_addition(tmp_path):

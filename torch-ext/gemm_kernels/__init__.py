@@ -1,6 +1,6 @@
 """Low-precision matrix products and mixture-of-experts layers."""
 
-from . import _fakes, _tuning, deep_gemm, layers  # noqa: F401
+from . import _fakes, _tuning, deep_gemm, layers, pickled  # noqa: F401
 from ._activations import GatedActivation
 from ._dense import gemm, linear
 from ._einsum import einsum
@@ -47,6 +47,7 @@ __all__ = [
     "moe",
     "pack",
     "patch_model",
+    "pickled",
     "plan",
     "quantize",
     "quantize_gated",

@@ -38,7 +38,7 @@ def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> No
         if not all(isinstance(module, nn.Linear) for module in modules):
             raise ValueError("modules_to_save holds FP8 experts; name them in skip to train them")
         if modules:
-            vars(parent)["update"] = Override(parent, _copy_for_training)
+            vars(parent)["update"] = Override(parent, run_adapter_method, "update")
 
 
 def serve_existing(model: nn.Module) -> None:
@@ -50,13 +50,18 @@ def serve_existing(model: nn.Module) -> None:
 
 
 def _override_methods(layer: nn.Module) -> None:
-    methods: dict[str, Callable[..., Any]] = {
+    names = ("update_layer", "_move_adapter_to_device_of_base_layer", "merge", "unmerge")
+    vars(layer).update({name: Override(layer, run_adapter_method, name) for name in names})
+
+
+def run_adapter_method(layer: Any, method: str, *arguments: Any, **options: Any) -> Any:
+    around: dict[str, Callable[..., Any]] = {
         "update_layer": _initialise,
-        "_move_adapter_to_device_of_base_layer": _read,
         "merge": _merge,
         "unmerge": _unmerge,
+        "update": _copy_for_training,
     }
-    vars(layer).update({name: Override(layer, method, name) for name, method in methods.items()})
+    return around.get(method, _read)(layer, method, *arguments, **options)
 
 
 def _adapted_matrices(layer: Any) -> list[str]:
@@ -131,24 +136,24 @@ def _lend_during_forward(layer: Any) -> None:
     """Plain LoRA only calls its base layer. DoRA, LoRA on experts and others read the weight."""
     kind = type(layer).__module__, type(layer).__name__
     is_plain_lora = kind == ("peft.tuners.lora.layer", "Linear") and not layer.lora_variant
-    if not is_plain_lora and _lend not in layer._forward_pre_hooks.values():
-        layer.register_forward_pre_hook(_lend)
-        layer.register_forward_hook(_take_back, always_call=True)
+    if not is_plain_lora and lend_weights not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(lend_weights)
+        layer.register_forward_hook(take_weights_back, always_call=True)
 
 
-def _lend(layer: Any, inputs: Any) -> None:
+def lend_weights(layer: Any, inputs: Any) -> None:
     for name in _adapted_matrices(layer):
         base_layer(layer).lend(name)
 
 
-def _take_back(layer: Any, inputs: Any, output: Any) -> None:
+def take_weights_back(layer: Any, inputs: Any, output: Any) -> None:
     for name in _adapted_matrices(layer):
         base_layer(layer).take_back(name)
 
 
-def _copy_for_training(wrapper: Any, *arguments: Any, **options: Any) -> None:
+def _copy_for_training(wrapper: Any, method: str, *arguments: Any, **options: Any) -> None:
     """`modules_to_save` trains a copy of a module, which must then be a plain one."""
-    type(wrapper).update(wrapper, *arguments, **options)
+    getattr(type(wrapper), method)(wrapper, *arguments, **options)
     for adapter, copied in getattr(wrapper, "modules_to_save", {}).items():
         for module in copied.modules():
             if isinstance(module, QuantizedModule):
