@@ -14,6 +14,7 @@ import torch
 from tools.load import load_package
 
 from . import report
+from .against import against
 from .results import Results, SuiteResult
 from .suites import SUITES
 from .suites.base import Bench, Suite
@@ -26,6 +27,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", help=f"default: all of {', '.join(SUITES)}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="output folder")
     parser.add_argument("--filter", default="", help="keep the cases that match, as '^(1|16)x'")
+    parser.add_argument("--against", type=Path, metavar="FOLDER", help="race only this other build")
     parser.add_argument("--verbose", action="store_true", help="print every case's times")
     parser.add_argument("--warm-up-timeout", type=float, default=120, metavar="SECONDS")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes; needs no GPU")
@@ -66,9 +68,12 @@ def run(options: argparse.Namespace, selected: dict[str, list[Any]], warm_up: Wa
     results = Results(device, {"torch": str(torch.__version__)})
     if options.smoke:
         results.notes.append("A smoke run: the times mean nothing.")
-    print(device, flush=True)
+    other = options.against and load_package(build=options.against.resolve())
+    if other:
+        results.notes.append(f"Build {bench.gk.__name__} against {other.__name__}.")
+    print(device, *results.notes, sep="\n", flush=True)
     for name, cases in selected.items():
-        suite = SUITES[name]
+        suite = against(other, SUITES[name]) if other else SUITES[name]
         if suite.waits_for_warm_up:
             for problem in warm_up.finish():
                 results.notes.append(problem)
@@ -100,7 +105,8 @@ def main(arguments: list[str] | None = None) -> int:
         for case in cases
         for product in SUITES[name].deep_gemm_products(case)
     )
-    warm_up = WarmUp(products if torch.cuda.is_available() else (), options.warm_up_timeout)
+    needs_deep_gemm = torch.cuda.is_available() and not options.against
+    warm_up = WarmUp(products if needs_deep_gemm else (), options.warm_up_timeout)
     try:
         results = run(options, selected, warm_up)
     finally:

@@ -36,9 +36,9 @@ class Bench(Operands):
         return Contender(lambda i: self.gk.gemm(a, weights[i % len(weights)], **options), check)
 
     def race(
-        self, contenders: Mapping[str, Contender], calls: int, **options: Any
+        self, contenders: Mapping[str, Contender], calls: int, rounds: int = ROUNDS, **options: Any
     ) -> dict[str, Outcome]:
-        calls, rounds = (2, 1) if self.smoke else (calls, ROUNDS)
+        calls, rounds = (2, 1) if self.smoke else (calls, rounds)
         return race(contenders, calls, rounds=rounds, device=self.device, **options)
 
 
