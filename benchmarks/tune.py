@@ -22,7 +22,7 @@ from .checks import dense_check, grouped_check
 from .operands import rotation_calls
 from .shapes import Dense, Grouped, Moe
 from .suites.base import Bench
-from .suites.experts import moe_call
+from .suites.moe import moe_call
 from .timing import Contender, race
 
 _FINALISTS = 6

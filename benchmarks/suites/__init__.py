@@ -4,16 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import dense, einsum, experts, formats, fused, overheads, plain, training
+from . import gemm, moe, quantize
 from .base import Suite
 
-SUITES: dict[str, Suite[Any]] = (
-    dense.SUITES
-    | overheads.SUITES
-    | plain.SUITES
-    | formats.SUITES
-    | experts.SUITES
-    | fused.SUITES
-    | einsum.SUITES
-    | training.SUITES
-)
+SUITES: dict[str, Suite[Any]] = quantize.SUITES | gemm.SUITES | moe.SUITES

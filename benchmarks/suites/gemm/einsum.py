@@ -10,11 +10,11 @@ import torch
 from tests import reference
 from tests.reference import E4M3, Operand
 
-from ..checks import RowCheck, sample
-from ..operands import rotation_calls
-from ..results import OURS, Row
-from ..timing import Contender
-from .base import Bench, Suite
+from ...checks import RowCheck, sample
+from ...operands import rotation_calls
+from ...results import OURS, Row
+from ...timing import Contender
+from ..base import Bench, Suite
 
 _TOLERANCE = 5e-3  # wide enough for torch, which may add up the parts of a split K in bf16
 

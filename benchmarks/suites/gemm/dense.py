@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from .. import peers, shapes
-from ..checks import dense_check
-from ..operands import rotation_calls
-from ..results import OURS, Row
-from ..shapes import Dense, row_range
-from ..timing import Contender
-from .base import Bench, Suite
+from ... import peers, shapes
+from ...checks import dense_check
+from ...operands import rotation_calls
+from ...results import OURS, Row
+from ...shapes import Dense, row_range
+from ...timing import Contender
+from ..base import Bench, Suite
 
 # Fast accumulation keeps few bits; the peer is there to mark the ceiling, not to be accurate.
 _FAST_ACCUMULATION_TOLERANCE = 0.15

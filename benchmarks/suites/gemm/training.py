@@ -14,12 +14,12 @@ from torch import Tensor
 from tests import reference
 from tests.reference import E4M3, Scaled
 
-from .. import peers
-from ..checks import BF16_TOLERANCE, RowCheck, dense_check, sample
-from ..results import OURS, Row
-from ..shapes import Dense, Grouped
-from ..timing import GROUPED_CALLS, Contender
-from .base import Bench, Suite
+from ... import peers
+from ...checks import BF16_TOLERANCE, RowCheck, dense_check, sample
+from ...results import OURS, Row
+from ...shapes import Dense, Grouped
+from ...timing import GROUPED_CALLS, Contender
+from ..base import Bench, Suite
 
 _TWO_CASTS = 0.045  # rounding both operands to e4m3 costs 3.8%
 _BLOCK = 128

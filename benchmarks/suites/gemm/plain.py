@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .. import shapes
-from ..checks import RowCheck, dense_check
-from ..operands import rotation_calls
-from ..results import OURS, Row
-from ..shapes import Dense
-from ..timing import Contender
-from .base import Bench, Suite
+from ... import shapes
+from ...checks import RowCheck, dense_check
+from ...operands import rotation_calls
+from ...results import OURS, Row
+from ...shapes import Dense
+from ...timing import Contender
+from ..base import Bench, Suite
 
 # Wide enough for torch, which may add up the parts of a split K in the operands' type.
 _TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 5e-3, torch.float32: 1e-5}

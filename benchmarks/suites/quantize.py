@@ -1,8 +1,9 @@
-"""The fused quantisers, against a copy, against torch.compile, and against each other."""
+"""The quantisers, plain and fused, against a copy, torch.compile and each other."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from tests import reference
 from tests.gates import GATES
-from tests.reference import E4M3, Scaled
+from tests.reference import E4M3, Block, Scaled
 
 from ..checks import require, sample
+from ..operands import rotation_calls
 from ..results import OURS, Row
 from ..timing import Contender
 from .base import Bench, Suite
@@ -22,6 +24,41 @@ from .base import Bench, Suite
 _CALLS = 4  # one input is already over twice the size of L2
 _FP8_TOLERANCE = 3e-2  # e4m3's rounding alone gives 2.6e-2
 _GATES = [name for name in GATES if name != "not zero at zero"]
+
+
+class Cast(NamedTuple):
+    rows: int
+    cols: int
+    block: Block
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.cols} block={self.block}"
+
+    def shrunk(self) -> Cast:
+        return Cast(130, 256, self.block)
+
+
+def quantize(bench: Bench, case: Cast) -> Iterator[Row]:
+    shape = (case.rows, case.cols)
+    inputs = bench.copies(shape, torch.bfloat16)
+    expected = reference.real(reference.quantize(inputs[0], block=case.block))
+
+    def check(result: Scaled) -> float:
+        return require(reference.relative_error(reference.real(result), expected), 0.0)
+
+    def check_copy(result: Tensor) -> float:
+        return require(reference.relative_error(result, inputs[0]), 0.0)
+
+    contenders = {
+        OURS: Contender(
+            lambda i: bench.gk.quantize(inputs[i % len(inputs)], block=case.block), check
+        ),
+        "copy": Contender(lambda i: inputs[i % len(inputs)].clone(), check_copy),
+    }
+    moved = 3 * math.prod(shape) + 4 * math.prod(reference.scale_shape(shape, case.block))
+    outcomes = bench.race(contenders, rotation_calls(len(inputs)))
+    work = moved / (4 * math.prod(shape))
+    yield Row(str(case), f"block={case.block}", case.rows, outcomes, ["copy"], work)
 
 
 class Pass(NamedTuple):
@@ -148,7 +185,12 @@ _NORMS = ["rms", "rms+residual", "layer", "layer+residual"]
 _PASSES = [Pass(name) for name in _NORMS + _GATES]
 _PER_ROW = [Pass(name, None) for name in ("rms", "layer+residual", "silu")]
 
-SUITES = {
+SUITES: dict[str, Suite[Any]] = {
+    "quantize": Suite(
+        "`quantize` from bf16. Its speed is its share of a device copy's bandwidth.",
+        [Cast(8192, 7168, block) for block in ((1, 128), (128, 128), (1, None), (None, None))],
+        quantize,
+    ),
     "fused": Suite(
         "Norm and gated quantisers from bf16. Their speed is their share of a copy's bandwidth.",
         _PASSES + _PER_ROW,

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from tests import reference
-from tests.reference import Block, Scaled
 
-from .. import peers, shapes
-from ..checks import dense_check, require
-from ..operands import rotation_calls
-from ..results import OURS, Row
-from ..shapes import Dense
-from ..timing import Contender
-from .base import Bench, Suite
+from ... import peers, shapes
+from ...checks import dense_check
+from ...operands import rotation_calls
+from ...results import OURS, Row
+from ...shapes import Dense
+from ...timing import Contender
+from ..base import Bench, Suite
 
 _HOST_CALLS = 200  # too few to fill the launch queue, which would make the host wait
 
@@ -38,41 +34,6 @@ def linear(bench: Bench, shape: Dense) -> Iterator[Row]:
     yield row
 
 
-class Cast(NamedTuple):
-    rows: int
-    cols: int
-    block: Block
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.cols} block={self.block}"
-
-    def shrunk(self) -> Cast:
-        return Cast(130, 256, self.block)
-
-
-def quantize(bench: Bench, case: Cast) -> Iterator[Row]:
-    shape = (case.rows, case.cols)
-    inputs = bench.copies(shape, torch.bfloat16)
-    expected = reference.real(reference.quantize(inputs[0], block=case.block))
-
-    def check(result: Scaled) -> float:
-        return require(reference.relative_error(reference.real(result), expected), 0.0)
-
-    def check_copy(result: Tensor) -> float:
-        return require(reference.relative_error(result, inputs[0]), 0.0)
-
-    contenders = {
-        OURS: Contender(
-            lambda i: bench.gk.quantize(inputs[i % len(inputs)], block=case.block), check
-        ),
-        "copy": Contender(lambda i: inputs[i % len(inputs)].clone(), check_copy),
-    }
-    moved = 3 * math.prod(shape) + 4 * math.prod(reference.scale_shape(shape, case.block))
-    outcomes = bench.race(contenders, rotation_calls(len(inputs)))
-    work = moved / (4 * math.prod(shape))
-    yield Row(str(case), f"block={case.block}", case.rows, outcomes, ["copy"], work)
-
-
 def host(bench: Bench, shape: Dense) -> Iterator[Row]:
     m, n, k = shape
     x = bench.values((m, k), torch.bfloat16)
@@ -88,16 +49,11 @@ def host(bench: Bench, shape: Dense) -> Iterator[Row]:
     yield Row(str(shape), "eager", m, outcomes, ["torch._scaled_mm"])
 
 
-SUITES: dict[str, Suite[Dense] | Suite[Cast]] = {
+SUITES = {
     "linear": Suite(
         "`linear` from bf16, against `gemm` on an input that is quantised already.",
         shapes.dense_shapes((1, 4, 16), shapes.DEEPSEEK_LAYERS),
         linear,
-    ),
-    "quantize": Suite(
-        "`quantize` from bf16. Its speed is its share of a device copy's bandwidth.",
-        [Cast(8192, 7168, block) for block in ((1, 128), (128, 128), (1, None), (None, None))],
-        quantize,
     ),
     "host": Suite(
         "The host's time for an eager call that allocates its result.",

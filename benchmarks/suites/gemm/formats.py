@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import shapes
-from ..checks import RowCheck, dense_check, sample
-from ..operands import rotation_calls
-from ..results import OURS, Row
-from ..shapes import Dense, row_range
-from ..timing import Contender, Run
-from .base import Bench, Suite
+from ... import shapes
+from ...checks import RowCheck, dense_check, sample
+from ...operands import rotation_calls
+from ...results import OURS, Row
+from ...shapes import Dense, row_range
+from ...timing import Contender, Run
+from ..base import Bench, Suite
 
 _GROUP = 128
 

@@ -1,0 +1,18 @@
+"""The suites of products: dense, grouped, and on every format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..base import Suite
+from . import dense, einsum, formats, grouped, overheads, plain, training
+
+SUITES: dict[str, Suite[Any]] = (
+    dense.SUITES
+    | overheads.SUITES
+    | plain.SUITES
+    | formats.SUITES
+    | grouped.SUITES
+    | einsum.SUITES
+    | training.SUITES
+)
