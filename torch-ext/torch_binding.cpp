@@ -134,7 +134,7 @@ Input input_b(const Tensor& b, const MaybeTensor& scale, Mode mode, const MaybeT
 
 struct Epilogue {
   MaybeTensor bias, c;
-  float alpha = 1.0f, beta = 1.0f;
+  double alpha = 1.0, beta = 1.0;
 };
 
 void multiply(const Input& a, const Input& b, Mode mode, const Epilogue& epilogue,
@@ -145,9 +145,9 @@ void multiply(const Input& a, const Input& b, Mode mode, const Epilogue& epilogu
           .out = View("out", out),
           .bias = View("bias", epilogue.bias),
           .c = View("c", epilogue.c),
-          .alpha = &epilogue.alpha,
-          .beta = &epilogue.beta,
-          .activation = mode.function()},
+          .activation = mode.function(),
+          .alpha64 = &epilogue.alpha,
+          .beta64 = &epilogue.beta},
          mode, a.data());
 }
 
@@ -162,7 +162,7 @@ Tensor gemm_fused(const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
   const Input right = input_b(b, b_scale, mode, zero_point, order);
   const Tensor out = allocate(Layout(left.data(), right.data().size(0)),
                               product_type(mode, left, right), left.data());
-  multiply(left, right, mode, {bias, c, float(alpha), float(beta)}, out);
+  multiply(left, right, mode, {bias, c, alpha, beta}, out);
   return out;
 }
 
@@ -180,7 +180,7 @@ void gemm_out(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, co
   const Mode mode{bits};
   const Input left = input_a(a, a_scale, mode),
               right = input_b(b, b_scale, mode, zero_point, order);
-  multiply(left, right, mode, {bias, c, float(alpha), float(beta)}, out);
+  multiply(left, right, mode, {bias, c, alpha, beta}, out);
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& weight_scale, int64_t bits,
@@ -337,7 +337,8 @@ std::tuple<Tensor, Tensor> route(const Tensor& logits, int64_t top_k, int64_t bi
           .scoring = mode.function(),
           .no_normalize = !mode.variant(),
           .num_groups = static_cast<int32_t>(num_groups),
-          .top_groups = static_cast<int32_t>(top_groups)},
+          .top_groups = static_cast<int32_t>(top_groups),
+          .group_score = mode.group_score()},
          mode, input);
   return {ids, weights};
 }

@@ -20,6 +20,11 @@ void require_dense_shapes(const View& a, OperandView& b, const View& bias, const
   require_shape(out, a.shape.with_last(n), "[..., N]", {&a, &b.data});
 }
 
+double read_factor(const char* name, const float* narrow, const double* wide) {
+  if (narrow && wide) bad_value("both ", name, " and ", name, "64 are given; pass one of them");
+  return wide ? *wide : narrow ? *narrow : 1.0;
+}
+
 class Gemm final : public Operation {
  public:
   explicit Gemm(const gk_gemm_args& args)
@@ -28,8 +33,8 @@ class Gemm final : public Operation {
         bias_(reader_.optional("bias", args.bias, bias_types(a_.data))),
         c_(reader_.optional("c", args.c, result_types(a_.data))),
         out_(reader_.required("out", args.out, result_types(a_.data))),
-        alpha_(args.alpha ? *args.alpha : 1.0f),
-        beta_(args.beta ? *args.beta : 1.0f),
+        alpha_(read_factor("alpha", args.alpha, args.alpha64)),
+        beta_(read_factor("beta", args.beta, args.beta64)),
         activation_(read_activation(args.activation)) {
     require_unused(args.reserved);
     require_product_types(a_, b_, out_);
@@ -39,23 +44,25 @@ class Gemm final : public Operation {
     require_writable(out_,
                      {&a_.data, &a_.scale, &b_.data, &b_.scale, &b_.zero_point, &b_.order, &bias_});
     if (c_.present() && !same_view(c_, out_)) require_writable(out_, {&c_});
-    if (beta_ == 0.0f) c_ = View();
+    if (float(beta_) == 0.0f) c_ = View();
   }
 
   void solve(const Backend& backend, Call& call) const override {
     if (out_.elements == 0) return;
     const Slices slices({&out_, &c_}, &a_);
     slices.for_each(call, [&](int64_t slice) {
-      backend.gemm({slices.operand(slice),
-                    b_.operand(),
-                    slices.matrix(out_, slice),
-                    slices.matrix(c_, slice),
-                    bias_.matrix(),
-                    alpha_,
-                    beta_,
-                    activation_,
-                    {},
-                    b_.packing()},
+      backend.gemm({.a = slices.operand(slice),
+                    .b = b_.operand(),
+                    .out = slices.matrix(out_, slice),
+                    .c = slices.matrix(c_, slice),
+                    .bias = bias_.matrix(),
+                    .alpha = float(alpha_),
+                    .beta = float(beta_),
+                    .activation = activation_,
+                    .groups = {},
+                    .b_packing = b_.packing(),
+                    .alpha64 = alpha_,
+                    .beta64 = beta_},
                    call);
     });
   }
@@ -63,7 +70,7 @@ class Gemm final : public Operation {
  private:
   OperandView a_, b_;
   View bias_, c_, out_;
-  float alpha_, beta_;
+  double alpha_, beta_;
   Activation activation_;
 };
 
@@ -120,17 +127,17 @@ class Linear final : public Operation {
     if (x.cols == 0) return problem.out;
 
     Scales& scales = problem.out.scales;
-    if (input_scale_.present()) {
-      problem.fixed_scales = true;
-      scales.data = input_scale_.at(0);
-      scales.type = input_scale_.type;
+    const bool is_fixed = input_scale_.present();
+    if (is_fixed) problem.fixed_scale = {input_scale_.at(0), input_scale_.type};
+    if (is_fixed && is_fp8(weight_.data.type)) {
+      scales = problem.fixed_scale;
     } else {
-      const int64_t blocks = ((x.cols - 1) >> weight_.col_shift) + 1;
+      scales.col_shift = is_fixed ? kWholeAxis : weight_.col_shift;
+      const int64_t blocks = ((x.cols - 1) >> scales.col_shift) + 1;
       scales.data = call.take(blocks * x.rows * sizeof(float));
       scales.type = DType::f32;
       scales.row_shift = x.rows > 1 ? 0 : kWholeAxis;
       scales.row_stride = x.rows > 1 ? 1 : 0;
-      scales.col_shift = weight_.col_shift;
       scales.col_stride = blocks > 1 ? x.rows : 0;
     }
     backend.quantize(problem, call);

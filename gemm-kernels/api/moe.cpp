@@ -58,7 +58,7 @@ class Moe final : public Operation {
     const View down_bias = reader_.optional("down_bias", args.down_bias, kPlainFloats);
     if (kPlainFloats.has(gate_up.data.type)) require_same_type(gate_up.data, x_);
     require_same_kind(down.data, gate_up.data);
-    require_same_type(out_, x_);
+    if (out_.type != expert_output_type(x_.type)) require_same_type(out_, x_);
 
     require_rows(x_, "[..., H]");
     require_rank(gate_up.data, 3, "[E, 2I, H]");

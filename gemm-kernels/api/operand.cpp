@@ -82,6 +82,21 @@ void require_packing_shapes(const OperandView& operand) {
                 stacked ? "[G, K]" : "[K]", {&operand.data});
 }
 
+// Scales for each row or matrix may come without their last axes, of size 1.
+void restore_unit_axes(View& terms, const Shape& values) {
+  Shape& shape = terms.shape;
+  const int missing = values.rank - shape.rank;
+  if (!terms.present() || terms.elements == 1 || missing < 1 || missing > 2) return;
+  for (int axis = 0; axis < shape.rank; ++axis) {
+    const bool covers_all_rows = axis == values.rank - 2 && shape.sizes[axis] == 1;
+    if (shape.sizes[axis] != values.sizes[axis] && !covers_all_rows) return;
+  }
+  for (; shape.rank < values.rank; ++shape.rank) {
+    shape.sizes[shape.rank] = 1;
+    terms.strides[shape.rank] = 0;
+  }
+}
+
 Scales scales_of(const View& view, int row_shift, int col_shift) {
   // Empty data may have an empty scale, which a back end must not read.
   if (view.elements == 0) return {};
@@ -94,6 +109,8 @@ Scales scales_of(const View& view, int row_shift, int col_shift) {
 void OperandView::find_block(const Shape& values) {
   if (zero_point.present() || order.present()) require_packing_shapes(*this);
   if (!scale.present()) return;
+  restore_unit_axes(scale, values);
+  restore_unit_axes(zero_point, values);
   if (scale.elements != 1) {
     if (scale.shape.rank != values.rank) bad_scale(*this, values);
     for (int from_end = 2; from_end < values.rank; ++from_end) {

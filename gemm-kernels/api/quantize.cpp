@@ -37,9 +37,8 @@ class Quantize final : public Operation {
     if (x_.elements == 0) return;
     const Slices slices({&x_}, &out_, /*use_batches=*/true);
     slices.for_each(call, [&](int64_t slice) {
-      backend.quantize({slices.matrix(x_, slice), slices.operand(slice), power_of_two_,
-                        /*fixed_scales=*/false, amax_floor_},
-                       call);
+      backend.quantize(
+          {slices.matrix(x_, slice), slices.operand(slice), power_of_two_, amax_floor_}, call);
     });
   }
 

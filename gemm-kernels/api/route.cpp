@@ -1,6 +1,7 @@
 // gk_route.
 #include "api/entry.h"
 #include "api/overlap.h"
+#include "api/sized_struct.h"
 #include "api/slices.h"
 
 namespace gk::api {
@@ -23,6 +24,11 @@ RouteProblem::Scoring read_scoring(gk_scoring scoring) {
       bad_value("scoring is ", scoring,
                 ", but must be GK_SOFTMAX, GK_SIGMOID, GK_SQRT_SOFTPLUS or GK_RAW_LOGITS");
   }
+}
+
+bool ranks_groups_by_max(gk_group_score score) {
+  if (score == GK_GROUP_TOP_TWO || score == GK_GROUP_MAX) return score == GK_GROUP_MAX;
+  bad_value("group_score is ", score, ", but must be GK_GROUP_TOP_TWO or GK_GROUP_MAX");
 }
 
 void require_possible_choice(int64_t experts, int64_t top_k, int num_groups, int top_groups) {
@@ -48,6 +54,7 @@ class Route final : public Operation {
       : logits_(reader_.required("logits", args.logits, kPlainFloats)),
         ids_(reader_.required("expert_ids", args.expert_ids, DType::i32)),
         weights_(reader_.required("expert_weights", args.expert_weights, DType::f32)) {
+    require_unused(args.reserved);
     const View bias = reader_.optional("bias", args.bias, kPlainFloats);
     require_rows(logits_, "[..., E]");
     require_rows(ids_, "[..., top_k]");
@@ -55,6 +62,7 @@ class Route final : public Operation {
     shared_.scoring = read_scoring(args.scoring);
     shared_.num_groups = args.num_groups == 0 ? 1 : args.num_groups;
     shared_.top_groups = args.top_groups == 0 ? 1 : args.top_groups;
+    shared_.groups_by_max = ranks_groups_by_max(args.group_score);
     shared_.normalize = args.no_normalize == 0;
     shared_.scale = args.scale ? *args.scale : 1.0f;
 

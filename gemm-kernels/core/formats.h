@@ -56,10 +56,16 @@ GK_HOST_DEVICE float zero_point_at(const Scales& points, int64_t batch, int64_t 
   return static_cast<const uint8_t*>(points.data)[points.offset(batch, row, col)];
 }
 
-// Whether one int32 sum can run over all of K, with any scales applied after it.
+// Whether one integer sum can run over all of K, with any scales applied after it.
 inline bool sums_in_integers(const GemmProblem& problem) {
   return is_integer(problem.a.values.type) && problem.a.scales.col_shift == kWholeAxis &&
          problem.b.scales.col_shift == kWholeAxis;
+}
+
+// The longest K, in whole blocks of 128, over which products of these bytes cannot overflow int32.
+constexpr int64_t longest_int32_sum(DType a, DType b) {
+  const auto largest = [](DType type) { return type == DType::u8 ? 255 : 128; };
+  return INT32_MAX / (largest(a) * largest(b)) / 128 * 128;
 }
 
 // Rounds to nearest even and saturates. NaN becomes 0.
@@ -71,13 +77,15 @@ GK_HOST_DEVICE Integer round_to_integer(Real value) {
 }
 
 // The epilogue of an int32 result. In fp64 it is exact wherever its terms are whole numbers.
-GK_HOST_DEVICE int32_t finish_int32(const GemmProblem& problem, int32_t sum, double bias,
-                                    double c) {
-  double value = std::fma(double{problem.alpha}, double(sum), bias);
-  if (problem.c.present()) value = std::fma(double{problem.beta}, c, value);
+GK_HOST_DEVICE int32_t finish_int32(const GemmProblem& problem, double sum, double bias, double c) {
+  // The product may pass 2^53 before `c` cancels it, so what its rounding lost is added last.
+  const double product = problem.alpha64 * sum, lost = std::fma(problem.alpha64, sum, -product);
+  double value = std::fma(problem.c.present() ? problem.beta64 : 0.0, c, product) + bias;
+  if (std::fabs(lost) < 0x1p53) value += lost;
   if (problem.activation == Activation::relu) {
     value = larger(value, 0.0);
-  } else if (problem.activation != Activation::none) {
+  } else if (problem.activation != Activation::none &&
+             value < 32.0) {  // the identity from there on
     value = activate(problem.activation, float(value));
   }
   return round_to_integer<int32_t>(value);

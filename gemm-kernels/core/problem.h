@@ -69,14 +69,15 @@ struct Gate {
   float gate_cap = 0.0f, up_cap = 0.0f;  // soft caps, cap * tanh(x / cap); 0 for none
 };
 
-// Fills `out.values` and, in fp32, `out.scales`, whose shifts give the block. With `fixed_scales`
-// the scales are read instead, in any scale type.
+// Fills `out.values` and, in fp32, `out.scales`, whose shifts give the block.
 struct QuantizeProblem {
   Matrix x;
   Operand out;
   bool power_of_two = false;
-  bool fixed_scales = false;
   float amax_floor = kAmaxFloor;
+  // One element, of any scale type, to use for all of x. FP8 data then has NaN where x is not
+  // finite, and no scales are written. int8 has no NaN, so each row gets this scale, or NaN.
+  Scales fixed_scale = {};
 };
 
 // Quantises x.T, and x too if `out` is present. Each group of x's rows is padded with zeros to
@@ -112,10 +113,11 @@ struct Groups {
   Matrix indices;             // [1, 1, G], i32 or i64
   bool zero_unused = false;   // write zeros to the rows of `out` that no group holds
   int64_t expected_rows = 0;  // per group, a hint for the planner; 0 if unknown
+  bool are_experts = false;   // `b` is too large to copy, even where that would be faster
 };
 
 // out = activation(alpha * a @ b.T + bias + beta * c)
-// Beside plain floats, a 4-bit `b` is rounded to their type. Integers sum in int32, which wraps.
+// Beside plain floats, a 4-bit `b` is rounded to their type. Integers sum exactly.
 struct GemmProblem {
   Operand a;    // [., M, K]
   Operand b;    // [G, N, K]
@@ -126,7 +128,8 @@ struct GemmProblem {
   Activation activation = Activation::none;
   Groups groups;
   Packing b_packing = {};
-  bool counts_bits = false;  // a and b are binary operands, widened to int8 signs
+  bool counts_bits = false;            // a and b are binary operands, widened to int8 signs
+  double alpha64 = 1.0, beta64 = 1.0;  // unrounded, for an int32 result
 };
 
 // A grouped product whose rows come in runs, each of which names its group, in any order.
@@ -153,6 +156,7 @@ struct RouteProblem {
   Matrix weights;  // [1, T, top_k], f32
   Scoring scoring = Scoring::softmax;
   int num_groups = 1, top_groups = 1;
+  bool groups_by_max = false;  // otherwise the sum of its two largest values ranks a group
   bool normalize = true;
   float scale = 1.0f;
 };
@@ -178,7 +182,7 @@ struct MoeProblem {
   Matrix down_bias;           // [E, 1, H]
   Matrix ids;                 // [1, T, top_k], i32 or i64
   Matrix weights;             // [1, T, top_k], any plain float type
-  Matrix out;                 // [1, T, H]
+  Matrix out;                 // [1, T, H], of x's type; or fp32 for fp16
   Gate gating;
   const CustomGate* custom_gate = nullptr;  // in place of `gating`
   // Both halves as one, unless they were quantised apart.

@@ -36,4 +36,19 @@ GK_HOST_DEVICE float scale_for(uint32_t amax_bits, DType type, float amax_floor 
   return float_of((bits_of(scale) + 0x007fffffu) & 0x7f800000u);
 }
 
+GK_HOST_DEVICE float fixed_scale_for(uint32_t amax_bits, float scale) {
+  return amax_bits < 0x7f800000u ? scale : float_of(0x7fc00000u);
+}
+
+// The power of two that brings a row's largest magnitude to 2^14 or just above, where fp16 has
+// room to round it up. NaN and infinity stay as they are.
+GK_HOST_DEVICE float fp16_scale_for(uint32_t amax_bits) {
+  if (amax_bits >= 0x7f800000u) return 1.0f;
+  return float_of((larger(amax_bits, bits_of(kAmaxFloor)) & 0x7f800000u) - (14u << 23));
+}
+
+// Between an expert's output and the weighted sum. A routing weight may bring back what overflows
+// fp16.
+constexpr DType expert_output_type(DType x) { return x == DType::f16 ? DType::f32 : x; }
+
 }  // namespace gk

@@ -128,10 +128,10 @@ class Multiplier {
     }
   }
 
-  int32_t integer_sum(int64_t row, int64_t col) const {
+  int64_t integer_sum(int64_t row, int64_t col) const {
     const Matrix& a = problem_.a.values;
-    const uint32_t sum = integer_sums_[row * pitch_ + col];
-    return a.type == DType::b1 ? differing_bits(a.cols, sum) : int32_t(sum);
+    const int64_t sum = integer_sums_[row * pitch_ + col];
+    return a.type == DType::b1 ? differing_bits(a.cols, sum) : sum;
   }
 
   void scale_integer_sums(const RowRange& range, int64_t first_col, int64_t cols) {
@@ -183,7 +183,7 @@ class Multiplier {
   int64_t pitch_, height_;
   std::vector<float> a_, b_, sums_;
   bool in_integers_;
-  std::vector<uint32_t> integer_sums_;  // unsigned, so that they wrap as tensor cores do
+  std::vector<int64_t> integer_sums_;
 };
 
 void zero_rows_from(const Matrix& out, int64_t batch, int64_t first_row) {

@@ -58,7 +58,7 @@ class Layer {
         slots_(problem.x.rows * top_k_),
         sorted_(static_cast<int64_t*>(call.take(slots_ * sizeof(int64_t)))),
         places_(static_cast<int64_t*>(call.take(slots_ * sizeof(int64_t)))),
-        results_(take_matrix(call, problem.x.type, slots_, problem.x.cols)) {
+        results_(take_matrix(call, expert_output_type(problem.x.type), slots_, problem.x.cols)) {
     const int64_t rows = smaller(slots_, kChunkRows), inner = problem.down.values.cols;
     tokens_ = take_matrix(call, DType::f32, rows, problem.x.cols);
     gate_ = take_matrix(call, DType::f32, rows, inner);
@@ -68,6 +68,8 @@ class Layer {
     const Operand& first = has_halves ? problem.gate : problem.gate_up;
     first_input_ = take_input_for(call, first, rows, problem.x.type);
     second_input_ = take_input_for(call, problem.down, rows, problem.x.type);
+    if (second_input_.values.type == DType::f16)
+      wide_inner_ = take_matrix(call, DType::f32, rows, inner);
   }
 
   void run() {
@@ -136,8 +138,34 @@ class Layer {
       project(input, p.gate, p.gate_bias, expert, gate);
       project(input, p.up, p.up_bias, expert, up);
     }
-    project(activate(gate, up), p.down, p.down_bias, expert, rows_of(results_, first, count),
+    const Matrix results = rows_of(results_, first, count);
+    if (second_input_.values.type == DType::f16)
+      return project_within_fp16(gate, up, expert, results);
+    project(activate(gate, up, second_input_), p.down, p.down_bias, expert, results,
             p.down_packing);
+  }
+
+  // Each row of gated values is scaled into fp16's range, and its fp32 result is scaled back.
+  void project_within_fp16(const Matrix& gate, const Matrix& up, int64_t expert,
+                           const Matrix& results) {
+    const MoeProblem& p = problem_;
+    const Matrix inner = activate(gate, up, {wide_inner_, {}}).values;
+    float scales[kChunkRows];
+    for (int64_t row = 0; row < inner.rows; ++row) {
+      float* values = static_cast<float*>(inner.data) + row * inner.cols;
+      uint32_t amax = 0;
+      for (int64_t i = 0; i < inner.cols; ++i) amax = larger(amax, magnitude_bits(values[i]));
+      scales[row] = fp16_scale_for(amax);
+      for (int64_t i = 0; i < inner.cols; ++i) values[i] /= scales[row];
+    }
+    project(narrow(inner, second_input_), p.down, {}, expert, results, p.down_packing);
+    for_each_run(0, 0, results.rows, 0, results.cols, [&](const Run& run) {
+      float values[kLongestRun], bias[kLongestRun] = {};
+      load(results, run, values);
+      if (p.down_bias.present()) load(p.down_bias, {expert, 0, run.col, run.count}, bias);
+      for (int64_t i = 0; i < run.count; ++i) values[i] = values[i] * scales[run.row] + bias[i];
+      store(results, run, values);
+    });
   }
 
   void copy_half(int which, const Matrix& out) {
@@ -147,10 +175,10 @@ class Layer {
     dequantize({{half, {}}, out}, call_);
   }
 
-  // The input of the second product. `gate` is overwritten.
-  Operand activate(const Matrix& gate, const Matrix& up) {
+  // The gated values, in `room`. `gate` is overwritten.
+  Operand activate(const Matrix& gate, const Matrix& up, const Operand& room) {
     if (problem_.custom_gate && gate.cols > 0) {
-      const Operand out = {rows_of(second_input_.values, 0, gate.rows), second_input_.scales};
+      const Operand out = {rows_of(room.values, 0, gate.rows), room.scales};
       problem_.custom_gate->apply(gate, up, out, call_.stream);
       return out;
     }
@@ -159,7 +187,7 @@ class Layer {
     for (int64_t i = 0; i < gate.rows * gate.cols; ++i) {
       gates[i] = gated(problem_.gating, gates[i], ups[i]);
     }
-    return narrow(gate, second_input_);
+    return narrow(gate, room);
   }
 
   void combine(const Run& run) const {
@@ -181,7 +209,8 @@ class Layer {
   int64_t* sorted_;  // the slots that name an expert
   int64_t* places_;  // where each of those is in `sorted_`, and so in `results_`
   Matrix results_, tokens_, gate_, up_;
-  Matrix both_;  // gate and up together, for weights that have no halves
+  Matrix both_;        // gate and up together, for weights that have no halves
+  Matrix wide_inner_;  // the gated values on their way to fp16
   Operand first_input_, second_input_;
 };
 

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "cpu/backend.h"
 #include "cpu/convert.h"
 
@@ -11,19 +13,25 @@ void quantize_block(const QuantizeProblem& problem, int64_t batch, int64_t row, 
   const int64_t end_col = smaller(x.cols, col + (int64_t{1} << scales.col_shift));
   float values[kLongestRun];
 
-  if (!problem.fixed_scales) {
+  const bool is_fixed = problem.fixed_scale.present();
+  const bool has_nan = is_fp8(problem.out.values.type);
+  float scale = is_fixed ? load_scale(problem.fixed_scale, 0, 0, 0) : 0.0f;
+  if (!is_fixed || !has_nan) {
     uint32_t amax = 0;
     for_each_run(batch, row, end_row, col, end_col, [&](const Run& run) {
       load(x, run, values);
       for (int64_t i = 0; i < run.count; ++i) amax = larger(amax, magnitude_bits(values[i]));
     });
-    static_cast<float*>(scales.data)[scales.offset(batch, row, col)] =
-        scale_for(amax, problem.out.values.type, problem.amax_floor, problem.power_of_two);
+    scale = is_fixed ? fixed_scale_for(amax, scale)
+                     : scale_for(amax, problem.out.values.type, problem.amax_floor,
+                                 problem.power_of_two);
+    static_cast<float*>(scales.data)[scales.offset(batch, row, col)] = scale;
   }
-  const float inverse = 1.0f / load_scale(scales, batch, row, col);
+  const float inverse = 1.0f / scale;
   for_each_run(batch, row, end_row, col, end_col, [&](const Run& run) {
     load(x, run, values);
-    for (int64_t i = 0; i < run.count; ++i) values[i] *= inverse;
+    for (int64_t i = 0; i < run.count; ++i)
+      values[i] = std::isinf(values[i]) ? NAN : values[i] * inverse;
     store(problem.out.values, run, values);
   });
 }

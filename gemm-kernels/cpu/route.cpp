@@ -48,11 +48,12 @@ std::vector<int> experts_of_best_groups(const RouteProblem& problem,
   std::vector<int> groups, experts;
   append_range(groups, 0, problem.num_groups);
   if (problem.top_groups < problem.num_groups) {
+    const int counted = smaller(size, problem.groups_by_max ? 1 : 2);
     std::vector<float> merits;
     for (const int group : groups) {
       append_range(experts, group * size, size);
-      rank(experts, smaller(size, 2), choice);
-      merits.push_back(choice[experts[0]] + (size > 1 ? choice[experts[1]] : 0.0f));
+      rank(experts, counted, choice);
+      merits.push_back(choice[experts[0]] + (counted > 1 ? choice[experts[1]] : 0.0f));
       experts.clear();
     }
     rank(groups, problem.top_groups, merits);

@@ -22,13 +22,32 @@ GK_DEVICE double load_exactly(const Matrix& matrix, Place at) {
   return static_cast<const int32_t*>(matrix.data)[matrix.offset(at.batch, at.row, at.col)];
 }
 
+GK_DEVICE double sum_of_parts(const EpilogueParams& p, Place at) {
+  double sum = 0.0;
+#pragma unroll 1
+  for (; p.sums.present() && at.batch < p.sums.batches; at.batch += p.problem.out.batches)
+    sum += load_exactly(p.sums, at);
+  return sum;
+}
+
+GK_DEVICE float scale_of(const Scales& scales, int64_t batch, int64_t row) {
+  return scales.present() ? load_factor(scales.data, scales.type, scales.offset(batch, row, 0))
+                          : 1.0f;
+}
+
+GK_DEVICE float scaled_sum(const EpilogueParams& p, const OutputTile& tile, Place at) {
+  if (p.sums.type != DType::i32) return load_or_zero(p.sums, at);
+  return float(sum_of_parts(p, at)) * scale_of(p.problem.a.scales, at.batch, at.row) *
+         scale_of(p.problem.b.scales, tile.group, at.col);
+}
+
 GK_DEVICE void finish_int32_column(const EpilogueParams& p, const OutputTile& tile, Place at) {
   const GemmProblem& problem = p.problem;
   const double bias = load_exactly(problem.bias, {tile.group, 0, at.col});
 #pragma unroll 1
   for (; at.row < tile.end_row; ++at.row) {
     static_cast<int32_t*>(problem.out.data)[problem.out.offset(at.batch, at.row, at.col)] =
-        finish_int32(problem, int32_t(load_exactly(p.sums, at)), bias, load_exactly(problem.c, at));
+        finish_int32(problem, sum_of_parts(p, at), bias, load_exactly(problem.c, at));
   }
 }
 
@@ -41,7 +60,7 @@ __global__ void __launch_bounds__(kTileCols) finish_tiles(const EpilogueParams p
   const float bias = load_or_zero(p.problem.bias, {tile.group, 0, at.col});
 #pragma unroll 1
   for (; at.row < tile.end_row; ++at.row) {
-    finish_element(p.problem, at, load_or_zero(p.sums, at), bias);
+    finish_element(p.problem, at, scaled_sum(p, tile, at), bias);
   }
 }
 

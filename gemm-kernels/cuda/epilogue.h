@@ -6,8 +6,8 @@
 
 namespace gk::cuda {
 
-// `sums` is a @ b.T, like `problem.out` in shape, or absent if K is 0. Its type is int32 for an
-// int32 result, and otherwise fp32.
+// `sums` is a @ b.T, like `problem.out` in shape, or absent if K is 0. In fp32 it includes the
+// operands' scales. In int32 it does not, and its batches repeat for each part of K.
 void apply_epilogue(const GemmProblem& problem, const Matrix& sums, Call& call);
 
 }  // namespace gk::cuda

@@ -32,18 +32,24 @@ bool is_batch_of_few_rows(const GemmProblem& problem) {
          (is_loadable(b) || is_loadable(transposed(b)));
 }
 
+// cuBLASLt would leave that to the memory system, which adds a product that is already rounded.
+bool adds_in_place(const GemmProblem& problem) {
+  return problem.c.present() && problem.c.data == problem.out.data && problem.beta == 1.0f;
+}
+
 bool prefers_cublaslt(const GemmProblem& problem, const Options& options) {
   if (size_of(problem.a.values.type) == 1 || is_grouped(problem) || options.batch_invariant)
     return false;
   if (options.forced_plan) return std::string_view(options.forced_plan) == cublaslt::kPlanName;
-  if (is_batch_of_few_rows(problem)) return false;
+  if (is_batch_of_few_rows(problem) || adds_in_place(problem)) return false;
   return cublaslt::fuses_epilogue(problem);  // ours fuses any, which beats a second pass
 }
 
 // Our kernels read no integer terms, and write int32 sums only as they are. Groups have no terms.
 bool needs_second_pass(const GemmProblem& p) {
   if (p.out.type == DType::i32) {
-    return p.bias.present() || p.c.present() || p.alpha != 1.0f || p.activation != Activation::none;
+    return p.bias.present() || p.c.present() || p.alpha64 != 1.0 ||
+           p.activation != Activation::none;
   }
   return p.bias.type == DType::i32 || p.c.type == DType::i32 || is_integer(p.c.type);
 }
@@ -58,6 +64,29 @@ void run_in_two_passes(const GemmProblem& problem, Call& call) {
   sums.out = take_matrix(type, out.batches, out.rows, out.cols, call);
   gemm(sums, call);
   apply_epilogue(problem, sums.out, call);
+}
+
+// Tensor cores sum in int32, which would wrap, so K is cut into parts that cannot.
+void run_in_parts(const GemmProblem& problem, Call& call) {
+  const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.out;
+  const int64_t length = longest_int32_sum(a.type, b.type), parts = ceil_div(a.cols, length);
+  const Matrix sums = take_matrix(DType::i32, parts * out.batches, out.rows, out.cols, call);
+  const auto moved = [](Matrix matrix, int64_t elements) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(matrix.data);
+    matrix.data = reinterpret_cast<void*>(address + elements * size_of(matrix.type));
+    return matrix;
+  };
+  for (int64_t index = 0; index < parts; ++index) {
+    GemmProblem part;
+    part.a.values = moved(a, index * length * a.col_stride);
+    part.b.values = moved(b, index * length * b.col_stride);
+    part.a.values.cols = part.b.values.cols = smaller(length, a.cols - index * length);
+    part.out = moved(sums, index * out.batches * sums.batch_stride);
+    part.out.batches = out.batches;
+    part.groups = problem.groups;
+    gemm(part, call);
+  }
+  apply_epilogue(problem, sums, call);
 }
 
 void run_on_tensor_cores(const GemmProblem& problem, Call& call) {
@@ -78,6 +107,7 @@ void gemm(const GemmProblem& problem, Call& call) {
     return gemm(widened(problem, call), call);
   }
   if (needs_scalar_gemm(problem)) return scalar_gemm(problem, call);
+  if (may_overflow_int32(problem)) return run_in_parts(problem, call);
   if (needs_second_pass(problem)) return run_in_two_passes(problem, call);
   if (problem.a.values.type == DType::f32) {
     require_cublaslt(problem, call.options);

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/formats.h"
 #include "cuda/copy.h"
+#include "cuda/groups.h"
 #include "cuda/layout.h"
 #include "cuda/runtime.h"
 #include "hopper/launch.h"
@@ -18,6 +19,7 @@ namespace {
 // Kernels count rows, and bytes of K, in 32 bits, with room for a last partial tile.
 constexpr int64_t kLargestAxis = (int64_t{1} << 31) - (1 << 16);
 constexpr size_t kRememberedPlans = 4096;
+constexpr int64_t kMostRowsWithoutCopy = 128;
 
 bool is_fine(const Scales& scales) { return scales.present() && scales.col_shift < 7; }
 
@@ -41,10 +43,26 @@ bool has_long_strides(const auto& view) {
   return std::max(view.row_stride, view.col_stride) > kLargestAxis / size_of(view.type);
 }
 
-// Tensor cores can transpose 16-bit operands only.
-bool is_read_transposed(const Matrix& weights) {
-  return size_of(weights.type) == 2 && !is_loadable(weights) && 2 * weights.rows <= kLargestAxis &&
-         is_loadable(transposed(weights));
+bool forces_portable(const Options& options) {
+  return options.forced_plan &&
+         std::string_view(options.forced_plan).starts_with(plan::kPortablePrefix);
+}
+
+// Hopper's tensor cores transpose 16-bit weights only, so bytes take a portable kernel. With many
+// rows in a group, or one matrix for all, a copy and then the usual kernel are faster.
+bool is_read_transposed(const GemmProblem& problem, const Options& options) {
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+  if (is_packed(b.type) || size_of(b.type) > 2 || is_loadable(b) || 2 * b.rows > kLargestAxis ||
+      !is_loadable(transposed(b))) {
+    return false;
+  }
+  if (size_of(b.type) == 2) return true;
+  const Groups& groups = problem.groups;
+  if (!has_row_groups(groups) || !has_whole_pieces(transposed(b), 16)) return false;
+  if (options.forced_plan) return forces_portable(options);
+  const int64_t even = groups.kind == Groups::Kind::masked ? a.rows : ceil_div(a.rows, b.batches);
+  return groups.are_experts || options.batch_invariant ||
+         (groups.expected_rows > 0 ? groups.expected_rows : even) <= kMostRowsWithoutCopy;
 }
 
 plan::Request request_for(const GemmProblem& problem, const std::optional<GatedHalf>& gated,
@@ -67,7 +85,7 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   }
   request.max_sms = options.max_sms;
   request.batch_invariant = options.batch_invariant;
-  request.transposed = is_read_transposed(b);
+  request.transposed = is_read_transposed(problem, options);
   request.token_type = a.type;
   request.weight_type = b.type;
   request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales) ||
@@ -87,9 +105,7 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
 }
 
 bool runs_hopper_kernels(const Call& call) {
-  const char* forced = call.options.forced_plan;
-  return device_facts(call.device).runs_hopper_kernels &&
-         !(forced && std::string_view(forced).starts_with(plan::kPortablePrefix));
+  return device_facts(call.device).runs_hopper_kernels && !forces_portable(call.options);
 }
 
 template <class Plan>
@@ -137,7 +153,7 @@ Matrix loadable_form(const Matrix& matrix, bool is_portable, Call& call) {
 bool can_fuse_gate(const GemmProblem& problem, const Call& call) {
   const DType type = problem.b.values.type;
   return (type == DType::e4m3 || type == DType::bf16) && problem.a.values.type == type &&
-         problem.out.type == type && !is_read_transposed(problem.b.values) &&
+         problem.out.type == type && !is_read_transposed(problem, call.options) &&
          !is_fine(problem.a.scales) && !is_fine(problem.b.scales) && problem.out.cols % 4 == 0 &&
          runs_hopper_kernels(call);
 }
@@ -157,7 +173,10 @@ bool can_stream_four_bit(const GemmProblem& problem, const Call& call) {
 Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gated, Call& call) {
   const plan::Request request = request_for(problem, gated, call.options);
   Product product{problem, gated, {}};
-  if (!is_packed(request.weight_type) && runs_hopper_kernels(call)) {
+  product.is_transposed = request.transposed;
+  const bool needs_portable =
+      is_packed(request.weight_type) || (request.transposed && size_of(request.weight_type) == 1);
+  if (!needs_portable && runs_hopper_kernels(call)) {
     kHopper.choose(request, call, product);
   } else {
     kPortable.choose(request, call, product);
@@ -180,7 +199,7 @@ void launch(const Product& product, Call& call) {
   const bool is_portable = std::holds_alternative<plan::PortablePlan>(product.plan);
   const auto form = [&](const Matrix& matrix) { return loadable_form(matrix, is_portable, call); };
   a = form(a);
-  if (!is_packed(b.type)) b = is_read_transposed(b) ? transposed(form(transposed(b))) : form(b);
+  if (!is_packed(b.type)) b = product.is_transposed ? transposed(form(transposed(b))) : form(b);
   if (loadable.gated) loadable.gated->up.values = form(loadable.gated->up.values);
   if (call.dry_run) return;
   if (const auto* plan = std::get_if<plan::Plan>(&product.plan)) {

@@ -6,7 +6,7 @@
 #include <variant>
 
 #include "core/call.h"
-#include "core/problem.h"
+#include "core/formats.h"
 #include "plan/plan.h"
 #include "plan/portable.h"
 
@@ -36,6 +36,7 @@ struct Product {
   // Set this if a kernel that waits for the table's writer runs between that writer and `launch`.
   bool table_is_early = false;
   Series series = {};
+  bool is_transposed = false;  // the kernel reads weights that lie as [K, N]
 
   // Whether the kernel may read its schedule before its predecessor has finished.
   bool schedule_is_early() const {
@@ -47,6 +48,13 @@ struct Product {
 inline bool applies_in_epilogue(const Scales& weight_scales) {
   return weight_scales.present() && weight_scales.col_shift == kWholeAxis &&
          weight_scales.row_shift < 7;
+}
+
+// `prepare` does not take such a problem. Its operands are not packed.
+inline bool may_overflow_int32(const GemmProblem& problem) {
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+  return sums_in_integers(problem) && !problem.counts_bits &&
+         a.cols > longest_int32_sum(a.type, b.type);
 }
 
 // Whether `prepare` takes this problem with a gated half. The answer ignores the number of rows.

@@ -66,6 +66,12 @@ void gemm_in_runs(const RunsProblem& problem, Call& call) {
                 "row_groups on CUDA needs K above 0, operands that are not float32, and scales "
                 "that cover at least 32 elements of K, or all of it for uint8; use offsets");
   }
+  if (may_overflow_int32(wide)) {
+    throw Error(Fault::unsupported,
+                "row_groups on CUDA takes these integers up to a K of " +
+                    std::to_string(longest_int32_sum(a.values.type, b.values.type)) +
+                    "; use offsets");
+  }
   Product product = prepare(wide, std::nullopt, call);
   make_room_for_runs(problem, product, call);
   launch_kernel(write_table_of_runs, {1, kTableThreads, kRoomForSuccessor},

@@ -57,6 +57,17 @@ GK_DEVICE StagedRows stage_swapped_sums(const Sums<T>& sums, Slots<T>& slots, co
           tile.col + pass / kPasses * 64 * T::kWarpgroups + 16 * seat.warp};
 }
 
+// The copy engine takes subnormal terms and results for zero. Beside a sum of 2^-100 or more, such
+// a term is rounded away in any case, and no such result is possible.
+template <class T>
+GK_DEVICE bool can_add_exactly(const Sums<T>& sums) {
+  float least[4] = {1.0f, 1.0f, 1.0f, 1.0f};
+#pragma unroll
+  for (int i = 0; i < T::kParts * T::kSums; ++i)
+    least[i % 4] = fminf(least[i % 4], fabsf(sums[i / T::kSums][i % T::kSums]));
+  return __all_sync(~0u, fminf(fminf(least[0], least[1]), fminf(least[2], least[3])) >= 0x1p-100f);
+}
+
 template <class T>
 GK_DEVICE void finish_as_rows(const Params& params, const Sums<T>& sums, Slots<T>& slots,
                               const Tile& tile, Seat seat) {
@@ -69,10 +80,12 @@ GK_DEVICE void finish_as_rows(const Params& params, const Sums<T>& sums, Slots<T
   } else {
     constexpr int kBatch =
         T::kBlocksPerSm * T::kWarpgroups > 2 || T::kWidth <= 64 || T::kIntegers ? 2 : 4;
+    bool are_final = params.epilogue.sums_are_final;
+    if (are_final && params.epilogue.adds_to_out) are_final = can_add_exactly<T>(sums);
 #pragma unroll 1
     for (int pass = 0; pass < 2 * T::kParts; ++pass) {
       const StagedRows rows = stage_sums<T>(sums, slots, tile, seat, pass);
-      if (!params.epilogue.sums_are_final) {
+      if (!are_final) {
         finish_rows<T::kWidth, kBatch, T::kIntegers>(params.epilogue, rows, seat.lane);
       } else {
         if (rows.count > 0 && rows.first_col < params.epilogue.out.cols) {
@@ -108,7 +121,7 @@ struct Epilogue {
       if (params.epilogue.has_column_terms && seat.warp == 0 && 8 * seat.lane < T::kColumns) {
         prefetch_column_terms(params.epilogue, tile.group, tile.col + 8 * seat.lane);
       }
-      const Matrix& addend = params.epilogue.adds_to_out ? params.epilogue.out : params.epilogue.c;
+      const Matrix& addend = params.epilogue.c;
       const int row = 16 * seat.warp + seat.lane / 2;
       if (!T::kGated && addend.present() && row < tile.rows)
         prefetch_addend(addend, tile.group, tile.row + row, tile.col, T::kColumns, seat.lane);

@@ -99,8 +99,7 @@ bool accumulates_in_fp32(const GemmProblem& problem) {
          problem.activation == Activation::none;
 }
 
-EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& instance,
-                           const Options& options) {
+EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& instance) {
   const GemmProblem& problem = product.problem;
   const bool one_batch = problem.out.batches == 1;
   EpilogueParams epilogue{};
@@ -137,16 +136,15 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   // A few short rows are out sooner by plain stores than by a trip through the copy engine.
   epilogue.bulk_rows = !instance.swapped && has_whole_pieces(problem.out, 16);
   // Waiting for `c` would take as long as the products of a short K. Each element is added once, so
-  // the result never varies; but subnormals are lost, and only in some instances.
-  epilogue.adds_to_out =
-      epilogue.bulk_rows && accumulates_in_fp32(problem) && !options.batch_invariant;
-  if (epilogue.adds_to_out) epilogue.c = {};
+  // the result never varies.
+  epilogue.adds_to_out = accumulates_in_fp32(problem);
   const bool is_plain = size_of(problem.out.type) == 2 && !problem.c.present() &&
                         problem.activation == Activation::none;
   epilogue.from_fragments =
       (instance.gated || is_plain) && has_whole_pieces(problem.out, instance.swapped ? 4 : 16);
-  const bool has_no_terms =
-      !epilogue.has_column_terms && !epilogue.c.present() && problem.activation == Activation::none;
+  const bool has_no_terms = !epilogue.has_column_terms &&
+                            (!problem.c.present() || epilogue.adds_to_out) &&
+                            problem.activation == Activation::none;
   epilogue.sums_are_final = epilogue.bulk_rows && size_of(problem.out.type) == 4 && has_no_terms;
   epilogue.has_out_map = (epilogue.from_fragments || epilogue.sums_are_final) &&
                          epilogue.bulk_rows && problem.out.cols >= instance.width &&
@@ -166,7 +164,7 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
   Params params{};
   params.schedule = product.schedule;
   params.shared = plan.shared;
-  params.epilogue = epilogue_of(product, instance, call.options);
+  params.epilogue = epilogue_of(product, instance);
   if (params.epilogue.has_out_map) params.out_map = out_map(problem.out, instance.width);
 
   LoadParams& load = params.load;

@@ -46,7 +46,7 @@ struct EpilogueParams {
   Gate gating;
   int32_t owned_rows, owner_factor;  // gated split K: row r goes to rank r * owner_factor >> 16
   bool is_swiglu;
-  bool adds_to_out;     // in place of reading `c`, which is `out`
+  bool adds_to_out;     // `c` is `out`, so the copy engine may add final sums to it
   bool sums_are_final;  // as fp32 or int32, and leave through the copy engine
   bool has_out_map;
   bool counts_bits;

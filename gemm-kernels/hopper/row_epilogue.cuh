@@ -166,7 +166,7 @@ GK_DEVICE void finish_rows(const EpilogueParams& params, const StagedRows& rows,
   if (params.bulk_rows) {
     ptx::order_before_copy_engine();
     __syncwarp();
-    store_rows(params, rows, cols, lane, params.adds_to_out);
+    store_rows(params, rows, cols, lane);
     ptx::commit_stores();
   }
 }

@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 /* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
-#define GK_ABI_VERSION 3
+#define GK_ABI_VERSION 4
 
 typedef int32_t gk_status;
 enum {
@@ -68,6 +68,9 @@ enum { GK_NO_ACTIVATION = 0, GK_RELU = 1, GK_GELU = 2, GK_GELU_TANH = 3, GK_SILU
 typedef int32_t gk_scoring;
 enum { GK_SOFTMAX = 0, GK_SIGMOID = 1, GK_SQRT_SOFTPLUS = 2, GK_RAW_LOGITS = 3 };
 
+typedef int32_t gk_group_score;
+enum { GK_GROUP_TOP_TWO = 0, GK_GROUP_MAX = 1 };
+
 enum { GK_MAX_RANK = 16, GK_WHOLE_AXIS = -1 };
 
 /* A view of memory that the caller owns. All tensors of a call lie on one device. */
@@ -86,6 +89,7 @@ typedef struct gk_tensor {
  *
  * `scale` has the data's sizes, with the last two divided by the block and rounded up, or it is a
  * single element for the whole tensor. Its type is float32, float16, bfloat16 or e8m0.
+ * A scale for each row may leave out the last axis, and one for each matrix the last two.
  * A block is 1, 32, 64, 128 or GK_WHOLE_AXIS; 0 means the one that fits the scale's sizes. */
 typedef struct gk_operand {
   size_t struct_size;
@@ -95,7 +99,8 @@ typedef struct gk_operand {
   int32_t block_cols;
   /* The rest is optional, and for 4-bit weights [N, K] or [G, N, K] beside plain floats. */
   const gk_tensor* zero_point; /* uint8, of the scale's sizes: uint4 (data - zero_point) * scale */
-  /* [K] or [G, K], int32, a permutation: the matrix's column k is column order[k] of the above. */
+  /* [K] or [G, K], int32: the matrix's column k is column order[k] of the above, clamped to those
+   * that exist. It is usually a permutation. */
   const gk_tensor* order;
 } gk_operand;
 
@@ -175,7 +180,7 @@ GK_API gk_status gk_dequantize(const gk_dequantize_args* args, const gk_options*
  * `a` and `b` are both FP8, both integers of 8 or 4 bits, both binary, or of one plain float type;
  * or `a` is plain floats and `b` is 4-bit. Strides carry any transposition.
  *
- * Integers sum in int32, and binary operands give popcount(a xor b). With either, `out` and `c` may
+ * Integers sum exactly, and binary operands give popcount(a xor b). With either, `out` and `c` may
  * also be int8, uint8 or int32, and `bias` int32. An int32 `out` needs operands without scales. */
 typedef struct gk_gemm_args {
   size_t struct_size;
@@ -188,6 +193,9 @@ typedef struct gk_gemm_args {
   const float* beta;     /* on the host; NULL for 1. With 0, c is not read */
   gk_activation activation;
   int32_t reserved; /* 0 */
+  /* In place of alpha and beta. An int32 result uses all their bits, and any other a float's. */
+  const double* alpha64;
+  const double* beta64;
 } gk_gemm_args;
 
 GK_API gk_status gk_gemm_workspace_size(const gk_gemm_args* args, const gk_options* options,
@@ -284,6 +292,9 @@ typedef struct gk_route_args {
   int32_t no_normalize; /* do not divide a token's weights by their sum */
   int32_t num_groups;   /* 0 for 1 */
   int32_t top_groups;   /* 0 for 1 */
+  /* What ranks a group: the sum of its two largest values, or the largest. */
+  gk_group_score group_score;
+  int32_t reserved; /* 0 */
 } gk_route_args;
 
 GK_API gk_status gk_route_workspace_size(const gk_route_args* args, const gk_options* options,
@@ -352,14 +363,15 @@ typedef struct gk_moe_args {
   const gk_operand* down;                /* [E, H, I] */
   const gk_tensor* expert_ids;           /* [..., top_k]: int32 or int64 */
   const gk_tensor* expert_weights;       /* [..., top_k]: float32, float16 or bfloat16 */
-  const gk_tensor* out;                  /* x's sizes and type */
+  const gk_tensor* out;                  /* x's sizes and type; float32 also serves float16 x */
   const gk_tensor* gate_up_bias;         /* [E, 2I], optional, ordered like gate_up's rows */
   const gk_tensor* down_bias;            /* [E, H], optional */
   const gk_gated_activation* activation; /* NULL for silu(gate) * up */
   int64_t interleaved;                   /* gate and up rows alternate; else gate rows come first */
   /* Your own activation, in place of `activation`. A run calls it on its own thread, any number of
-   * times, with float32 matrices in the workspace. It fills `out`, with scales if that is 8-bit,
-   * on CUDA by queueing work on `stream`. Any result but 0 ends the run with GK_DEVICE_ERROR. */
+   * times, with float32 matrices in the workspace. It fills `out` in the type that `out` states,
+   * with scales if that is 8-bit, on CUDA by queueing work on `stream`. Any result but 0 ends the
+   * run with GK_DEVICE_ERROR. */
   int32_t (*custom_gate)(void* user_data, const gk_tensor* gate, const gk_tensor* up,
                          const gk_operand* out, void* stream);
   void* user_data;

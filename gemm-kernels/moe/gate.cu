@@ -5,6 +5,7 @@
 #include "moe/steps.h"
 #include "quantize/rescale.cuh"
 #include "quantize/rows.cuh"
+#include "quantize/scaled_rows.cuh"
 
 namespace gk::cuda {
 namespace {
@@ -65,10 +66,20 @@ struct GatedSource {
   }
 };
 
+struct IntoFp16 {
+  GK_DEVICE float operator()(uint32_t amax_bits) const { return fp16_scale_for(amax_bits); }
+};
+
 }  // namespace
+
+void narrow_to_fp16(const Matrix& wide, const Operand& out, const Call& call) {
+  if (has_whole_chunks(wide)) return scale_rows(WholeSource<4>{wide}, IntoFp16{}, out, call);
+  scale_rows(StridedSource{wide}, IntoFp16{}, out, call);
+}
 
 void apply_gate(const Gate& gating, const GateInputs& inputs, const Operand& out, Call& call) {
   const GatedSource source = {inputs.gate, inputs.up, gating, has_aligned_rows(inputs.up, 16)};
+  if (out.values.type == DType::f16) return scale_rows(source, IntoFp16{}, out, call);
   if (!is_quantized(out.values.type))
     return rescale<1>(source, Rescale::multiply, {}, out.values, call);
   if (out.scales.col_shift > 0) return quantize_rows<1>(source, {out}, call);

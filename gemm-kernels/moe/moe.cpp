@@ -1,11 +1,12 @@
 // An MoE layer: sort and scatter, the gated product, the second product, and the weighted sum.
 //
 // With S = tokens * top_k slots, E experts, and H and I rounded up to 16, the scratch bytes are
-//   S * H * size of x                    the sorted tokens, and later the experts' results
+//   S * H * (2 for bf16 x, or else 4)    the sorted tokens, and later the experts' results
 //   + S * I * size of a weight           the gated values
 //   + 4 * S * (K blocks of H and of I)   the scales of both, for 8-bit experts
 //   + 8 * S * I                          only if the gate is not fused into the first product
-//   + 4 * S * I                          only if `down` has a scale for each element of a row
+//   + 4 * S * I                          only if `down` has a scale for each element of a row, or
+//                                        a custom gate's values become int8 or fp16
 //   + at most 16 * S + 12 * E            positions and the sort
 //   + 16 for each row tile               of each product: at most S / tile rows + E
 // and a copy of any weights that the kernels cannot read in place.
@@ -46,8 +47,8 @@ void require_supported(const MoeProblem& problem) {
 }
 
 // `rows` as the input of a product with `weights`: in their type, and in their blocks along K.
-Operand input_for(const Operand& weights, Matrix rows, Call& call) {
-  if (!is_packed(weights.values.type)) rows.type = weights.values.type;
+Operand input_for(const Operand& weights, Matrix rows, DType x_type, Call& call) {
+  rows.type = is_packed(weights.values.type) ? x_type : weights.values.type;
   if (!is_quantized(rows.type)) return {rows, {}};
   const int shift = weights.scales.col_shift;
   const int64_t blocks = shift == kWholeAxis ? 1 : ceil_div(rows.cols, int64_t{1} << shift);
@@ -68,6 +69,7 @@ GemmProblem by_expert(const Operand& input, const Operand& weights, const Matrix
   problem.groups.kind = Groups::Kind::offsets;
   problem.groups.indices = {nullptr, DType::i32, 1, 1, experts, 0, 0, 1};
   problem.groups.expected_rows = ceil_div(out.rows, experts);
+  problem.groups.are_experts = true;
   return problem;
 }
 
@@ -128,30 +130,58 @@ Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call)
 
 void run_gate(const MoeProblem& p, const GateInputs& inputs, const Operand& out, Call& call) {
   if (!p.custom_gate) return apply_gate(p.gating, inputs, out, call);
-  if (out.values.type == DType::i8) {  // which the gates that Python compiles cannot write
+  // The gates that Python compiles write no int8, and no scales for fp16.
+  if (out.values.type == DType::i8 || out.values.type == DType::f16) {
     const Matrix wide = take_matrix(DType::f32, 1, out.values.rows, out.values.cols, call);
     run_gate(p, inputs, {wide, {}}, call);
+    if (out.values.type == DType::f16) return narrow_to_fp16(wide, out, call);
     return quantize({wide, out}, call);
   }
   if (!call.dry_run) p.custom_gate->apply(inputs.gate, inputs.up, out, call.stream);
 }
 
+// The second product, between the gate that writes its input and the sum that reads its result.
+struct SecondProduct {
+  Operand inner;
+  GemmProblem product;
+  ExpertOutputs outputs;
+};
+
+SecondProduct second_product(const MoeProblem& p, const Matrix& results, Call& call) {
+  const DType type = is_packed(p.down.values.type) ? p.x.type : p.down.values.type;
+  const Matrix rows = take_matrix(type, 1, results.rows, p.down.values.cols, call);
+  const Operand inner = input_for(p.down, rows, p.x.type, call);
+  if (type != DType::f16 || rows.cols == 0)
+    return {inner, by_expert(inner, p.down, p.down_bias, results, p.down_packing), {results}};
+  // Products take no scales for fp16, so the sum applies them, and the bias after them.
+  auto* scales = static_cast<float*>(call.take(rows.rows * sizeof(float)));
+  return {{rows, {scales, DType::f32, 0, kWholeAxis, 0, 1, 0}},
+          by_expert(inner, p.down, {}, results, p.down_packing),
+          {results, scales, p.down_bias}};
+}
+
+bool takes_one_launch(const Operand& weights) {
+  const DType type = weights.values.type;
+  return !needs_scalar_gemm(weights) &&
+         (type != DType::i8 || weights.values.cols <= longest_int32_sum(type, type));
+}
+
 // For layers with a product that our tensor-core kernels do not take. Each product goes through
 // `gemm`, and lays out its own tiles.
-void run_product_by_product(const MoeProblem& p, const Operand& tokens, const GemmProblem& down,
+void run_product_by_product(const MoeProblem& p, const Operand& tokens, const SecondProduct& down,
                             Call& call) {
   const SortedSlots sorted = sort_and_scatter(p, tokens, {}, call);
   const auto multiply = [&](GemmProblem product) {
     product.groups.indices.data = sorted.ends;
     gemm(product, call);
   };
-  if (down.a.values.cols > 0) {  // or else each expert gives its bias
+  if (down.inner.values.cols > 0) {  // or else each expert gives its bias
     const Unfused first = unfused_products(p, tokens, call);
     for (const GemmProblem& product : first.products) multiply(product);
-    run_gate(p, first.results, down.a, call);
+    run_gate(p, first.results, down.inner, call);
   }
-  multiply(down);
-  sum_slots(p, down.out, sorted.positions, false, call);
+  multiply(down.product);
+  sum_slots(p, down.outputs, sorted.positions, false, call);
 }
 
 }  // namespace
@@ -166,35 +196,32 @@ void moe(const MoeProblem& problem, Call& call) {
     return moe(widened(problem, call), call);
 
   // The first products are done with the tokens before the last one writes its results.
-  const Matrix results = take_matrix(problem.x.type, 1, slots, problem.x.cols, call);
-  const Operand tokens = input_for(four_bit ? problem.gate_up : problem.gate, results, call);
-  const Operand inner = input_for(
-      problem.down,
-      take_matrix(four_bit ? problem.x.type : problem.down.values.type, 1, slots, inner_size, call),
-      call);
-  const GemmProblem down =
-      by_expert(inner, problem.down, problem.down_bias, results, problem.down_packing);
-  if (inner_size == 0 || needs_scalar_gemm(problem.gate) || needs_scalar_gemm(problem.down)) {
+  const Matrix results =
+      take_matrix(expert_output_type(problem.x.type), 1, slots, problem.x.cols, call);
+  const Operand tokens =
+      input_for(four_bit ? problem.gate_up : problem.gate, results, problem.x.type, call);
+  const SecondProduct down = second_product(problem, results, call);
+  if (inner_size == 0 || !takes_one_launch(problem.gate) || !takes_one_launch(problem.down)) {
     return run_product_by_product(problem, tokens, down, call);
   }
 
-  const std::optional<Product> fused = prepare_fused(problem, tokens, inner, call);
+  const std::optional<Product> fused = prepare_fused(problem, tokens, down.inner, call);
   const Unfused unfused = fused ? Unfused{} : unfused_products(problem, tokens, call);
   std::vector<Product> first;
   if (fused) first.push_back(*fused);
   for (const GemmProblem& product : unfused.products) {
     first.push_back(prepare(product, std::nullopt, call));
   }
-  Product last = prepare(down, std::nullopt, call);
+  Product last = prepare(down.product, std::nullopt, call);
   last.table_is_early = true;
   std::vector<TileTable> tables = {last.schedule.table};
   for (const Product& product : first) tables.push_back(product.schedule.table);
 
   const SortedSlots sorted = sort_and_scatter(problem, tokens, tables, call);
   for (const Product& product : first) launch(product, call);
-  if (!fused) run_gate(problem, unfused.results, inner, call);
+  if (!fused) run_gate(problem, unfused.results, down.inner, call);
   launch(last, call);
-  sum_slots(problem, results, sorted.positions, true, call);
+  sum_slots(problem, down.outputs, sorted.positions, true, call);
 }
 
 }  // namespace gk::cuda

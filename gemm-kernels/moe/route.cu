@@ -122,7 +122,8 @@ GK_DEVICE void rate_groups(const RouteParams& p, const uint32_t* keys, uint32_t*
       top.add(other.second);
     }
     if (size > 0 && (lane & (lanes - 1)) == 0) {
-      merits[group] = key_of(value_of(top.first) + (size > 1 ? value_of(top.second) : 0.0f));
+      const bool counts_two = size > 1 && !p.problem.groups_by_max;
+      merits[group] = key_of(value_of(top.first) + (counts_two ? value_of(top.second) : 0.0f));
     }
   }
 }

@@ -34,12 +34,23 @@ struct GateInputs {
   Matrix gate, up;
 };
 
-// out = gated(gate, up), quantised if it is FP8. `out` comes from `take_matrix`.
+// out = gated(gate, up), quantised if it is 8-bit. fp16 is written as by `narrow_to_fp16`. `out`
+// comes from `take_matrix`.
 void apply_gate(const Gate& gating, const GateInputs& inputs, const Operand& out, Call& call);
 
-// Adds each token's rows of `results`, times their weights, into `problem.out`. Positions are early
-// under the same condition as a product's table. Absent results give zeros.
-void sum_slots(const MoeProblem& problem, const Matrix& results, const int32_t* positions,
+// Scales each row of `wide` into fp16's range, and writes its scale to `out.scales`.
+void narrow_to_fp16(const Matrix& wide, const Operand& out, const Call& call);
+
+// The experts' outputs are rows * scales + bias. Only fp32 rows may have the last two.
+struct ExpertOutputs {
+  Matrix rows;
+  const float* scales = nullptr;  // one for each row
+  Matrix bias = {};               // [E, 1, H]
+};
+
+// Adds each token's outputs, times their weights, into `problem.out`. Positions are early under the
+// same condition as a product's table. Absent rows give zeros.
+void sum_slots(const MoeProblem& problem, const ExpertOutputs& outputs, const int32_t* positions,
                bool positions_are_early, const Call& call);
 
 }  // namespace gk::cuda

@@ -1,6 +1,7 @@
 // The weighted sum of each token's slots. A thread takes one chunk of the output.
 #include "cuda/chunk.cuh"
 #include "cuda/collective.cuh"
+#include "cuda/groups.cuh"
 #include "cuda/runtime.h"
 #include "moe/steps.h"
 #include "ptx/grid.cuh"
@@ -16,7 +17,26 @@ struct SumParams {
   int top_k;
   bool positions_are_early;
   Tiling tiling;
+  const float* scales;
+  Matrix bias, ids;
 };
+
+GK_DEVICE void add_biases(const SumParams& p, Place at, Chunk& sum) {
+#pragma unroll 1
+  for (int choice = 0; choice < p.top_k; ++choice) {
+    const int64_t expert = load_index(p.ids, at.row, choice);
+    if (expert < 0 || expert >= p.bias.batches) continue;
+    const float weight =
+        load_factor(p.weights.data, p.weights.type, p.weights.offset(0, at.row, choice));
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) {
+      if (at.col + j >= p.out.cols) continue;
+      const float bias =
+          load_factor(p.bias.data, p.bias.type, p.bias.offset(expert, 0, at.col + j));
+      sum.values[j] = fmaf(weight, bias, sum.values[j]);
+    }
+  }
+}
 
 // Takes `kBatch` slots at a time, whose positions and weights the first lanes of each warp fetch.
 template <int kBytes, int kBatch, bool kWhole>
@@ -45,10 +65,11 @@ __global__ void __launch_bounds__(kMaxThreads) sum_rows(const SumParams p) {
       const auto* address = PackedChunk<kBytes>::at(p.results, {0, 0, at.col}, row);
       if (row != kNowhere && at.col < p.out.cols) fetched[i] = *address;
     }
-    const float own_weight = position == kNowhere
-                                 ? 0.0f
-                                 : load_factor(p.weights.data, p.weights.type,
-                                               p.weights.offset(0, at.row, first + lane));
+    float own_weight = position == kNowhere
+                           ? 0.0f
+                           : load_factor(p.weights.data, p.weights.type,
+                                         p.weights.offset(0, at.row, first + lane));
+    if (kBytes == 4 && p.scales && position != kNowhere) own_weight *= p.scales[position];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float weight = __shfl_sync(kAllLanes, own_weight, i);
@@ -58,12 +79,16 @@ __global__ void __launch_bounds__(kMaxThreads) sum_rows(const SumParams p) {
         sum.values[j] = fmaf(weight, result.values[j], sum.values[j]);
     }
   }
-  ChunkWriter<kWhole>(p.out, at).template store_as<kBytes>(sum);
+  if (kBytes == 4 && p.bias.present()) add_biases(p, at, sum);
+  const ChunkWriter<kWhole> writer(p.out, at);
+  if (kBytes == 4 && p.out.type == DType::f32) return writer.template store_as<4>(sum);
+  writer.template store_as<2>(sum);
 }
 
 auto kernel_for(const Matrix& out, int top_k) {
   const bool whole = has_whole_chunks(out);
-  if (out.type == DType::f32) return whole ? sum_rows<4, 8, true> : sum_rows<4, 8, false>;
+  if (expert_output_type(out.type) == DType::f32)
+    return whole ? sum_rows<4, 8, true> : sum_rows<4, 8, false>;
   if (!whole) return sum_rows<2, 8, false>;
   return top_k <= 4   ? sum_rows<2, 4, true>
          : top_k <= 8 ? sum_rows<2, 8, true>
@@ -72,16 +97,16 @@ auto kernel_for(const Matrix& out, int top_k) {
 
 }  // namespace
 
-void sum_slots(const MoeProblem& problem, const Matrix& results, const int32_t* positions,
+void sum_slots(const MoeProblem& problem, const ExpertOutputs& outputs, const int32_t* positions,
                bool positions_are_early, const Call& call) {
   const Matrix& out = problem.out;
-  const int top_k = results.present() ? problem.ids.cols : 0;
+  const int top_k = outputs.rows.present() ? problem.ids.cols : 0;
   const unsigned threads = out.rows * out.cols <= 1 << 16 ? 32 : kMaxThreads;  // to use more SMs
   const Tiling tiling(out, 1, threads * kChunk);
-  launch_kernel(
-      kernel_for(out, top_k), {tiling.blocks(), threads},
-      SumParams{results, problem.weights, out, positions, top_k, positions_are_early, tiling},
-      call);
+  launch_kernel(kernel_for(out, top_k), {tiling.blocks(), threads},
+                SumParams{outputs.rows, problem.weights, out, positions, top_k, positions_are_early,
+                          tiling, outputs.scales, outputs.bias, problem.ids},
+                call);
 }
 
 }  // namespace gk::cuda

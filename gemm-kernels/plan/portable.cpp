@@ -28,7 +28,7 @@ PortableOperands operands_of(const Request& request) {
     return may_shift || request.weight_scale_type == DType::f16 ? four_bit_in_f32 : four_bit_levels;
   }
   if (is_integer(request.token_type)) return request.fine_scales ? fine_integers : integers;
-  if (!is_fp8(request.token_type)) return request.transposed ? floats_by_k : floats;
+  if (!is_fp8(request.token_type)) return floats;
   const bool both_e4m3 = request.token_type == DType::e4m3 && request.weight_type == DType::e4m3;
   return both_e4m3 && !request.fine_scales ? e4m3 : fine_fp8;
 }
@@ -51,7 +51,9 @@ bool can_stream(const Request& request) {
 }
 
 bool serves(const PortableInstance& instance, const Request& request) {
-  if (request.gated || instance.operands != operands_of(request)) return false;
+  if (request.gated || instance.operands != operands_of(request) ||
+      instance.transposed != request.transposed)
+    return false;
   if (instance.scale_type != DType::none && instance.scale_type != request.weight_scale_type)
     return false;
   if (instance.is_lean) return has_whole_loads(request) && request.weights_per_scale >= 32;

@@ -13,7 +13,6 @@ enum class PortableOperands {
   e4m3,             // with scales per 128 of K or coarser
   fine_fp8,         // either FP8 type on each side, with scales per 32 of K
   floats,           // bf16 or f16
-  floats_by_k,      // the same, with weights that lie as [K, N]
   integers,         // int8 or uint8 on each side, with any scales applied after the sum
   fine_integers,    // int8 with scales per 32 of K
   four_bit_levels,  // 4-bit weights without zero points, looked up
@@ -32,6 +31,7 @@ struct PortableInstance {
   DType scale_type = DType::none;  // likewise, of 4-bit weights
   // Takes fewer instructions, where K is a multiple of 16 and each 32 weights share their scales.
   bool is_lean = false;
+  bool transposed = false;  // the weights lie as [K, N]
 
   static constexpr int kStages = 3;
   static constexpr int kSliceBytes = 64;     // of each weight's row, that a warp streams at a time
@@ -69,6 +69,11 @@ struct PortableInstance {
   }
 };
 
+constexpr PortableInstance by_k(PortableInstance instance) {
+  instance.transposed = true;
+  return instance;
+}
+
 // The tiled ones fit into 99 KB of shared memory, the least that any of these GPUs has.
 inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::e4m3, 16, 32, true, DType::e4m3},
@@ -99,11 +104,16 @@ inline constexpr PortableInstance kPortableCatalog[] = {
     {PortableOperands::fine_fp8, 64, 64},
     {PortableOperands::floats, 64, 64},
     {PortableOperands::floats, 128, 128},
-    {PortableOperands::floats_by_k, 64, 64},
-    {PortableOperands::floats_by_k, 128, 128},
+    by_k({PortableOperands::floats, 64, 64}),
+    by_k({PortableOperands::floats, 128, 128}),
     {PortableOperands::integers, 64, 64},
     {PortableOperands::integers, 128, 128},
     {PortableOperands::fine_integers, 64, 64},
+    by_k({PortableOperands::e4m3, 64, 64}),
+    by_k({PortableOperands::e4m3, 128, 128}),
+    by_k({PortableOperands::fine_fp8, 64, 64}),
+    by_k({PortableOperands::integers, 64, 64}),
+    by_k({PortableOperands::fine_integers, 64, 64}),
 };
 
 inline constexpr int kPortableCount = std::size(kPortableCatalog);

@@ -51,10 +51,10 @@ std::string name_of(const Instance& instance) {
 }
 
 std::string name_of(const PortableInstance& instance) {
-  constexpr const char* kOperands[] = {"e4m3",        "fp8-fine", "floats", "floats-transposed",
-                                       "i8.u8",       "i8-fine",  "4bit",   "int4",
-                                       "int4-in-f32", "mxfp4"};
+  constexpr const char* kOperands[] = {"e4m3", "fp8-fine", "floats",      "i8.u8", "i8-fine",
+                                       "4bit", "int4",     "int4-in-f32", "mxfp4"};
   std::string name = std::string(kPortablePrefix) + "-" + kOperands[int(instance.operands)];
+  if (instance.transposed) name += "-transposed";
   if (size_of(instance.token_type) == 2) name = name + "-" + name_of(instance.token_type);
   if (instance.scale_type != DType::none)
     name = name + "-" + name_of(instance.scale_type) + "-scales";

@@ -42,8 +42,7 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
   Params params{};
   params.schedule = product.schedule;
   params.tokens = rows_of(a);
-  params.weights =
-      rows_of(instance.operands == plan::PortableOperands::floats_by_k ? cuda::transposed(b) : b);
+  params.weights = rows_of(instance.transposed ? cuda::transposed(b) : b);
   params.token_scales = shared_by_groups(problem.a.scales, a.batches == 1);
   const bool scales_wait = instance.operands == plan::PortableOperands::integers ||
                            (!instance.is_four_bit() && cuda::applies_in_epilogue(problem.b.scales));

@@ -29,12 +29,13 @@ struct Traits {
   static constexpr int kLaneWeights = kWeights / 8;  // when streamed: rows that lie 8 apart
   static constexpr int kMostWarps = kInstance.most_warps();
   static constexpr int kTableBytes = kInstance.table_bytes();
-  static constexpr bool kLean = kInstance.is_lean;
+  static constexpr bool kLean = kInstance.is_lean, kTransposed = kInstance.transposed;
   static constexpr int kStagedRowBytes = kInstance.staged_row_bytes();
 
   static constexpr bool kIntegers =
       kOperands == Operands::integers || kOperands == Operands::fine_integers;
   static constexpr bool kQuantized = kIntegers || kScaleSets > 0;
+  static constexpr bool kBytesByK = kTransposed && kQuantized;
   using Product = std::conditional_t<kIntegers, int32_t, float>;
   using Sum = std::conditional_t<kOperands == Operands::integers, int32_t, float>;
 };

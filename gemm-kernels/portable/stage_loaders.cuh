@@ -70,6 +70,38 @@ struct SquareLoader {
   }
 };
 
+// 8-bit weights that lie as [K, N] are staged in panels of 128 by 64. `piece` counts 16 weights.
+// The eight values of k that one fragment is loaded from, 0 1 4 5 8 9 12 13, meet in no bank.
+GK_DEVICE uint32_t in_panels(int k, int piece) {
+  return piece / 4 * 64 * kRowBytes + 64 * k + 16 * (piece % 4 ^ k / 4 % 4);
+}
+
+template <class T>
+struct PanelLoader {
+  static constexpr int kPieces = T::kWeights / 16, kRowsAtOnce = T::kThreads / kPieces;
+  static_assert(kRowsAtOnce % 16 == 0, "a thread's pieces must be swizzled alike");
+
+  const Rows& rows;
+  const char* source;
+  int bytes;  // of this thread's pieces
+
+  GK_DEVICE PanelLoader(const Rows& all, int group, int first, int) : rows(all) {
+    const int byte = first + threadIdx.x % kPieces * 16;
+    source = rows.at(group, 0) + byte;
+    bytes = min(max(rows.bytes - byte, 0), 16);
+  }
+
+  GK_DEVICE void load(uint32_t stage, Piece, int k_block, int end_byte) const {
+    const uint32_t first = stage + in_panels(threadIdx.x / kPieces, threadIdx.x % kPieces);
+#pragma unroll
+    for (int row = 0; row < kRowBytes; row += kRowsAtOnce) {
+      const int k = kRowBytes * k_block + threadIdx.x / kPieces + row;
+      ptx::copy_vector_async(first + 64 * row, source + k * rows.row_bytes,
+                             k < end_byte ? bytes : 0);
+    }
+  }
+};
+
 GK_DEVICE float select(bool first, float one, float other) { return first ? one : other; }
 
 // A thread brings one row's scales, a stage ahead. The tokens' come first in each set. There is no
@@ -97,7 +129,8 @@ struct ScaleLoader {
     if (own < T::kTokens) {
       point_at(p.token_scales, tile.row + smaller(own, tile.rows - 1));
     } else {
-      point_at(p.weight_scales, smaller(tile.col + own - T::kTokens, p.weights.count - 1));
+      const int weights = T::kTransposed ? p.weights.bytes : p.weights.count;
+      point_at(p.weight_scales, smaller(tile.col + own - T::kTokens, weights - 1));
     }
   }
 

@@ -15,8 +15,9 @@ GK_DEVICE void multiply_tiled(const Params& p, const Tile& tile) {
   static_assert(T::kTokens * T::kStagedRowBytes <= kStages * T::kStageBytes);
   constexpr bool kIsSmall = T::kThreads <= 128;
   using Scales = ScaleLoader<std::conditional_t<T::kScaleSets == 0, void, T>>;
-  using Weights =
-      std::conditional_t<WarpTile<T>::kByK, SquareLoader<T>, StageLoader<T, T::kWeights>>;
+  using Weights = std::conditional_t<
+      T::kBytesByK, PanelLoader<T>,
+      std::conditional_t<T::kTransposed, SquareLoader<T>, StageLoader<T, T::kWeights>>>;
   WarpTile<T> warp;
   const StageLoader<T, T::kTokens> tokens(p.tokens, tile.group, tile.row, tile.row + tile.rows);
   const Weights weights(p.weights, tile.group, tile.col, p.weights.count);

@@ -10,7 +10,6 @@ namespace gk::portable {
 template <class T>
 struct WarpTile {
   static constexpr int kDown = T::kTokens / 2 / 16, kAcross = 4;  // in fragments
-  static constexpr bool kByK = T::kOperands == Operands::floats_by_k;
 
   const Seat seat;
   const int first_token = seat.warp / (T::kWeights / 32) * (T::kTokens / 2);
@@ -23,10 +22,23 @@ struct WarpTile {
     return ptx::load_fragments(stage + first + 16 * down * kRowBytes);
   }
 
+  // With `kBytesByK`: the first of this lane's two weights in fragment `j`. The other is two on.
+  GK_DEVICE int parted_weight(int j) const {
+    return first_weight + j / 2 * 16 + 4 * seat.quarter + j % 2;
+  }
+
   GK_DEVICE uint4 two_weights(uint32_t stage, int step, int pair) const {
     const int lane = seat.lane;
     stage += T::kTokens * kRowBytes;
-    if constexpr (kByK) {
+    if constexpr (T::kBytesByK) {
+      // Loads transpose pairs of bytes. So a lane gets two weights at two values of k from each
+      // fragment, and parts them: the even weights make one fragment, and the odd ones the other.
+      const int k = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+      const uint32_t first = in_panels(k, first_weight / 16) ^ 16 * pair;
+      const uint4 f = ptx::load_fragments<true>(stage + first + 64 * 32 * step);
+      return {__byte_perm(f.x, f.y, 0x6420), __byte_perm(f.z, f.w, 0x6420),
+              __byte_perm(f.x, f.y, 0x7531), __byte_perm(f.z, f.w, 0x7531)};
+    } else if constexpr (T::kTransposed) {
       const uint32_t first =
           swizzled(first_weight / 64 * 64 + lane % 16, first_weight % 64 / 8 + lane / 16);
       return ptx::load_fragments<true>(stage + (first ^ 32 * pair) + 16 * step * kRowBytes);
@@ -90,8 +102,13 @@ struct WarpTile {
     }
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) {
-      const int weight = first_weight + 8 * j + 2 * seat.quarter;
-      columns[j] = ptx::shared_at<float2>(scales + 4 * (T::kTokens + weight));
+      if constexpr (T::kBytesByK) {
+        const uint32_t own = scales + 4 * (T::kTokens + parted_weight(j));
+        columns[j] = {ptx::shared_at<float>(own), ptx::shared_at<float>(own + 8)};
+      } else {
+        const int weight = first_weight + 8 * j + 2 * seat.quarter;
+        columns[j] = ptx::shared_at<float2>(scales + 4 * (T::kTokens + weight));
+      }
       if constexpr (T::kLean) columns[j] = {columns[0].x, columns[0].x};
     }
 #pragma unroll
@@ -163,13 +180,20 @@ struct WarpTile {
 
   GK_DEVICE void stage_sums(uint32_t staged) const {
     using Two = std::conditional_t<std::is_integral_v<typename T::Sum>, int2, float2>;
-    staged += (first_token + seat.row) * T::kStagedRowBytes + 4 * (first_weight + 2 * seat.quarter);
+    staged += (first_token + seat.row) * T::kStagedRowBytes;
+    if constexpr (!T::kBytesByK) staged += 4 * (first_weight + 2 * seat.quarter);
 #pragma unroll
     for (int row = 0; row < 2 * kDown; ++row) {
 #pragma unroll
       for (int j = 0; j < kAcross; ++j) {
         const auto* two = sums[row / 2][j] + row % 2 * 2;
-        ptx::shared_at<Two>(staged + 8 * row * T::kStagedRowBytes + 32 * j) = {two[0], two[1]};
+        const uint32_t own_row = staged + 8 * row * T::kStagedRowBytes;
+        if constexpr (T::kBytesByK) {
+          ptx::shared_at<typename T::Sum>(own_row + 4 * parted_weight(j)) = two[0];
+          ptx::shared_at<typename T::Sum>(own_row + 4 * parted_weight(j) + 8) = two[1];
+        } else {
+          ptx::shared_at<Two>(own_row + 32 * j) = {two[0], two[1]};
+        }
       }
     }
   }

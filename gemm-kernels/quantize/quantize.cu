@@ -6,6 +6,7 @@
 #include "cuda/decode.h"
 #include "quantize/rescale.cuh"
 #include "quantize/rows.cuh"
+#include "quantize/scaled_rows.cuh"
 #include "quantize/tiles.cuh"
 
 namespace gk::cuda {
@@ -76,6 +77,23 @@ void quantize_with_known_scales(const Matrix& x, const Operand& out, const Call&
   });
 }
 
+struct FixedScale {
+  Scales given;
+
+  GK_DEVICE float operator()(uint32_t amax_bits) const {
+    return fixed_scale_for(amax_bits, load_factor(given.data, given.type, 0));
+  }
+};
+
+void quantize_with_fixed_scale(const QuantizeProblem& problem, const Call& call) {
+  const Matrix& values = problem.out.values;
+  if (is_fp8(values.type))
+    return quantize_with_known_scales(problem.x, {values, problem.fixed_scale}, call);
+  with_source(problem.x, has_whole_chunks(values), [&](auto source) {
+    scale_rows(source, FixedScale{problem.fixed_scale}, problem.out, call);
+  });
+}
+
 // A short axis with one scale is also one block, for which there are faster kernels.
 Scales with_short_axes_as_blocks(const Operand& out) {
   Scales scales = out.scales;
@@ -108,9 +126,9 @@ void quantize(const QuantizeProblem& problem, Call& call) {
   const Matrix& x = problem.x;
   const QuantizeTarget target = {problem.out, problem.amax_floor, problem.power_of_two};
   if (x.batches == 0 || x.rows == 0 || x.cols == 0) {  // an empty axis can still have a scale
-    if (!problem.fixed_scales) seed(x, target, call);
-  } else if (problem.fixed_scales) {
-    quantize_with_known_scales(x, problem.out, call);
+    if (!problem.fixed_scale.present()) seed(x, target, call);
+  } else if (problem.fixed_scale.present()) {
+    quantize_with_fixed_scale(problem, call);
   } else {
     with_source(x, has_whole_chunks(problem.out.values),
                 [&](auto source) { quantize_source(source, target, call); });

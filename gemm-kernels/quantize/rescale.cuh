@@ -48,6 +48,10 @@ __global__ void __launch_bounds__(kRescaleWarps * 32, Source::kWhole ? 0 : 1)
   for (int i = 0; i < kChunks; ++i) {
     if (i >= writer.rows()) return;
     Chunk chunk = p.source.unpack(fetched[i]);
+    if (p.how == Rescale::multiply_by_inverse) {  // infinity becomes NaN, or it would saturate
+#pragma unroll
+      for (float& value : chunk.values) value = fmaf(value, 0.0f, value);
+    }
     if (Source::kWhole || p.scales.col_shift > 0) {
       chunk = chunk.times(p.factor(scales[i]));
     } else {

@@ -146,7 +146,7 @@ int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_
   set_sizes(m, n, k, groups, masked, max_sms, batch_invariant);
   device.shared_bytes_per_sm = 1024 * shared_kb;
   request.token_type = instance.streamed                                   ? instance.token_type
-                       : operands == floats || operands == floats_by_k     ? DType::bf16
+                       : operands == floats                                ? DType::bf16
                        : operands == integers || operands == fine_integers ? DType::i8
                                                                            : DType::e4m3;
   request.weight_type = operands == four_bit_levels ? DType::nf4
@@ -154,7 +154,7 @@ int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_
                         : instance.is_four_bit()    ? DType::u4
                                                     : request.token_type;
   request.weight_scale_type = instance.scale_type == DType::none ? DType::f32 : instance.scale_type;
-  request.transposed = operands == floats_by_k;
+  request.transposed = instance.transposed;
   request.fine_scales = instance.scale_sets() > 1;
   portable_plans = plan::portable_candidates(request, device);
   portable_plans.insert(portable_plans.begin(), plan::best_portable_plan(request, device));

@@ -17,8 +17,9 @@ struct Mode {
   gk_dtype out_type() const { return bits & 0xff; }      // 0 for the op's default
   int32_t function() const { return bits >> 8 & 0xff; }  // a gk_activation or a gk_scoring
   bool batch_invariant() const { return bits >> 16 & 1; }
-  bool plan_only() const { return bits >> 17 & 1; }   // run nothing, and fill `last_plans`
-  bool variant() const { return bits >> 18 & 1; }     // the op's own switch
+  bool plan_only() const { return bits >> 17 & 1; }  // run nothing, and fill `last_plans`
+  bool variant() const { return bits >> 18 & 1; }    // the op's own switch
+  gk_group_score group_score() const { return bits >> 19 & 1; }
   bool high_floor() const { return bits >> 24 & 1; }  // quantize with DeepGEMM's least amax
   Packing first_packing() const { return {bits >> 32 & 0xff}; }   // of a, or gate_up
   Packing second_packing() const { return {bits >> 40 & 0xff}; }  // of b, weight, down or q
