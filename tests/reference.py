@@ -160,6 +160,7 @@ def route(
     top_groups: int = 1,
     normalize: bool = True,
     scale: float = 1.0,
+    group_score: str = "top_two",
 ) -> tuple[Tensor, Tensor]:
     def ranking(values: Tensor) -> Tensor:
         return (-values).argsort(dim=-1, stable=True)  # torch sorts NaN last
@@ -169,7 +170,8 @@ def route(
     order = ranking(choice)
     if num_groups > 1:
         grouped = choice.unflatten(-1, (num_groups, -1))
-        group_scores = grouped.gather(-1, ranking(grouped)[..., :2]).sum(-1)
+        counted = {"top_two": 2, "max": 1}[group_score]
+        group_scores = grouped.gather(-1, ranking(grouped)[..., :counted]).sum(-1)
         dropped = ranking(group_scores).argsort(-1) >= top_groups
         is_out = dropped.gather(-1, order // grouped.shape[-1])
         order = order.gather(-1, is_out.int().argsort(dim=-1, stable=True))
@@ -196,7 +198,7 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
 ) -> Tensor:
-    """With the roundings of the real layer: both products' inputs, and each expert's output."""
+    """With the roundings of the real layer: both products' inputs, and bf16 experts' outputs."""
     experts = len(down if isinstance(down, Tensor) else down[0])
     result = torch.zeros_like(x, dtype=torch.float64)
     for expert in expert_ids.unique().tolist():
@@ -210,5 +212,6 @@ def moe(
         bias = None if down_bias is None else down_bias[expert]
         output = gemm(as_input_of(gated(gate, up), second, x.dtype), second, bias=bias)
         weights = expert_weights[tokens, slots].double()
-        result.index_add_(0, tokens, output.to(x.dtype).double() * weights[:, None])
+        output = output.to(torch.float32 if x.dtype == torch.float16 else x.dtype)
+        result.index_add_(0, tokens, output.double() * weights[:, None])
     return result

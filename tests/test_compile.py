@@ -165,8 +165,9 @@ def test_opcheck_reaches_every_op_that_computes(gk):
     prefix = calls[0][0].namespace + "::"
     schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith(prefix)]
     with_tensors = {schema.name for schema in schemas if "Tensor" in str(schema)}
-    # One only raises, and the other runs only inside moe_custom.
-    assert with_tensors - checked == {prefix + "refuse_backward", prefix + "moe_with_callback"}
+    # Two only raise, and the other runs only inside moe_custom.
+    unchecked = ["refuse_backward", "refuse_derivatives", "moe_with_callback"]
+    assert with_tensors - checked == {prefix + name for name in unchecked}
 
 
 def check_one_graph_serves(model, backend):

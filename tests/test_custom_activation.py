@@ -1,9 +1,11 @@
 """Activations that the user writes. On CUDA they need the CuTe DSL, and skip without it."""
 
 import ctypes
+import functools
 import importlib
 import importlib.util
 import math
+import operator
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from .data import BF16, F16, F32
 from .fused_checks import assert_quantizes, gated, halves
 from .gates import GATES
 from .reference import E4M3, E5M2, swiglu
+from .test_gradients import PLAIN_LAYER, check_gradients, exact_moe, master_layer, with_ids
 
 HAS_DSL = importlib.util.find_spec("cutlass") is not None
 needs_dsl = pytest.mark.skipif(not HAS_DSL, reason="needs nvidia-cutlass-dsl")
@@ -77,6 +80,74 @@ def test_every_operation_agrees_with_torch_in_float64(gk, data, name):
     gate, up = halves(data, (9, 264), F32, "contiguous")
     up[:, ::7] = gate[:, ::7]
     check(gk, FUNCTIONS[name], gate, up)
+
+
+def with_an_option(x, slope=0.3):
+    return torch.where(x > 0, x, slope * x)
+
+
+class Squared(torch.nn.Module):
+    def forward(self, x):
+        return F.relu(x) ** 2
+
+
+class Product(torch.nn.Module):
+    def forward(self, g, u):
+        return g.tanh() * (u + 1)
+
+
+class Shifted:
+    def __call__(self, x, shift=0.5):
+        return x + shift
+
+
+OF_THE_GATE = {
+    **{f.__name__: f for f in (F.elu, F.leaky_relu, F.softplus, F.gelu, F.silu, torch.tanh)},
+    "an option": with_an_option,
+    "partial": functools.partial(F.leaky_relu, negative_slope=0.2),
+    "partial of a built-in": functools.partial(F.gelu, approximate="tanh"),
+    "partial that leads": functools.partial(lambda slope, x: F.elu(x, slope), 0.5),
+    "ELU": torch.nn.ELU(0.5),
+    "Softplus": torch.nn.Softplus(2.0),
+    "a module": Squared(),
+    "a method": Squared().forward,
+    "an object": Shifted(),
+    "a wrapper": functools.wraps(with_an_option)(lambda *values: with_an_option(*values)),
+}
+OF_BOTH = {
+    "torch.maximum": torch.maximum,
+    "operator.add": operator.add,
+    "a module of two": Product(),
+    "a default for up": lambda gate, up=1.0: gate.sin() + up,
+    "partial of two": functools.partial(lambda g, u, shift: g * (u + shift), shift=2.0),
+    "any number": lambda *values: values[0] - values[1],
+}
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compile)])
+@pytest.mark.parametrize("name", [*OF_THE_GATE, *OF_BOTH])
+def test_a_function_of_one_value_is_multiplied_by_up(gk, data, name, compiled):
+    function = (OF_THE_GATE | OF_BOTH)[name]
+    meant = function if name in OF_BOTH else lambda gate, up: function(gate) * up
+
+    def run(gate, up):
+        return gk.quantize_gated(gate, up, activation=function)
+
+    torch.compiler.reset()
+    run = torch.compile(run, fullgraph=True, backend="eager") if compiled else run
+    gate, up = halves(data, (9, 264), F32, "contiguous")
+    assert_quantizes(run(gate, up), expect(gated, meant, gate, up))
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compile)])
+@pytest.mark.parametrize("name", ["elu", "Softplus"])
+def test_moe_differentiates_a_function_of_one_value(gk, data, name, compiled):
+    function, (ids, tensors) = OF_THE_GATE[name], master_layer(data, 20)
+    exact = with_ids(exact_moe, ids, gated=lambda gate, up: function(gate) * up)
+    ours = with_ids(gk.moe, ids, activation=function)
+    torch.compiler.reset()
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    check_gradients(ours, exact, tensors, data.normal((20, 136)), PLAIN_LAYER)
 
 
 # Each is a kernel of its own.
@@ -265,8 +336,12 @@ def calls_a_helper(gate, up):
     return branches(gate, up)
 
 
-def takes_one(gate):
+def takes_three(gate, up, limit):
     return gate
+
+
+def may_take_two(x, other=None):
+    return x
 
 
 def returns_nothing(gate, up):
@@ -283,7 +358,9 @@ def returns_nothing(gate, up):
         (lambda g, u: g.sum() * u, "it uses sum", "g.sum() * u"),
         (lambda g, u: g * torch.ones(1), "it uses a Tensor", "g * torch.ones(1)"),
         (lambda g, u: F.relu(g, inplace=True), "in place", "F.relu(g, inplace=True)"),
-        (takes_one, "takes 1 positional argument", "def takes_one(gate):"),
+        (takes_three, "missing 1 required positional argument", "def takes_three("),
+        (may_take_two, "other may be the up value or an option", "def may_take_two("),
+        (lambda *values: F.elu(*values), "gives elu a value as an option", "F.elu(*values)"),
         (returns_nothing, "returns a NoneType", "def returns_nothing(gate, up):"),
     ],
 )

@@ -82,11 +82,25 @@ def test_bias_and_c_keep_their_precision(gk, data, m, exact_operands, term, term
 def test_c_may_be_out(gk, data, m, exact_operands, out_dtype, layout, beta):
     c = data.put(data.integers((m, N), out_dtype), layout)
     expected = expect(reference.gemm, *exact_operands, c=c, beta=beta)
-    # When it only adds in place, cuBLASLt may round first. test_plain_floats covers that.
-    ours = beta == 1.0 and not isinstance(exact_operands[0], tuple)
-    assert gk.gemm(*exact_operands, c=c, out=c, beta=beta, batch_invariant=ours) is c
+    assert gk.gemm(*exact_operands, c=c, out=c, beta=beta) is c
     assert_exact(c, expected)
     assert_gaps_untouched(c)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
+@pytest.mark.parametrize("alpha", [1.0, 0.5])
+def test_adding_in_place_keeps_subnormal_values(gk, data, dtype, alpha):
+    """Some runs of rows add nothing, some subnormal sums, and the others far more."""
+    factors = torch.tensor([0.0, 2.0**-70, 1.0]).repeat_interleave(128)[:, None]
+    a, b = torch.randint(1, 4, (384, 128)).float(), torch.randint(1, 4, (256, 128)).float()
+    c = torch.randint(-99, 99, (384, 256)) * 2.0**-140
+    if dtype == E4M3:
+        a, b = (a.to(dtype), factors), (b.to(dtype), torch.tensor([2.0**-70]))
+    else:  # tensor cores make no subnormal sums of these
+        a, b = (a * factors.floor()).to(dtype), b.to(dtype)
+    out = data.put(c)
+    gk.gemm(data.put(a), data.put(b), c=out, out=out, alpha=alpha)
+    assert_exact(out, reference.gemm(a, b, c=c, alpha=alpha))
 
 
 def test_c_is_not_read_when_beta_is_zero(gk, data, m, exact_operands):

@@ -54,7 +54,7 @@ BAD_ARGUMENTS = [
     ("gemm", "a", (zeros(6, 256, dtype=E4M3), 0.5), TypeError, "float"),
     ("gemm", "a", fp8(6, 256, scales=(6, 3)), ValueError, "3"),
     ("gemm", "a", fp8(6, 256, scales=(5, 2)), ValueError, "5"),
-    ("gemm", "a", fp8(6, 256, scales=(6,)), ValueError, "6"),
+    ("gemm", "a", fp8(6, 256, scales=(2,)), ValueError, "2"),
     ("gemm", "a", fp8(6, 256, scales=(1, 6, 2)), ValueError, "1, 6, 2"),
     ("gemm", "a", (zeros(6, 256, dtype=E4M3), zeros(6, 2, dtype=torch.int32)), TypeError, "int32"),
     ("gemm", "a", zeros(6, 256, dtype=BF16), TypeError, "bfloat16"),

@@ -13,7 +13,7 @@ from tools.load import load_package
 
 from . import reference
 from .checks import MOE_TOLERANCE, assert_close
-from .data import BF16, Data
+from .data import BF16, F16, Data
 from .reference import E4M3
 
 HIDDEN, INNER, EXPERTS, TOP_K, TOKENS = 256, 96, 8, 3, 40
@@ -35,6 +35,13 @@ def scenarios():
     def at_home(ids):
         return ids % 4 + 4 * (torch.arange(TOKENS) >= 15)[:, None]
 
+    def with_opposite_ranks():
+        """Each rank's share overflows fp16, and their sum does not."""
+        x, gate_up, down, ids, _ = data.layer(TOKENS, HIDDEN, INNER, EXPERTS, 2, F16)
+        twice = [stack[: EXPERTS // 2].repeat(2, 1, 1) for stack in (gate_up, down)]
+        ids = ids[:, :1] % 4 + torch.tensor([0, 4])
+        return x, *twice, ids, torch.tensor([2.0**20, 2.0**11 - 2.0**20]).repeat(TOKENS, 1)
+
     options = {
         "interleaved": True,
         "gate_up_bias": data.integers((EXPERTS, 2 * INNER)),
@@ -43,6 +50,7 @@ def scenarios():
     return {
         "fp8": (layer(), {}, 15),
         "bf16": (layer(BF16), {}, 15),
+        "fp16": (with_opposite_ranks(), {}, 15),
         "biases": (layer(), options, 15),
         "stray and repeated ids": (layer(change_ids=with_strays), {}, 15),
         "a rank without tokens": (layer(), {}, 0),
@@ -98,7 +106,7 @@ def test_it_matches_one_process(gk, tmp_path, backend, place, ranks):
     for name, (layer, options, first) in scenarios().items():
         outputs, sent = zip(*(results[name] for results in saved), strict=True)
         result = torch.cat(outputs)
-        assert result.dtype == BF16, name
+        assert result.dtype == layer[0].dtype, name
         assert_close(result, reference.moe(*layer, **options), MOE_TOLERANCE)
         assert_close(result, gk.moe(*layer, **options).double(), MOE_TOLERANCE)
         if ranks == 2:

@@ -156,9 +156,13 @@ def test_a_second_derivative_is_refused(gk, data):
 @pytest.mark.parametrize("scoring", reference.SCORINGS)
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-def test_routing_weights_pass_a_gradient_to_the_logits(gk, data, scoring, normalize, dtype):
+@pytest.mark.parametrize("group_score", ["top_two", "max"])
+def test_routing_weights_pass_a_gradient_to_the_logits(
+    gk, data, scoring, normalize, dtype, group_score
+):
     bias = data.normal([32], F32, 0.1).requires_grad_()
     options = dict(scoring=scoring, normalize=normalize, num_groups=4, top_groups=2, scale=2.5)
+    options["group_score"] = group_score
     check_gradients(
         lambda logits: gk.route(logits, 4, bias=bias, **options)[1],
         lambda logits: reference.route(logits, 4, bias=bias.cpu(), **options)[1],

@@ -100,6 +100,30 @@ def test_grouped(gk, data, kind, max_sms):
         )
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("max_sms", [None, 2])
+@pytest.mark.parametrize(
+    ("dtype", "block"),
+    [
+        *[(E4M3, (128, 128)), (E4M3, (1, 128)), (E4M3, (1, None)), (E5M2, (1, 32))],
+        *[(torch.int8, (1, None)), (torch.int8, (1, 64))],
+    ],
+    ids=str,
+)
+def test_grouped_bytes_that_lie_as_k_by_n(gk, data, dtype, block, max_sms):
+    ends = [0, 1, 20, 20, 290, 421]
+    a = data.exact((ends[-1], K), (1, block[1]), dtype)
+    b = data.put(data.exact((len(ends), N + 8, K), block, dtype), "transposed")
+    offsets = data.indices(ends)
+    expected = data.put((expect(reference.grouped_gemm, a, b, ends) + 0.0).to(F32))
+    with gk.configure(max_sms=max_sms):
+        plans = gk._tuning.candidates(a, b, offsets=offsets)
+        assert all("transposed" in plan for plan in plans)
+        assert_all_plans_give(
+            gk, plans, lambda out: gk.grouped_gemm(a, b, offsets, out=out), expected
+        )
+
+
 @pytest.mark.parametrize("rows", [130, 131])
 def test_each_batch_streams_its_own_scales(gk, data, rows):
     (values, scale), b = data.exact((3, rows, K)), data.exact((3, N, K), (128, 128))

@@ -1,10 +1,13 @@
 """Tensors past 2^31 elements, and how much memory a call takes."""
 
+import itertools
+
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from . import reference
-from .checks import MOE_TOLERANCE, assert_close, assert_exact, assert_same_bits, expect
+from .checks import MOE_TOLERANCE, assert_close, assert_exact, assert_same_bits, expect, tensors_in
 from .data import BF16, F32
 from .reference import E4M3
 
@@ -83,7 +86,17 @@ def test_a_layer_past_int32(gk, data, tokens, top_k, hidden, inner):
     assert_close(result[ENDS], expected, MOE_TOLERANCE)
 
 
+def peak_bytes_on_the_cpu(function, *arguments, **options):
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function(*arguments, **options)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
 def peak_bytes(function, *arguments, **options):
+    if not tensors_in(arguments)[0].is_cuda:
+        return peak_bytes_on_the_cpu(function, *arguments, **options)
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     function(*arguments, **options)
@@ -102,14 +115,16 @@ def test_a_checkpoints_weights_are_not_copied(gk, data, n, k, block):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stored", ["fp8", "fp8, interleaved", "bf16", "bf16, as in gpt-oss"])
+@pytest.mark.parametrize(
+    "stored", ["fp8", "fp8, interleaved", "fp8, as in gpt-oss", "bf16", "bf16, as in gpt-oss"]
+)
 @pytest.mark.parametrize(("hidden", "inner"), [(2880, 2880), (2048, 96)])
 def test_a_checkpoints_experts_are_not_copied(gk, data, stored, hidden, inner):
     experts = [data.big_weight((4, *shape)) for shape in ((2 * inner, hidden), (hidden, inner))]
     if stored.startswith("bf16"):
         experts = [gk.dequantize(expert) for expert in experts]
     if stored.endswith("gpt-oss"):
-        experts = [expert.mT.contiguous().mT for expert in experts]
+        experts = tree_map(lambda part: part.mT.contiguous().mT, experts)
     layer = data.normal((2, hidden)), *experts, *data.routing(2, 4, 2)
     assert peak_bytes(gk.moe, *layer, interleaved="," in stored) < 4 * hidden * inner / 2
 

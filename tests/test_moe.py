@@ -155,6 +155,18 @@ def test_experts_stored_transposed_as_in_gpt_oss(gk, data, tokens):
     check_moe(gk, x, *experts, *routing, interleaved=True)
 
 
+@pytest.mark.memcheck
+@few_and_many
+@pytest.mark.parametrize("block", [(128, 128), (1, None), (1, 32)], ids=str)
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, torch.int8], ids=str)
+def test_8_bit_experts_stored_transposed_are_read_anew_each_time(gk, data, dtype, block, tokens):
+    x, gate_up, down, *routing = data.layer(tokens, 336, 208, 3, top_k=2, dtype=dtype, block=block)
+    experts = data.put((gate_up, down), "transposed")
+    result = check_moe(gk, x, *experts, *routing, interleaved=tokens == 3)
+    experts[1][0].data.view(torch.uint8).zero_()
+    assert result.any() and not gk.moe(x, *experts, *routing).any()
+
+
 def test_compute_dtype_quantises_the_experts(gk, data):
     x, gate_up, down, *routing = data.layer(150, 256, 256, experts=4, top_k=2, dtype=BF16)
     quantised = [expect(reference.quantize, w, block=(128, 128)) for w in (gate_up, down)]

@@ -11,6 +11,11 @@ from .data import F32, FLOATS, LAYOUTS
 
 MODELS = {
     "DeepSeek-V3": (256, 8, {"scoring": "sigmoid", "num_groups": 8, "top_groups": 4, "scale": 2.5}),
+    "DeepSeek-V2": (
+        160,
+        6,
+        {"num_groups": 8, "top_groups": 3, "group_score": "max", "normalize": False, "scale": 16.0},
+    ),
     "Qwen3-30B-A3B": (128, 8, {}),
     "Qwen3-Next": (512, 10, {}),
     "GLM-4.5-Air": (128, 8, {"scoring": "sigmoid"}),
@@ -55,8 +60,9 @@ def test_gates_of_real_models(gk, data, model):
     check_route(gk, logits[:1], top_k, **options)
 
 
+@pytest.mark.parametrize("group_score", ["top_two", "max"])
 @pytest.mark.parametrize("seed", range(50))
-def test_any_size_scoring_and_layout(gk, data, seed):
+def test_any_size_scoring_and_layout(gk, data, seed, group_score):
     rng = random.Random(seed)
     groups = rng.choice([1, 1, 2, 3, 8, 40])
     group_size = rng.choice([1, 2, 5, 25, rng.randint(1, 1024 // groups)])
@@ -66,6 +72,7 @@ def test_any_size_scoring_and_layout(gk, data, seed):
         "scoring": rng.choice(list(reference.SCORINGS)),
         "num_groups": groups,
         "top_groups": top_groups,
+        "group_score": group_score,
         "scale": rng.choice([1.0, 2.5]),
     }
     options["normalize"] = options["scoring"] is not None and rng.random() < 0.6
@@ -127,6 +134,16 @@ def test_a_negative_choice_stays_in_the_winning_group(gk, data, bias):
 def test_a_group_counts_by_its_two_best(gk, data):
     logits = data.put(torch.tensor([[9.0, 0, 0, 0, 5, 5, -9, -9, 4, 4, 4, 4]]))
     assert check_route(gk, logits, 2, scoring=None, num_groups=3)[0].tolist() == [[4, 5]]
+
+
+def test_a_group_may_count_by_its_best(gk, data):
+    logits = data.put(torch.tensor([[5.0, 5, -9, -9, 9, 0, 0, torch.nan, 4, 4, 4, 4]]))
+    ids, _ = check_route(gk, logits, 2, scoring=None, num_groups=3, group_score="max")
+    assert ids.tolist() == [[4, 5]]
+    with pytest.raises(
+        ValueError, match="group_score is 'sum', but must be one of 'top_two', 'max'"
+    ):
+        gk.route(logits, 2, group_score="sum")
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrt_softplus"])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from .. import reference
-from ..checks import MOE_TOLERANCE, assert_close, assert_same_bits
+from ..checks import MOE_TOLERANCE, assert_close, assert_exact, assert_same_bits
 from ..data import BF16, F16, F32, FLOATS, LAYOUTS
 from .support import FOUR_BIT, LEVELS, four_bit, packed
 
@@ -128,6 +128,22 @@ def test_a_wrong_order_reads_nothing_out_of_bounds(gk, data):
     order = torch.randint(-(2**31), 2**31, [64])
     result = gk.dequantize(replace(weight.operand, order=data.put(order.int())), F32)
     assert_same_bits(result, weight.values[:, order.clamp(0, 63)])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("m", [3, 40, 300])
+@pytest.mark.parametrize("k", [64, 4640])
+def test_an_order_with_repeats_and_strays_picks_its_columns(gk, data, m, k):
+    """Small integers, which leave no rounding to tell how the columns were brought together."""
+    codes, x = torch.randint(-8, 8, (2, 24, k)), torch.randint(-3, 4, (m, k)).half()
+    order = torch.randint(-3, k + 3, (2, k))
+    values = codes.gather(-1, order.clamp(0, k - 1)[:, None].expand_as(codes))
+    stack = replace(gk.pack(data.put(codes), "int4"), order=data.put(order.int()))
+    stack = replace(stack, scale=data.put(torch.ones(2, 24, 1).half()))
+    first = replace(stack, data=stack.data[0], scale=stack.scale[0], order=stack.order[0])
+    assert_exact(gk.linear(data.put(x), first), reference.gemm(x, values[0]))
+    result = gk.grouped_gemm(data.put(x), stack, data.indices([1, m]))
+    assert_exact(result, reference.grouped_gemm(x, values, [1, m]))
 
 
 def test_a_rows_bits_do_not_depend_on_the_batch(gk, data):

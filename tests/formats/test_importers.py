@@ -64,7 +64,7 @@ def group_indices(kind, depth, group_size):
 )
 def test_gptq_against_auto_gptq(gk, data, group_size, scales, with_g_idx):
     layer = filled(dequantizers.auto_gptq("qlinear_cuda_old")(4, group_size, 512, N, bias=False))
-    weight = import_gptq(gk, data, layer, with_g_idx)
+    weight = import_gptq(gk, data, layer, with_g_idx, quantizer="auto_gptq")
     assert weight.order is None and weight.scale.shape == (N, scales)
     assert_stands_for(gk, data, weight, weight_of(layer))
 
@@ -85,6 +85,25 @@ def test_gptq_as_auto_gptq_packs_it(gk, data, depth, kind):
     assert kind == "uneven" or weight.scale.shape == (N, groups)
     assert_stands_for(gk, data, weight, weight_of(layer))
     assert_exact(gk.dequantize(weight, F16), source.weight.data)
+
+
+def words_of(nibbles):
+    return (nibbles.unflatten(-1, (-1, 8)) << 4 * torch.arange(8)).sum(-1)
+
+
+@pytest.mark.parametrize(
+    "quantizer", ["gptqmodel", ["gptqmodel:7.7.0"], ["optimum:1.24.0", "gptqmodel:2.2.0"]], ids=str
+)
+def test_gptq_as_gptqmodel_packs_it(gk, data, quantizer):
+    codes, zeros = torch.randint(16, (N, 64)), torch.randint(16, (2, N))
+    zeros[0, :16] = torch.tensor([7, 0, 8, 8, 0, 1, 5, 9, 0, 0, 0, 0, 0, 0, 0, 0])
+    scales = (2.0 ** torch.randint(-8, -4, (2, N))).half()
+    tensors = words_of(codes).T.int(), (words_of(zeros) - 0x11111111).int(), scales
+    expected = (codes - zeros.T.repeat_interleave(32, 1)) * scales.T.repeat_interleave(32, 1)
+    assert_stands_for(gk, data, gk.from_gptq(*data.put(tensors), quantizer=quantizer), expected)
+    for unknown in (None, ["optimum:1.24.0"], ["auto_gptq", "gptqmodel"]):
+        with pytest.raises(ValueError, match=r"zero points of 0.*meta\['quantizer'\]"):
+            gk.from_gptq(*data.put(tensors), quantizer=unknown)
 
 
 @has_auto_round

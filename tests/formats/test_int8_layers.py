@@ -67,6 +67,24 @@ def test_a_value_that_is_not_finite_stays_in_its_row(gk, data, value, block):
     assert_same_bits(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
 
 
+@pytest.mark.parametrize("k", [256, 131, 8200])
+@pytest.mark.parametrize("block", [(1, None), (1, 128)], ids=str)
+@pytest.mark.parametrize("dtype", [I8, reference.E4M3, reference.E5M2], ids=str)
+def test_a_fixed_input_scale_hides_no_nan_or_infinity(gk, data, dtype, block, k):
+    x, weight = (
+        torch.randn(2, 3, k).bfloat16(),
+        reference.quantize(torch.randn(40, k), dtype, block),
+    )
+    x[0, 0, 0] = 3e38  # which is finite, and saturates
+    rows = reference.saturate(64 * x.float(), dtype).double() / 64
+    expected = reference.gemm(rows, weight, activation="relu")
+    x[1, 0, 0], x[1, 1, -1], x[1, 2, 77] = torch.nan, torch.inf, -torch.inf
+    scale = data.put(torch.tensor(1 / 64))
+    result = gk.linear(data.put(x), data.put(weight), input_scale=scale, activation="relu")
+    assert_close(result[0], expected[0])
+    assert result[1].isnan().all()
+
+
 def int8_layer(data, tokens, block, dtype=BF16):
     experts = [torch.randn(4, *shape) / 14 for shape in [(2 * 136, 200), (200, 136)]]
     weights = [data.put(reference.quantize(stack, I8, block)) for stack in experts]

@@ -56,9 +56,63 @@ def test_sums_beyond_fp32_keep_every_bit(gk, data, a_format, b_format, m):
     assert_equal(gk.gemm(a.operand, b.operand), expected)
 
 
-def test_a_sum_beyond_int32_wraps(gk, data):
-    a = data.put(torch.full((2, 40000), 255, dtype=U8))
-    assert_equal(gk.gemm(a, a), torch.full((2, 2), 255 * 255 * 40000 - 2**32))
+@pytest.mark.parametrize(
+    ("a_format", "b_format", "k"),
+    [("uint8", "uint8", 70_001), ("uint8", "int8", 70_000), ("int8", "int8", 140_000)],
+)
+def test_a_sum_beyond_int32_does_not_wrap(gk, data, a_format, b_format, k):
+    def operands(shape, format):
+        """With and without scales. Every other row has the largest magnitude throughout."""
+        values = torch.randint(4, shape)
+        values[..., ::2, :] = max(RANGES[format], key=abs)
+        scaled = integers(gk, data, shape, format, block=(1, None), values=values)
+        return scaled, integers(gk, data, shape, format, values=values)
+
+    (a, bare_a), (b, bare_b) = operands((5, k), a_format), operands((3, k), b_format)
+    sums = reference.gemm(bare_a.values, bare_b.values)
+    assert sums.abs().max() > 2**31
+    assert_equal(gk.gemm(bare_a.operand, bare_b.operand), rounded(sums, I32))
+    assert_equal(gk.gemm(bare_a.operand, bare_b.operand, alpha=0.25), rounded(sums / 4, I32))
+    result = gk.gemm(a.operand, b.operand, out_dtype=F32)
+    assert_close(result, reference.gemm(a.values, b.values), 1e-6)
+    stack = operands((2, 3, k), b_format)[0]
+    result = gk.grouped_gemm(a.operand, stack.operand, data.indices([1, 4]), out_dtype=F32)
+    assert_close(result, reference.grouped_gemm(a.values, stack.values, [1, 4]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "beta", "addend"),
+    [
+        (2**24 + 1, 0, 0),
+        (1, 2**24 + 1, 3),
+        (-(2**30) - 1, 1, 5),
+        (2**52 + 1, -(2**52), 3),
+    ],
+)
+def test_int32_factors_keep_every_bit(gk, data, alpha, beta, addend):
+    total = addend if beta < 0 else 1
+    a, b, c = (
+        data.put(torch.tensor([[v]], dtype=t)) for v, t in [(total, I8), (1, I8), (addend, I32)]
+    )
+    assert gk.gemm(a, b, c=c, alpha=alpha, beta=beta).item() == alpha * total + beta * addend
+
+
+@pytest.mark.parametrize("alpha", [0.1, 1 + 2.0**-28])
+def test_a_fraction_of_a_large_sum_is_rounded_once(gk, data, alpha):
+    a = data.put(torch.full((1, 30_000), 255, dtype=U8))
+    assert gk.gemm(a, a, alpha=alpha).item() == round(alpha * 255 * 255 * 30_000)
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_an_activation_leaves_a_large_int32_as_it_is(gk, data, activation):
+    one, bias = data.put(torch.ones(1, 1, dtype=I8)), data.indices([2**30])
+    assert gk.gemm(one, one, bias=bias, activation=activation).item() == 2**30 + 1
+
+
+def test_a_factor_that_float64_cannot_hold_is_refused(gk, data):
+    one = data.put(torch.ones(1, 1, dtype=I8))
+    with pytest.raises(ValueError, match="alpha is 9007199254740993, which float64 cannot hold"):
+        gk.gemm(one, one, c=one, alpha=2**53 + 1, beta=-(2**53))
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])

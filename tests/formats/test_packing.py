@@ -6,6 +6,7 @@ import torch
 from .. import reference
 from ..checks import assert_same_bits
 from ..data import E8M0, F32, FLOATS
+from ..test_memory import peak_bytes
 from .support import E2M1, FOUR_BIT, I8, LEVELS, RANGES, U8, assert_equal, four_bit, packed
 
 
@@ -109,3 +110,27 @@ def test_stack_experts(gk, data, format):
     stack = gk.stack_experts([[half.operand for half in halves] for halves in experts])
     expected = torch.stack([torch.cat([half.values for half in halves]) for halves in experts])
     assert_same_bits(gk.dequantize(stack, F32), expected)
+
+
+@pytest.mark.raw_memory
+@pytest.mark.parametrize(
+    ("shape", "group_size"),
+    [((512, 1024), None), ((3, 100, 1001), 32), ((2, 1 << 17), 32)],
+    ids=str,
+)
+@pytest.mark.parametrize("format", FOUR_BIT)
+def test_quantize_packed_takes_less_than_twice_the_weights_memory(
+    gk, data, format, shape, group_size
+):
+    weight = data.normal(shape)
+    assert peak_bytes(gk.quantize_packed, weight, format, group_size=group_size) < 2 * weight.nbytes
+
+
+@pytest.mark.parametrize("format", FOUR_BIT)
+def test_quantize_packed_gives_a_group_the_same_bits_wherever_it_lies(gk, data, format):
+    weight = data.normal((2, 3, 32 * 150))
+    whole, groups = (
+        gk.dequantize(gk.quantize_packed(one, format, group_size=32), F32)
+        for one in (weight, weight.view(-1, 32))
+    )
+    assert torch.equal(whole, groups.view_as(whole))

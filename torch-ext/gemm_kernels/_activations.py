@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _modes
+from ._arity import gated_by
 from ._formula import formula_of
 from ._formula_in_graph import traced_formula_of
 
@@ -36,7 +37,7 @@ class GatedActivation(NamedTuple):
     up_cap: float | None = None
 
 
-Activation = Union[str, GatedActivation, Callable[[Tensor, Tensor], Tensor]]
+Activation = Union[str, GatedActivation, Callable[..., Tensor]]
 
 
 def _numbers(activation: GatedActivation) -> list[float]:
@@ -147,7 +148,8 @@ class FunctionSlopes:
 
     def __init__(self, function: Callable[..., Tensor], gate: Tensor, up: Tensor) -> None:
         def in_fp32(gate: Tensor, up: Tensor) -> Tensor:
-            return function(gate.float(), up.float()).to(gate.dtype)
+            result: Tensor = gated_by(function, gate.float(), up.float())
+            return result.to(gate.dtype)
 
         self.result, self.gradients = torch.func.vjp(in_fp32, gate, up)[:2]
 

@@ -15,6 +15,7 @@ from torch import Tensor, is_grad_enabled
 from ._errors import translated
 from ._modes import FP8_TYPES
 from ._ops import ops
+from ._transforms import refuse_hidden_derivatives
 
 
 class _NoBackward(torch.autograd.Function):
@@ -32,6 +33,7 @@ class _NoBackward(torch.autograd.Function):
 
 def run(op: Callable[..., Any], *arguments: object) -> Any:
     """Runs an op unseen by autograd."""
+    refuse_hidden_derivatives(arguments)
     try:
         return op(*arguments)
     except RuntimeError as error:
@@ -64,6 +66,7 @@ def differentiable(
     function: Any, options: tuple[Any, ...], tensors: tuple[Any, ...], frozen: tuple[Any, ...]
 ) -> Tensor:
     """Applies an autograd function. A gradient is refused to `frozen`, and to any FP8 tensor."""
+    refuse_hidden_derivatives(tensors)
     fp8 = [value for value in tensors if isinstance(value, Tensor) and value.dtype in FP8_TYPES]
     return without_backward(function.apply(options, *tensors), (*frozen, *fp8))
 

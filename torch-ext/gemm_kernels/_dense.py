@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -19,6 +20,18 @@ _gemm = ops.gemm.default
 _gemm_fused = ops.gemm_fused.default
 _gemm_out = ops.gemm_out.default
 _linear = ops.linear.default
+
+
+def _factor(name: str, value: Any, a: Operand) -> float:
+    rounded = as_float(name, value)
+    if isinstance(value, Integral) and rounded != int(value):
+        data = split("a", a)[0]
+        if not isinstance(data, Tensor) or not data.is_floating_point():
+            raise ValueError(
+                f"{name} is {value}, which float64 cannot hold, so a product of integers would not "
+                f"be exact; pass float({name}) to round it"
+            )
+    return rounded
 
 
 def gemm(
@@ -42,7 +55,7 @@ def gemm(
     `batch_invariant`, a row's bits do not depend on the other rows or their number.
     """
     if type(alpha) is not float or type(beta) is not float:
-        alpha, beta = as_float("alpha", alpha), as_float("beta", beta)
+        alpha, beta = _factor("alpha", alpha, a), _factor("beta", beta, a)
     mode = product_mode(activation, out_dtype, batch_invariant)
     operands, packing = product_arguments(a, b, mode)
     result: Tensor
@@ -78,9 +91,11 @@ class _Linear(torch.autograd.Function):
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[1:4]
         if ctx.activation is not None:
             data, used_scale = split_weight("weight", (weight, scale), ctx.compute_dtype)
-            mode = ctx.packing << SECOND_PACKING
+            # The activation may have brought back a sum that overflows fp16.
+            dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
+            mode = product_mode(None, dtype, False) + (ctx.packing << SECOND_PACKING)
             sums = call(_linear, x, data, used_scale, mode, bias, input_scale, zero_point, order)
-            gradient = activation_gradient(ctx.activation, gradient, sums)
+            gradient = activation_gradient(ctx.activation, gradient.to(dtype), sums).to(x.dtype)
         if input_scale is not None:
             limit = (ctx.largest * input_scale.float().abs()).reshape(())
             is_saturated = x.float().abs() > limit

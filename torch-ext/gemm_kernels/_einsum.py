@@ -12,7 +12,7 @@ from torch import Tensor
 from . import _modes
 from ._calls import call
 from ._ops import ops
-from ._packed import require_tensor
+from ._packed import require_tensor, with_unit_axes
 from ._pattern import Axes, Side, read_pattern
 from ._quantized import Operand, block_count, quantize, split
 
@@ -141,7 +141,7 @@ def _parts(name: str, operand: Any) -> tuple[Tensor, Tensor | None]:
         raise TypeError(f"{name} has type {type(data).__name__}, but must be a tensor{hint}")
     if scale is not None:
         require_tensor(f"{name}.scale", scale)
-    return data, scale
+    return data, with_unit_axes(scale, data.shape)
 
 
 def _require_equal_sizes(a: _Factor, b: _Factor) -> None:

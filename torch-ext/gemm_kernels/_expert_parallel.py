@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._activations import Activation
 from ._calls import without_backward
-from ._modes import PLAN_ONLY
+from ._modes import PLAIN_TYPES, PLAN_ONLY
 from ._moe import run_moe
 from ._packed import parts_of
 from ._quantized import Operand, split, split_weight
@@ -79,7 +79,7 @@ def expert_parallel_moe(
             first = split_weight("gate_up", gate_up, compute_dtype)
             second = split_weight("down", down, compute_dtype)
             run_moe(PLAN_ONLY, x, first, second, expert_ids, expert_weights, *options)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, NotImplementedError):
             if isinstance(x, Tensor):  # which tells the device to use for telling the others
                 _agree(x.new_zeros(ranks, dtype=torch.int64), None, group)
             raise
@@ -98,9 +98,11 @@ def expert_parallel_moe(
             _exchange(rows[tokens], sent, received, group)
             for rows in (x.reshape(count, hidden), ids, expert_weights.reshape(ids.shape).float())
         )
+        # A rank's share may overflow fp16 where the total does not.
+        mode = PLAIN_TYPES[torch.float32] if x.dtype == torch.float16 else 0
         # Other ranks' experts fall outside [0, share), and add nothing here.
         partial = run_moe(
-            0, their_x, first, second, their_ids - rank * share, their_weights, *options
+            mode, their_x, first, second, their_ids - rank * share, their_weights, *options
         )
         returned = _exchange(partial, received, sent, group)
 

@@ -102,8 +102,9 @@ def _route(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
 
 
-def _moe(x: Tensor, *_: Any) -> Tensor:
-    return _result(x, 0, x.shape[-1:])
+def _moe(x: Tensor, *arguments: Any) -> Tensor:
+    mode = arguments[6]
+    return _result(x, mode, x.shape[-1:])
 
 
 def _refuse_backward(gradient: Tensor) -> Tensor:

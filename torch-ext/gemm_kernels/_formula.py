@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from ._arity import gated_by
+
 
 class Formula(NamedTuple):
     """Values 0 and 1 are gate and up, and each step makes the next, as in "sigmoid 0;mul 2 1".
@@ -68,6 +70,12 @@ def _binary(name: str) -> Callable[[Any, Any], Any]:
 
 def _reflected(name: str) -> Callable[[Any, Any], Any]:
     return lambda x, other: _step(name, other, x)
+
+
+def _require_options(name: str, *options: Any) -> None:
+    """As torch does. A wrapper that hides the function's signature would hand it the up value."""
+    if any(isinstance(option, _Value) for option in options):
+        raise TypeError(f"it gives {name} a value as an option; write lambda gate: {name}(gate)")
 
 
 class _Value:
@@ -153,6 +161,8 @@ class _Value:
         return _step("where", condition, self, other)
 
     def clamp(self, min: Any = None, max: Any = None) -> Any:
+        if min is None and max is None:
+            raise TypeError("it calls clamp with neither min nor max")
         raised = self if min is None else _step("maximum", self, min)
         return raised if max is None else _step("minimum", raised, max)
 
@@ -171,9 +181,11 @@ class _Value:
         return self.clamp(min=0.0)
 
     def leaky_relu(self, negative_slope: Any = 0.01) -> Any:
+        _require_options("leaky_relu", negative_slope)
         return self.where(self > 0.0, self * negative_slope)
 
     def elu(self, alpha: Any = 1.0) -> Any:
+        _require_options("elu", alpha)
         return self.where(self > 0.0, alpha * self.expm1())
 
     def silu(self) -> Any:
@@ -188,6 +200,7 @@ class _Value:
         return 0.5 * self * (1.0 + (self * math.sqrt(0.5)).erf())
 
     def softplus(self, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
+        _require_options("softplus", beta, threshold)
         scaled = self * beta
         return self.where(scaled > threshold, scaled.exp().log1p() / beta)
 
@@ -202,7 +215,7 @@ def _refuse(name: str, error: type[Exception] = TypeError) -> NoReturn:
 
 def _record(function: Callable[..., Any]) -> Formula:
     tape = _Tape()
-    result = function(_Value(tape, 0), _Value(tape, 1))
+    result = gated_by(function, _Value(tape, 0), _Value(tape, 1))
     if not isinstance(result, _Value):
         raise TypeError(f"it returns a {type(result).__name__}, not a value made from gate and up")
     tape.record("result", result)

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ._arity import gated_by
 from ._calls import constant_when_compiled
 from ._formula import Formula, formula_of
 
@@ -59,7 +60,7 @@ def traced_formula_of(function: Callable[..., Any]) -> Formula:
     from torch._dynamo.comptime import comptime
 
     gate, up = torch.empty(0, dtype=torch.float32), torch.empty(0, dtype=torch.float32)
-    result = function(gate, up)  # noqa: F841, since the next line reads it
+    result = gated_by(function, gate, up)  # noqa: F841, since the next line reads it
     comptime(_record_traced)
     steps, constants = _recorded()
     return Formula(steps, list(constants))

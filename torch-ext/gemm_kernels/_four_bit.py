@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,15 @@ from torch import Tensor
 from . import _modes
 from ._packed import Packed, column_major, pack, require_tensor, unpack
 from ._quantized import dequantize
+from ._transforms import refuse_hidden_derivatives
 
 _AMAX_FLOOR = 1e-30
 _DEFAULT_GROUPS = {"int4": 128, "uint4": 128, "nf4": 64, "mxfp4": 32}
 _WHOLE_ROW = -1
 _GROUPS = {32: 32, 64: 64, 128: 128, _WHOLE_ROW: _WHOLE_ROW}
 _E8M0_NAN = 255
+# Rounding a piece takes up to 32 bytes for each of its elements.
+_PIECES, _SMALLEST_PIECE = 32, 2048
 
 
 def _levels(format: str, device: torch.device) -> Tensor:
@@ -62,6 +66,35 @@ def _quantize_groups(groups: Tensor, format: str) -> tuple[Tensor, Tensor, Tenso
     return magnitudes + 8 * (groups < 0), exponent.to(torch.uint8).view(torch.float8_e8m0fnu), None
 
 
+def _quantize_piece(weight: Tensor, format: str, size: int) -> Packed:
+    depth = weight.shape[-1]
+    padded = F.pad(weight.float(), (0, -depth % size)).contiguous()
+    groups = padded.unflatten(-1, (padded.shape[-1] // size, size))
+    elements, scale, zero_point = _quantize_groups(groups, format)
+    return pack(
+        elements.nan_to_num(0).to(torch.int8).flatten(-2)[..., :depth],
+        format,
+        scale=scale.squeeze(-1),
+        zero_point=None if zero_point is None else zero_point.squeeze(-1),
+    )
+
+
+def _pieces(shape: torch.Size, size: int) -> Iterator[tuple[tuple[Any, ...], int, int]]:
+    """An index of some rows of one matrix, and a range of whole groups of their columns."""
+    elements = max(shape.numel() // _PIECES, _SMALLEST_PIECE)
+    *experts, rows, depth = shape
+    width = max(elements // size, 1) * size
+    height = max(elements // max(depth, 1), 1)
+    for expert in itertools.product(*map(range, experts)):
+        for row, col in itertools.product(range(0, rows, height), range(0, depth, width)):
+            yield (*expert, slice(row, row + height)), col, col + width
+
+
+def _as_stored(terms: Tensor) -> Tensor:
+    """e8m0 as bytes, since torch cannot copy or join it on every device."""
+    return terms.view(torch.uint8) if terms.itemsize == 1 else terms
+
+
 def quantize_packed(weight: Tensor, format: str, *, group_size: int | None = None) -> Packed:
     """Rounds `weight`, `[N, K]` or `[E, N, K]`, to `"int4"`, `"uint4"`, `"nf4"` or `"mxfp4"`.
 
@@ -74,20 +107,25 @@ def quantize_packed(weight: Tensor, format: str, *, group_size: int | None = Non
         size = _modes.choose("group_size", group_size, {32: 32} if format == "mxfp4" else _GROUPS)
     if weight.dim() not in (2, 3):
         raise ValueError(f"weight has shape {list(weight.shape)}, but must be [N, K] or [E, N, K]")
-    if weight.dim() == 3 and len(weight) > 0:  # one at a time, to keep the fp32 copies small
-        return stack_experts([quantize_packed(one, format, group_size=size) for one in weight])
-
-    depth = weight.shape[-1]
+    refuse_hidden_derivatives((weight,))
+    weight, depth = weight.detach(), weight.shape[-1]
     size = max(depth, 1) if size == _WHOLE_ROW else size
-    padded = F.pad(weight.detach().float(), (0, -depth % size)).contiguous()
-    groups = padded.unflatten(-1, (padded.shape[-1] // size, size))
-    elements, scale, zero_point = _quantize_groups(groups, format)
-    return pack(
-        elements.nan_to_num(0).to(torch.int8).flatten(-2)[..., :depth],
-        format,
-        scale=scale.squeeze(-1),
-        zero_point=None if zero_point is None else zero_point.squeeze(-1),
+    whole = _quantize_piece(weight[..., :0, :], format, size)  # for its types and widths
+    data, scale, zero_point = (
+        None if part is None else part.new_empty((*weight.shape[:-1], part.shape[-1]))
+        for part in (whole.data, whole.scale, whole.zero_point)
     )
+    for rows, first, end in _pieces(weight.shape, size):
+        piece = _quantize_piece(weight[rows][:, first:end], format, size)
+        for target, part, start in (
+            (data, piece.data, first // 2),
+            (scale, piece.scale, first // size),
+            (zero_point, piece.zero_point, first // size),
+        ):
+            if target is not None and part is not None:
+                _as_stored(target)[rows][:, start : start + part.shape[-1]] = _as_stored(part)
+    assert data is not None
+    return replace(whole, data=data, scale=scale, zero_point=zero_point)
 
 
 def _describe(matrix: Packed) -> str:
@@ -137,9 +175,7 @@ def _joined_terms(parts: list[Any], experts: int) -> Tensor | None:
     first = parts[0]
     if first is None:
         return None
-    # As bytes, since torch cannot join e8m0 on every device.
-    stored_as = torch.uint8 if first.itemsize == 1 else first.dtype
-    stack = _joined([part.view(stored_as) for part in parts], experts)
+    stack = _joined([_as_stored(part) for part in parts], experts)
     if first.mT.is_contiguous() and not first.is_contiguous():
         stack = column_major(stack)
     return stack.view(first.dtype)

@@ -43,7 +43,7 @@ def quantize_gated(
 ) -> Quantized:
     """`quantize(activation(gate) * up)` in one pass, with fp32 in between.
 
-    `activation` is as for `moe`: a name, a `GatedActivation`, or your own function `f(gate, up)`.
+    `activation` is as for `moe`: a name, a `GatedActivation`, `f(gate)` or `f(gate, up)`.
     """
     mode, block_cols = _format(dtype, block, power_of_two)
     bits, *gating = gating_of(activation)

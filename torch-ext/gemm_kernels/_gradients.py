@@ -7,9 +7,10 @@ from torch import Tensor
 
 from . import _modes
 from ._calls import call
+from ._fp16 import balanced_rows, scaled_int8, scaled_rows
 from ._grouped import grouped_gemm
 from ._ops import ops
-from ._packed import Packed
+from ._packed import Packed, with_unit_axes
 from ._quantized import Operand, dequantize, quantize, split
 from ._transposed import k_grouped_gemm, padded_transposes, quantize_transposed
 
@@ -31,6 +32,7 @@ def _multiply(a: Operand, b: Operand, dtype: torch.dtype, offsets: Tensor | None
 def _frozen_operands(
     gradient: Tensor, data: Tensor, scale: Tensor | None
 ) -> tuple[Operand, Operand]:
+    scale = with_unit_axes(scale, data.shape)
     if scale is None or scale.numel() == 1:
         return quantize(gradient), (data.mT, scale)
     if scale.shape[-2] != data.shape[-2]:
@@ -39,11 +41,31 @@ def _frozen_operands(
     return gradient.bfloat16(), dequantize((data, scale)).mT
 
 
-def input_gradient(
-    gradient: Tensor, weight: Operand, in_fp8: bool, offsets: Tensor | None = None
-) -> Tensor:
-    """`gradient @ weight`. `in_fp8` casts a plain weight, as `compute_dtype` does."""
+def _input_gradient_in_fp16(gradient: Tensor, weight: Operand, offsets: Tensor | None) -> Tensor:
+    rows, factor = scaled_rows(gradient)
     data, scale = split("weight", weight)
+    if scale is not None:
+        weight, weight_factor = scaled_int8(data, scale)
+        factor = factor * weight_factor
+    if isinstance(data, Packed) or data.dtype == torch.int8:
+        data = dequantize(weight, torch.float16)
+    return _multiply(rows, data.mT, torch.float32, offsets) * factor
+
+
+def input_gradient(
+    gradient: Tensor,
+    weight: Operand,
+    in_fp8: bool,
+    offsets: Tensor | None = None,
+    for_fp16: bool = False,
+) -> Tensor:
+    """`gradient @ weight`. `in_fp8` casts a plain weight, as `compute_dtype` does.
+
+    With `for_fp16`, the gradient and the result are fp32, and 16-bit products run in fp16.
+    """
+    data, scale = split("weight", weight)
+    if for_fp16 and not in_fp8 and (isinstance(data, Packed) or data.dtype not in _modes.FP8_TYPES):
+        return _input_gradient_in_fp16(gradient, weight, offsets)
     operands: tuple[Operand, Operand]
     if isinstance(data, Packed) or data.dtype == torch.int8:
         # Grouped products on CUDA take no fp32.
@@ -66,9 +88,15 @@ def _cast_transpose(weight: Tensor) -> Operand:
 
 
 def plain_weight_gradient(
-    gradient: Tensor, x: Tensor, dtype: torch.dtype, offsets: Tensor | None = None
+    gradient: Tensor,
+    x: Tensor,
+    dtype: torch.dtype,
+    offsets: Tensor | None = None,
+    for_fp16: bool = False,
 ) -> Tensor:
     """`gradient.T @ x`, of each group if there are offsets."""
+    if for_fp16:
+        gradient, x = balanced_rows(gradient, x)
     if offsets is None:
         return _multiply(gradient.t(), x.t(), dtype)
     return k_grouped_gemm(*padded_transposes(gradient, x, offsets), dtype)
@@ -81,13 +109,16 @@ def product_gradients(
     in_fp8: bool,
     wants_input: bool,
     offsets: Tensor | None = None,
+    for_fp16: bool = False,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The input's gradient if it is wanted, and the weight's if the input `x` is given."""
     data = split("weight", weight)[0]
     if x is None or not in_fp8:
         return (
-            input_gradient(gradient, weight, in_fp8, offsets) if wants_input else None,
-            None if x is None else plain_weight_gradient(gradient, x, data.dtype, offsets),
+            input_gradient(gradient, weight, in_fp8, offsets, for_fp16) if wants_input else None,
+            None
+            if x is None
+            else plain_weight_gradient(gradient, x, data.dtype, offsets, for_fp16),
         )
     casts = quantize_transposed(gradient, offsets, straight=wants_input)
     of_input = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from . import _modes
 from ._packed import Packed, column_major, pack, require_tensor, unpack
+from ._transforms import refuse_hidden_derivatives
 
 _FLOATS = tuple(_modes.PLAIN_TYPES)
 _ZERO_OFFSETS: _modes.Codes = {"gptq": 1, "gptq_v2": 0}
+_BORROWS = {"gptqmodel": True, "autogptq": False, "autoround": False}
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its 8 columns
 
 
@@ -85,9 +88,33 @@ def _require_words(qweight: Any, qzeros: Any, scales: Any, form: str) -> None:
 
 def _with_groups(codes: Packed, scales: Tensor, zero_points: Tensor, groups: Tensor) -> Packed:
     """`scales` and `zero_points` are [groups, N], and `groups` names each stored column's."""
+    refuse_hidden_derivatives((scales,))
     blocks = _group_of_each_block(groups)
     scale, zero_point = (column_major(part.detach()[blocks].t()) for part in (scales, zero_points))
     return replace(codes, scale=scale, zero_point=zero_point)
+
+
+def _borrows(quantizer: Any) -> bool | None:
+    """Whether the offset was subtracted from whole words. None if `quantizer` does not tell."""
+    entries = [] if quantizer is None else [quantizer] if isinstance(quantizer, str) else quantizer
+    if not isinstance(entries, (list, tuple)) or not all(isinstance(one, str) for one in entries):
+        raise TypeError(f"quantizer is {quantizer!r}, but must be a string, a list of them or None")
+    names = [entry.split(":")[0].lower().replace("_", "").replace("-", "") for entry in entries]
+    answers = {_BORROWS[name] for name in names if name in _BORROWS}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def _gptq_zero_points(qzeros: Tensor, rows: int, offset: int, quantizer: Any) -> Tensor:
+    borrows = _borrows(quantizer)
+    by_nibble = (_nibbles_of(qzeros)[:, :rows] + offset) % 16
+    by_word = _nibbles_of((qzeros.long() + offset * 0x11111111).int())[:, :rows]
+    if borrows is None and not torch.equal(by_nibble, by_word):
+        raise ValueError(
+            "qzeros holds zero points of 0, beside which GPTQModel and AutoGPTQ store different "
+            f"values, and quantizer is {quantizer!r}; pass the quantisation config's "
+            "meta['quantizer'], or 'gptqmodel' or 'auto_gptq'"
+        )
+    return by_word if borrows else by_nibble
 
 
 def from_gptq(
@@ -98,18 +125,20 @@ def from_gptq(
     *,
     checkpoint_format: str = "gptq",
     group_size: int | None = None,
+    quantizer: str | Sequence[str] | None = None,
 ) -> Packed:
     """A 4-bit GPTQ layer as `[N, K]`, from `qweight` `[K / 8, N]` and its companions.
 
     `checkpoint_format` is that of the quantisation config: `"gptq"` stores each zero point less
-    one, and `"gptq_v2"` as it is. With activation order, `g_idx` is needed. Without it,
+    one, and `"gptq_v2"` as it is. `quantizer` is the config's `meta["quantizer"]`, and is needed if
+    a `"gptq"` layer has zero points of 0. With activation order, `g_idx` is needed. Without it,
     `group_size` is, unless it is the whole row or a power of two that divides K.
     """
     offset = _modes.choose("checkpoint_format", checkpoint_format, _ZERO_OFFSETS)
     _require_words(qweight, qzeros, scales, "[K / 8, N]")
     depth, rows = 8 * len(qweight), qweight.shape[1]
     _require_shape("scales", scales, "[groups, N]", [len(scales), rows])
-    zero_points = (_nibbles_of(qzeros)[:, :rows] + offset) % 16
+    zero_points = _gptq_zero_points(qzeros, rows, offset, quantizer)
     codes = Packed(_bytes_of(qweight.t()), "uint4")
     if g_idx is None:
         return _with_groups(codes, scales, zero_points, _even_groups(depth, scales, group_size))
@@ -202,6 +231,8 @@ def from_nf4(
         raise ValueError(f"weight has {len(data)} bytes, but quant_state has shape {[rows, depth]}")
     if nested:
         absmax = _unnested(absmax, nested_absmax, nested_quant_map, state)
+
+    refuse_hidden_derivatives((absmax,))
 
     # Here the first element is the high nibble, and blocks run on from one row into the next.
     codes = unpack(Packed(data >> 4 | data << 4, "nf4"))[: rows * depth].view(rows, depth)

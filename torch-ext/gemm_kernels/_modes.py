@@ -25,6 +25,7 @@ OUT_TYPES = {None: 0, **PLAIN_TYPES, **QUANTIZED_TYPES, torch.uint8: 10, torch.i
 GATES: Codes = {"relu": 1 << 8, "gelu": 2 << 8, "gelu_tanh": 3 << 8, "silu": 4 << 8}
 ACTIVATIONS = {None: 0, **GATES}
 SCORINGS = {"softmax": 0, "sigmoid": 1 << 8, "sqrt_softplus": 2 << 8, None: 3 << 8}
+GROUP_SCORES: Codes = {"top_two": 0, "max": 1 << 19}
 
 
 def choose(name: str, value: object, table: Codes, error: type[Exception] = ValueError) -> int:

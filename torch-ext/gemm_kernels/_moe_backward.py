@@ -1,7 +1,8 @@
 """The backward pass of `moe`.
 
 The forward pass keeps only its arguments, so this sorts the slots and runs the first product again.
-Nothing is summed with atomics, and nothing is read on the host.
+Nothing is summed with atomics, and nothing is read on the host. Beside fp16 `x`, all values between
+the products are fp32, since they may overflow where no gradient does.
 """
 
 from __future__ import annotations
@@ -75,7 +76,11 @@ class _Slots:
         """`[..., top_k, ...]`"""
         return values.index_select(0, self.places).view(*self.shape, *values.shape[1:])
 
-    def sum_by_expert(self, values: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    def sum_by_expert(
+        self, values: Tensor, factors: Tensor, dtype: torch.dtype, for_fp16: bool
+    ) -> Tensor:
+        if for_fp16:
+            return plain_weight_gradient(values, factors, dtype, self.offsets, for_fp16)[..., 0]
         if values.is_cuda and values.dtype == torch.float32:  # which grouped products do not take
             values = values.bfloat16()
         return plain_weight_gradient(values, factors.to(values.dtype), dtype, self.offsets)[..., 0]
@@ -107,16 +112,18 @@ def _as_input_of(x: Tensor, data: Any, scale: Tensor | None) -> Operand:
     return quantize_for(x, data, scale)
 
 
-def _gate_and_up(layer: Layer, settings: Settings, slots: _Slots, x: Tensor) -> tuple[Tensor, ...]:
+def _gate_and_up(
+    layer: Layer, settings: Settings, slots: _Slots, x: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
     whole = split_weight("gate_up", layer.operands(settings.packings)[0], settings.compute_dtype)
     rows = _as_input_of(x, *whole)
     weights = _halves_quantized_apart(layer, settings.interleaved) or [whole]
-    parts = [grouped_gemm(rows, weight, slots.offsets, out_dtype=x.dtype) for weight in weights]
+    parts = [grouped_gemm(rows, weight, slots.offsets, out_dtype=dtype) for weight in weights]
     gate, up = parts if len(parts) == 2 else _halves(parts[0], settings.interleaved)
     if layer.gate_up_bias is None:
         return gate, up
     gate_bias, up_bias = _halves(slots.of_experts(layer.gate_up_bias), settings.interleaved)
-    return (gate + gate_bias).to(x.dtype), (up + up_bias).to(x.dtype)
+    return (gate + gate_bias).to(dtype), (up + up_bias).to(dtype)
 
 
 def moe_gradients(
@@ -128,19 +135,22 @@ def moe_gradients(
     in_fp8 = settings.compute_dtype is not None
     first, second = layer.operands(settings.packings)
     slots = _Slots(layer.expert_ids, layer.down.shape[0])
-    x, gradient = slots.of_tokens(layer.x), slots.of_tokens(gradient)
+    for_fp16 = layer.x.dtype == torch.float16
+    dtype = torch.float32 if for_fp16 else layer.x.dtype
+    x, gradient = slots.of_tokens(layer.x), slots.of_tokens(gradient).to(dtype)
     weights = layer.expert_weights.flatten().index_select(0, slots.order)
     weights = torch.where(slots.have_expert, weights, 0)[:, None]
-    gate = slopes_of(settings.activation, *_gate_and_up(layer, settings, slots, x))
+    gate = slopes_of(settings.activation, *_gate_and_up(layer, settings, slots, x, dtype))
 
     # Without the routing weights, this also gives their gradient, and spares the second product.
     of_inner, of_down = product_gradients(
         gradient,
-        (gate.result * weights).to(x.dtype) if wants_down else None,
+        (gate.result * weights).to(dtype) if wants_down else None,
         second,
         in_fp8,
         wants_input=True,
         offsets=slots.offsets,
+        for_fp16=for_fp16,
     )
     assert of_inner is not None
     if wants_weights:
@@ -150,22 +160,28 @@ def moe_gradients(
         of_weights = slots.unsorted(torch.where(slots.have_expert, sums, 0))
         of_weights = of_weights.to(layer.expert_weights.dtype)
     if wants_second_bias and layer.down_bias is not None:
-        of_second_bias = slots.sum_by_expert(gradient, weights, layer.down_bias.dtype)
+        of_second_bias = slots.sum_by_expert(gradient, weights, layer.down_bias.dtype, for_fp16)
 
     if wants_x or wants_gate_up or wants_first_bias:
-        of_gate, of_up = gate.gradients((of_inner * weights).to(x.dtype))
+        of_gate, of_up = gate.gradients((of_inner * weights).to(dtype))
         of_both = _joined(of_gate, of_up, settings.interleaved)
         apart = _halves_quantized_apart(layer, settings.interleaved)
         if not apart:
             of_x, of_gate_up = product_gradients(
-                of_both, x if wants_gate_up else None, first, in_fp8, wants_x, slots.offsets
+                of_both,
+                x if wants_gate_up else None,
+                first,
+                in_fp8,
+                wants_x,
+                slots.offsets,
+                for_fp16,
             )
         elif wants_x:
-            of_x = input_gradient(of_gate, apart[0], in_fp8, slots.offsets)
-            of_x = of_x + input_gradient(of_up, apart[1], in_fp8, slots.offsets)
+            of_x = input_gradient(of_gate, apart[0], in_fp8, slots.offsets, for_fp16)
+            of_x = of_x + input_gradient(of_up, apart[1], in_fp8, slots.offsets, for_fp16)
         if of_x is not None:
-            of_x = slots.unsorted(of_x).sum(-2, dtype=x.dtype)
+            of_x = slots.unsorted(of_x).sum(-2, dtype=dtype).to(x.dtype)
         if wants_first_bias and layer.gate_up_bias is not None:
             ones = torch.ones_like(weights)
-            of_first_bias = slots.sum_by_expert(of_both, ones, layer.gate_up_bias.dtype)
+            of_first_bias = slots.sum_by_expert(of_both, ones, layer.gate_up_bias.dtype, for_fp16)
     return of_x, of_gate_up, of_down, of_weights, of_first_bias, of_second_bias

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,22 @@ def require_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None
         raise TypeError(f"{name} has dtype {value.dtype}, but must be {wanted}")
 
 
+def with_unit_axes(terms: Any, shape: Sequence[int]) -> Any:
+    """Scales or zero points for each row or matrix, with the last axes that they may leave out.
+
+    The core does the same. Terms that do not fit data of `shape` are left for it to refuse.
+    """
+    if not isinstance(terms, Tensor):
+        return terms
+    missing = len(shape) - terms.dim()
+    if missing not in (1, 2) or terms.dim() == 0:
+        return terms
+    for axis, count in enumerate(terms.shape):
+        if count != shape[axis] and (count != 1 or axis != len(shape) - 2):
+            return terms
+    return terms[..., None] if missing == 1 else terms[..., None, None]
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
     """4-bit or binary elements, which fill each byte of `data` from its least significant bit.
@@ -58,6 +75,9 @@ class Packed:
         for name in ("scale", "zero_point", "order"):
             if getattr(self, name) is not None:
                 require_tensor(name, getattr(self, name))
+        if self.scale is not None and 0 < self.scale.dim() < self.data.dim():
+            for name in ("scale", "zero_point"):
+                object.__setattr__(self, name, with_unit_axes(getattr(self, name), self.shape))
 
     @property
     def shape(self) -> torch.Size:

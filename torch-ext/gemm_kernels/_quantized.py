@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _modes
 from ._calls import call
 from ._ops import ops
-from ._packed import Packed, parts_of
+from ._packed import Packed, parts_of, with_unit_axes
 
 _quantize = ops.quantize.default
 _dequantize = ops.dequantize.default
@@ -111,6 +111,7 @@ def quantize(
 
 def quantize_for(x: Tensor, data: Tensor, scale: Tensor | None) -> Quantized:
     """`x` in the type of a weight and in its blocks along K, as `linear` and `moe` cast it."""
+    scale = with_unit_axes(scale, data.shape)
     count = 1 if scale is None or scale.dim() == 0 else scale.shape[-1]
     if count > 1:
         for side in reversed(BLOCK_SIDES):

@@ -11,6 +11,7 @@ from torch import Tensor, is_grad_enabled
 from . import _modes
 from ._calls import any_requires_grad, run
 from ._ops import ops
+from ._transforms import refuse_hidden_derivatives
 
 _route = ops.route.default
 _NORMALIZE = _modes.VARIANT
@@ -71,19 +72,23 @@ def route(
     top_groups: int = 1,
     normalize: bool = True,
     scale: float = 1.0,
+    group_score: str = "top_two",
 ) -> tuple[Tensor, Tensor]:
     """Picks `top_k` experts for each row of `logits` `[..., E]`: int32 ids and fp32 weights.
 
     Experts are ranked by `scoring(logits) + bias`, within the best `top_groups` of `num_groups`
-    groups. The weights are the scores without the bias, divided by their sum if `normalize`, times
-    `scale`. They pass a gradient to `logits`, and none to `bias`, which only takes part in ranking.
+    groups. A group counts by the sum of its two best or, with `group_score="max"`, by its best. The
+    weights are the scores without the bias, divided by their sum if `normalize`, times `scale`.
+    They pass a gradient to `logits`, and none to `bias`, which only takes part in ranking.
     """
     _modes.require_count("top_k", top_k, most=32)  # the results are made before the core checks
     _modes.require_count("num_groups", num_groups)
     _modes.require_count("top_groups", top_groups)
     mode = _modes.choose("scoring", scoring, _modes.SCORINGS) + (_NORMALIZE if normalize else 0)
+    mode += _modes.choose("group_score", group_score, _modes.GROUP_SCORES)
     arguments = (top_k, mode, bias, num_groups, top_groups, _modes.as_float("scale", scale))
     if is_grad_enabled() and any_requires_grad(logits):
+        refuse_hidden_derivatives((logits,))
         ids, weights = _Route.apply(logits, arguments, scoring, normalize)
     else:
         ids, weights = run(_route, logits, *arguments)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._modes import FP8_TYPES, PLAIN_TYPES
-from .._packed import require_tensor
+from .._packed import require_tensor, with_unit_axes
 from .._quantized import block_count, split
 
 Pair = tuple[Tensor, Optional[Tensor]]
@@ -75,9 +75,11 @@ def operand(
         )
     if scale is not None:
         tensor(name + ".scale", scale)
-    if not transposed:
-        return data, scale
-    return data.mT, scale if scale is None or scale.dim() < 2 else scale.mT
+    if transposed:
+        data = data.mT
+        if scale is not None and scale.dim() == data.dim():
+            scale = scale.mT
+    return data, with_unit_axes(scale, data.shape)
 
 
 def require_block(name: str, shape: Sequence[int], scale: Tensor, block: Sequence[int]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import _modes
 from ..._calls import run
 from ..._ops import ops
+from ..._transforms import refuse_hidden_derivatives
 from .._arguments import tensor
 
 _Size = TypeVar("_Size", int, Tensor)
@@ -51,6 +52,7 @@ def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
 def _cast(x: Tensor, use_ue8m0: bool, block_rows: int, block_cols: int) -> tuple[Tensor, Tensor]:
     mode = _modes.FP8_TYPES[torch.float8_e4m3fn] + _modes.HIGH_FLOOR
     mode += _modes.VARIANT if use_ue8m0 else 0
+    refuse_hidden_derivatives((x,))
     data, scale = run(_quantize, tensor("x", x, 2).detach(), mode, block_rows, block_cols)
     return data, scale.contiguous()
 
