@@ -3,6 +3,7 @@
 Those dequantisers run on the CPU. The importer and our kernels run on each back end.
 """
 
+import json
 import platform
 import sys
 
@@ -13,6 +14,7 @@ from .. import reference
 from ..checks import MOE_TOLERANCE, assert_close, assert_exact
 from ..data import BF16, E8M0, F16, F32
 from ..packaging.support import need_modules
+from ..test_memory import peak_bytes
 from . import dequantizers
 
 N = 96
@@ -138,6 +140,27 @@ def test_imported_experts_have_column_major_scales(gk, data):
     assert_exact(gk.dequantize(stack, F16), values)
     result = gk.grouped_gemm(data.put(x), stack, data.indices(ends))
     assert_close(result, reference.grouped_gemm(x, values, ends))
+
+
+@pytest.mark.raw_memory
+def test_an_import_takes_less_than_twice_the_memory_of_16_bit_weights(gk, data):
+    size = 512
+    terms = data.put((words(4, size // 8), torch.rand(4, size).half()))
+    g_idx = data.put(group_indices("activation order", size, 128))
+    state = json.dumps({"quant_type": "nf4", "shape": [size, size], "blocksize": 64})
+    nf4 = (
+        words(size * size // 8),
+        torch.rand(size * size // 64),
+        torch.tensor(list(state.encode())).byte(),
+    )
+    peaks = [
+        peak_bytes(
+            gk.from_gptq, data.put(words(size // 8, size)), *terms, g_idx, quantizer="auto_gptq"
+        ),
+        peak_bytes(gk.from_awq, data.put(words(size, size // 8)), *terms),
+        peak_bytes(gk.from_nf4, *data.put(nf4)),
+    ]
+    assert max(peaks) < 4 * size * size
 
 
 @pytest.fixture

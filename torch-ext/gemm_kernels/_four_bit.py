@@ -22,7 +22,7 @@ _WHOLE_ROW = -1
 _GROUPS = {32: 32, 64: 64, 128: 128, _WHOLE_ROW: _WHOLE_ROW}
 _E8M0_NAN = 255
 # Rounding a piece takes up to 32 bytes for each of its elements.
-_PIECES, _SMALLEST_PIECE = 32, 2048
+_PIECES, _SMALLEST_PIECE = 32, 1024
 
 
 def _levels(format: str, device: torch.device) -> Tensor:

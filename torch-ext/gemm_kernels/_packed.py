@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import _modes
@@ -122,13 +121,16 @@ def pack(
     bits, padding = 8 // per_byte, -values.shape[-1] % per_byte
     mask = (1 << bits) - 1
     least, most = (-8, 7) if format == "int4" else (0, mask)
-    if values.dtype != torch.bool:
-        values = values.clamp(0 if values.dtype == torch.uint8 else least, most)
-    codes = F.pad(values.to(torch.int8).view(torch.uint8) & mask, (0, padding))
-    data = codes[..., ::per_byte].contiguous()
-    for place in range(1, per_byte):
-        data = data | codes[..., place::per_byte] << bits * place
-    return Packed(data.contiguous(), format, scale, zero_point, padding=padding)
+    data = values.new_zeros(
+        (*values.shape[:-1], -(-values.shape[-1] // per_byte)), dtype=torch.uint8
+    )
+    for place in range(per_byte):  # one at a time, to keep the copies small
+        part = values[..., place::per_byte]
+        if values.dtype != torch.bool:
+            part = part.clamp(0 if values.dtype == torch.uint8 else least, most)
+        part = part.to(torch.int8).view(torch.uint8) & mask
+        data[..., : part.shape[-1]] |= part << bits * place
+    return Packed(data, format, scale, zero_point, padding=padding)
 
 
 def unpack(packed: Packed) -> Tensor:
