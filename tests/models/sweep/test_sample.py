@@ -11,6 +11,8 @@ from .check import AGREES, WRONG, check
 DENSE = ["llama", "gemma3_text", "phi3", "opt", "bert", "modernbert", "t5", "longt5", "bart"]
 EXPERTS = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "aria_text", "jetmoe", "llama4_text"]
 RECURRENT = ["mamba2", "jamba", "qwen3_next"]
+# Their checkpoints have names that the loader of FP8 would misread.
+MISREAD = ["qwen4_moe_text", "inkling2_text", "ergo"]
 MEDIA = ["vit", "dinov2", "whisper", "wav2vec2", "clip", "llava", "qwen3_vl_moe"]
 
 
@@ -23,7 +25,7 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("kind", DENSE + EXPERTS + RECURRENT + MEDIA)
+@pytest.mark.parametrize("kind", DENSE + EXPERTS + RECURRENT + MEDIA + MISREAD)
 def test_an_architecture_converts_and_reloads(gk, device, kind):
     if kind not in support.transformers().CONFIG_MAPPING:
         pytest.skip(f"this release of transformers lacks {kind}")

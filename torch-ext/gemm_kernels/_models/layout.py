@@ -39,9 +39,12 @@ def _is_stacking(step: Any) -> bool:
 
 
 def rearranging_steps(model: Any) -> list[Any]:
-    mapping: Any = sys.modules["transformers.conversion_mapping"]
-    steps = mapping.get_model_conversion_mapping(model, add_legacy=False)
-    return [step for step in steps if getattr(step, "operations", None)]
+    return [step for step in pretrained.loading_steps(model) if hasattr(step, "operations")]
+
+
+def _splits_weights(step: Any) -> bool:
+    """transformers then loads no FP8 checkpoint of the architecture, whatever it holds."""
+    return len(step.target_patterns) > 1 and step.source_patterns[0].endswith("weight")
 
 
 def _loads_as_the_same_experts(model: Any, module: Any, settings: dict[str, Any]) -> bool:
@@ -66,11 +69,18 @@ def _loadable(model: Any, modules: dict[str, Any], steps: list[Any]) -> dict[str
     """The modules that transformers would load rightly, whether or not it dequantises."""
     settings = pretrained.current_settings(model)
     reversed_steps = [(step.reverse_transform(), _is_stacking(step)) for step in steps]
+    renamings = [
+        step.reverse_transform()
+        for step in reversed(pretrained.loading_steps(model))
+        if not hasattr(step, "operations")
+    ]
     kept_plain = getattr(model, "_keep_in_fp32_modules", None) or ()
     uses = Counter(modules.values())
 
     def is_loadable(name: str, module: Any) -> bool:
         if uses[module] > 1 or any(pretrained.may_match(entry, name) for entry in kept_plain):
+            return False
+        if "weight" in name:  # transformers takes the first such word of a key for its last part
             return False
         is_static = getattr(module, "activation_scale", None) is not None
         if is_static != (settings.get("activation_scheme") == "static"):
@@ -82,6 +92,10 @@ def _loadable(model: Any, modules: dict[str, Any], steps: list[Any]) -> dict[str
                 return False
             # A step that does more than stack would rearrange the codes without their scales.
             key = f"{name}.{matrix}"
+            if pretrained.renamed(scale_name(key), renamings) != scale_name(
+                pretrained.renamed(key, renamings)
+            ):
+                return False
             met = [stacks for step, stacks in reversed_steps if step.rename_source_key(key)[1]]
             if met[:1] != ([] if is_linear else [True]):
                 return False
@@ -133,7 +147,7 @@ def _best_block(modules: list[Any]) -> BlockSize:
 def choose_layout(model: Any, modules: dict[str, Any]) -> Layout:
     """For these modules of the model. Its other FP8 modules are written as they are."""
     steps = rearranging_steps(model)
-    loadable = _loadable(model, modules, steps)
+    loadable = {} if any(map(_splits_weights, steps)) else _loadable(model, modules, steps)
     named = model.named_modules(remove_duplicate=False)
     others = {name for name, m in named if name not in modules and pretrained.holds_fp8(m)}
     if others or not loadable:

@@ -55,9 +55,10 @@ def patch_model(model: nn.Module, *, skip: Iterable[str] = (), verbose: bool = T
 
 
 def _came_from_fp8(model: Any) -> bool:
-    """transformers leaves just this mark on a model that it has dequantised."""
-    method = pretrained.current_settings(model).get("quant_method")
-    return method == "fp8" or (method is None and vars(model).get("is_quantized") is False)
+    if settings := pretrained.current_settings(model):
+        return bool(settings.get("quant_method") == "fp8")
+    # The first is the only mark that transformers leaves on a model that it has dequantised.
+    return vars(model).get("is_quantized") is False or hasattr(model.config, pretrained.DEQUANTISED)
 
 
 def _model_dtype(model: nn.Module) -> torch.dtype:

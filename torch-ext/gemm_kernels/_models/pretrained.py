@@ -13,6 +13,8 @@ from .scales import BlockSize
 
 # A checkpoint is often loaded under another head, which transformers must not take for FP8.
 _OTHER_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
+# A field of the config of a checkpoint in which every FP8 module is dequantised.
+DEQUANTISED = "dequantized_from_fp8"
 
 
 def is_pretrained(model: object) -> bool:
@@ -55,9 +57,26 @@ def require_compatible(model: Any, block_size: BlockSize) -> None:
             )
 
 
+def loading_steps(model: Any) -> list[Any]:
+    """How transformers renames and rearranges the tensors of this architecture's checkpoints."""
+    mapping: Any = sys.modules["transformers.conversion_mapping"]
+    return list(mapping.get_model_conversion_mapping(model, add_legacy=False))
+
+
+def renamed(key: str, steps: Iterable[Any]) -> str:
+    for step in steps:
+        key, _ = step.rename_source_key(key)
+    return key
+
+
 def may_match(pattern: str, name: str) -> bool:
     """Whether some release of transformers matches the name with this entry of a list."""
     return name.endswith(pattern) or re.match(pattern, name) is not None
+
+
+def _spelt_out(name: str) -> str:
+    """A pattern for the name that holds none of its words."""
+    return "".join(f"[{re.escape(letter)}]" for letter in name)
 
 
 def _exceptions(model: Any, quantised: Iterable[str]) -> list[str]:
@@ -71,12 +90,17 @@ def _exceptions(model: Any, quantised: Iterable[str]) -> list[str]:
     def is_safe(entry: str) -> bool:
         return not any(may_match(entry, name) for name in spellings)
 
-    entries = []
+    steps, entries = loading_steps(model), []
     for name, module in model.named_modules(remove_duplicate=False):
         if name not in taken and (isinstance(module, nn.Linear) or name.endswith(".experts")):
             short = name.removeprefix(prefix)
-            exact = f"({re.escape(prefix)})?{re.escape(short)}$"
-            entries += [name, short] if is_safe(name) and is_safe(short) else [exact]
+            # transformers renames the entries as it does a checkpoint's keys, even if they are new.
+            if renamed(f"{name}.", steps) != f"{name}." or renamed(name, steps) != name:
+                entries.append(f"({_spelt_out(prefix)})?{_spelt_out(short)}$")
+            elif is_safe(name) and is_safe(short):
+                entries += [name, short]
+            else:
+                entries.append(f"({re.escape(prefix)})?{re.escape(short)}$")
     return list(dict.fromkeys([*entries, *filter(is_safe, _OTHER_HEADS)]))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,12 +18,17 @@ from .base import QuantizedModule, scale_name
 from .layout import Layout, choose_layout, rearranging_steps
 from .scales import grid_of, regridded
 
+_ABSENT = object()
+
 
 @contextlib.contextmanager
 def _attributes(owner: object, **values: object) -> Iterator[None]:
     fields = vars(owner)
     before = {name: fields[name] for name in values if name in fields}
-    fields.update(values)
+    for name, value in values.items():
+        fields[name] = value
+        if value is _ABSENT:
+            del fields[name]
     try:
         yield
     finally:
@@ -91,19 +97,27 @@ def _written(
     return state
 
 
-def _conversions(model: Any) -> list[Any] | None:
-    """The steps of loading that saving undoes. One that dequantises would quantise on its own."""
+def _conversions(model: Any) -> list[Any]:
+    """The steps of loading that saving undoes."""
     used = getattr(model, "_weight_conversions", None)
-    if used is None:
-        return None
+    if used is None:  # the model was not loaded from a checkpoint
+        used = [s for s in pretrained.loading_steps(model) if type(s).__name__ != "PrefixChange"]
     plain = {tuple(step.target_patterns): step for step in rearranging_steps(model)}
+    steps = []
+    for step in used:
+        if any(hasattr(each, "hf_quantizer") for each in getattr(step, "operations", ())):
+            step = plain.get(tuple(step.target_patterns))  # or it would quantise on its own
+        # The loader of FP8 checkpoints would take a key with this part for a weight's scale.
+        if step and not any(re.search(r"\.scale\b", source) for source in step.source_patterns):
+            steps.append(step)
+    return steps
 
-    def without_quantiser(step: Any) -> Any:
-        operations = getattr(step, "operations", ())
-        has_one = any(hasattr(operation, "hf_quantizer") for operation in operations)
-        return plain.get(tuple(step.target_patterns)) if has_one else step
 
-    return list(filter(None, map(without_quantiser, used)))
+def _config_fields(model: Any, layout: Layout) -> dict[str, Any]:
+    if not layout.quantised:
+        return {"quantization_config": _ABSENT, pretrained.DEQUANTISED: True}
+    settings = pretrained.settings_for(model, layout.block_size, layout.quantised)
+    return {"quantization_config": settings, pretrained.DEQUANTISED: _ABSENT}
 
 
 def _built_in_fp8(model: Any) -> set[str]:
@@ -143,8 +157,7 @@ def save_pretrained(save: Callable[..., Any], model: Any, *arguments: Any, **opt
     state = call.arguments.get("state_dict")
     state = model.state_dict() if state is None else state
     call.arguments["state_dict"] = _written(model, layout, modules, state)
-    settings = pretrained.settings_for(model, layout.block_size, layout.quantised)
     # With its quantiser in sight, transformers would drop the given state dict.
     hidden = _attributes(model, hf_quantizer=None, _weight_conversions=_conversions(model))
-    with hidden, _attributes(model.config, quantization_config=settings):
+    with hidden, _attributes(model.config, **_config_fields(model, layout)):
         return save(*call.args, **call.kwargs)
