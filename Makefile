@@ -52,6 +52,7 @@ format: $(SETUP)
 	$(PYTHON) -m ruff check --fix-only
 	$(PYTHON) -m ruff format
 	@PATH="$(SCRIPTS):$$PATH" clang-format -i $(C_SOURCES)
+	$(PYTHON) -m tools.sources
 
 setup: $(SETUP)
 

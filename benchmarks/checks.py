@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tests import reference
-from tests.reference import Operand
+from tests.support import reference
+from tests.support.reference import Operand
 
 BF16_TOLERANCE = 2.5e-3
 

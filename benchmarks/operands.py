@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tests import reference
-from tests.reference import E4M3, Block, Scaled
+from tests.support import reference
+from tests.support.reference import E4M3, Block, Scaled
 
 from .timing import DENSE_CALLS
 

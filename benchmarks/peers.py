@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tests.reference import Scaled
+from tests.support.reference import Scaled
 
 from .checks import RowCheck
 from .timing import Contender

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tests.reference import E4M3
+from tests.support.reference import E4M3
 from tools.load import load_package
 
 from . import shapes

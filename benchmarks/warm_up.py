@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from tests.reference import E4M3, Block, Scaled, scale_shape
+from tests.support.reference import E4M3, Block, Scaled, scale_shape
 
 from .peers import PDL_SETTINGS, DeepGemmProduct, deep_gemm
 

@@ -10,7 +10,7 @@ import torch
 
 from tools.load import load_package
 
-from .data import Data
+from .support.data import Data
 
 MARKERS = {
     "memcheck": "a small ragged case, to run under compute-sanitizer",

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 from transformers.integrations import finegrained_fp8
 
-from tests.reference import relative_error
+from tests.support.reference import relative_error
 
 from ..peers import guarded
 from ..results import OURS

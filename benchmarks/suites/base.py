@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from tests.reference import Block, Operand, Scaled
+from tests.support.reference import Block, Operand, Scaled
 
 from ..checks import RowCheck
 from ..operands import COLD_BYTES, Operands

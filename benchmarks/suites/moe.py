@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tests import reference
-from tests.reference import E4M3, Scaled
+from tests.support import reference
+from tests.support.reference import E4M3, Scaled
 
 from .. import peers, shapes
 from ..checks import require, sample

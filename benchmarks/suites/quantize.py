@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tests import reference
-from tests.gates import GATES
-from tests.reference import E4M3, Block, Scaled
+from tests.support import reference
+from tests.support.gates import GATES
+from tests.support.reference import E4M3, Block, Scaled
 
 from ..checks import require, sample
 from ..operands import rotation_calls

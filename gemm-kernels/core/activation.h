@@ -3,9 +3,26 @@
 
 #include <cmath>
 
-#include "core/problem.h"
+#include <limits>
+
+#include "core/common.h"
 
 namespace gk {
+
+enum class Activation : int32_t { none, relu, gelu, gelu_tanh, silu };
+
+// How `gated` in activation.h combines a gate and an up value.
+struct Gate {
+  static constexpr float kNoLimit = std::numeric_limits<float>::infinity();
+
+  Activation activation = Activation::silu;
+  float alpha = 1.0f;                    // silu is g * sigmoid(alpha * g)
+  float gate_limit = kNoLimit;           // upper bound before the activation
+  float activated_limit = kNoLimit;      // upper bound after it
+  float up_limit = kNoLimit;             // bound on both sides
+  float up_offset = 0.0f;                // added to the bounded up value
+  float gate_cap = 0.0f, up_cap = 0.0f;  // soft caps, cap * tanh(x / cap); 0 for none
+};
 
 inline constexpr float kLog2E = 1.44269504f;
 

@@ -20,6 +20,7 @@ struct Options {
 struct Call {
   static constexpr size_t kAlignment = 256;
 
+  bool on_gpu = false;
   int device = 0;
   void* stream = nullptr;
   Options options;
@@ -37,3 +38,11 @@ struct Call {
 };
 
 }  // namespace gk
+
+// The function of this name in the call's back end. That of the CPU is a reference on one thread,
+// whose results are always batch-invariant.
+#ifdef CUDA_KERNEL
+#define GK_BACKEND(call, name) ((call).on_gpu ? gk::cuda::name : gk::cpu::name)
+#else
+#define GK_BACKEND(call, name) gk::cpu::name
+#endif

@@ -1,4 +1,4 @@
-// The core's only exception. `api/` turns it into a status and a message.
+// The core's only exception. `abi/` turns it into a status and a message.
 #pragma once
 
 #include <stdexcept>

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
-#include "core/activation.h"
-#include "core/problem.h"
+#include "core/matrix.h"
 
 namespace gk {
 
@@ -39,11 +39,6 @@ constexpr float value_of_code(DType type, int code) {
   return float(type == DType::i4 ? (code ^ 8) - 8 : code);
 }
 
-// popcount(a xor b), from the product of `depth` signs.
-GK_HOST_DEVICE int32_t differing_bits(uint32_t depth, uint32_t product) {
-  return int32_t((depth - product) / 2);
-}
-
 // The column of the data that holds column `col` of the matrix.
 GK_HOST_DEVICE int64_t stored_column(const Matrix& order, int64_t batch, int64_t col) {
   if (!order.present()) return col;
@@ -56,39 +51,12 @@ GK_HOST_DEVICE float zero_point_at(const Scales& points, int64_t batch, int64_t 
   return static_cast<const uint8_t*>(points.data)[points.offset(batch, row, col)];
 }
 
-// Whether one integer sum can run over all of K, with any scales applied after it.
-inline bool sums_in_integers(const GemmProblem& problem) {
-  return is_integer(problem.a.values.type) && problem.a.scales.col_shift == kWholeAxis &&
-         problem.b.scales.col_shift == kWholeAxis;
-}
-
-// The longest K, in whole blocks of 128, over which products of these bytes cannot overflow int32.
-constexpr int64_t longest_int32_sum(DType a, DType b) {
-  const auto largest = [](DType type) { return type == DType::u8 ? 255 : 128; };
-  return INT32_MAX / (largest(a) * largest(b)) / 128 * 128;
-}
-
 // Rounds to nearest even and saturates. NaN becomes 0.
 template <class Integer, class Real>
 GK_HOST_DEVICE Integer round_to_integer(Real value) {
   constexpr Real kLeast = std::numeric_limits<Integer>::min();
   constexpr Real kMost = std::numeric_limits<Integer>::max();
   return value == value ? Integer(std::rint(larger(smaller(value, kMost), kLeast))) : 0;
-}
-
-// The epilogue of an int32 result. In fp64 it is exact wherever its terms are whole numbers.
-GK_HOST_DEVICE int32_t finish_int32(const GemmProblem& problem, double sum, double bias, double c) {
-  // The product may pass 2^53 before `c` cancels it, so what its rounding lost is added last.
-  const double product = problem.alpha64 * sum, lost = std::fma(problem.alpha64, sum, -product);
-  double value = std::fma(problem.c.present() ? problem.beta64 : 0.0, c, product) + bias;
-  if (std::fabs(lost) < 0x1p53) value += lost;
-  if (problem.activation == Activation::relu) {
-    value = larger(value, 0.0);
-  } else if (problem.activation != Activation::none &&
-             value < 32.0) {  // the identity from there on
-    value = activate(problem.activation, float(value));
-  }
-  return round_to_integer<int32_t>(value);
 }
 
 }  // namespace gk

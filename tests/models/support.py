@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from .. import reference
-from ..data import BF16
 from ..packaging.support import need, need_modules
+from ..support import reference
+from ..support.data import BF16
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 256

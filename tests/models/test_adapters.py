@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .. import reference
+from ..support import reference
 from . import support
 
 

@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .. import reference
-from ..checks import assert_same_bits
-from ..data import BF16, F32
 from ..packaging.support import need_modules
+from ..support import reference
+from ..support.checks import assert_same_bits
+from ..support.data import BF16, F32
 from . import support
 from .support import logits, small_model, tokens
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .. import reference
-from ..checks import MOE_TOLERANCE, assert_close, assert_same_bits, expect
-from ..data import BF16, E8M0, F16, F32
+from ..support import reference
+from ..support.checks import MOE_TOLERANCE, assert_close, assert_same_bits, expect
+from ..support.data import BF16, E8M0, F16, F32
 from .support import fp8_integration, small_config
 
 BLOCKS = [(128, 128), (64, 64), (1, 32), None]

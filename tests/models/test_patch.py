@@ -9,10 +9,10 @@ from torch import nn
 
 from tools.load import BUILD, load_package
 
-from .. import reference
-from ..checks import MOE_TOLERANCE, assert_close, assert_same_bits, expect
-from ..data import BF16, E8M0, F32
 from ..packaging.support import need_loader, need_modules
+from ..support import reference
+from ..support.checks import MOE_TOLERANCE, assert_close, assert_same_bits, expect
+from ..support.data import BF16, E8M0, F32
 from . import support
 from .support import loaded_fp8_model, logits, their_experts, their_linear, tokens
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from .. import reference
-from ..checks import assert_same_bits
-from ..data import BF16
 from ..packaging.support import need_modules
+from ..support import reference
+from ..support.checks import assert_same_bits
+from ..support.data import BF16
 from . import support
 from .support import codes_and_scales, logits, tokens
 

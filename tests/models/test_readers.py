@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..data import BF16
+from ..support.data import BF16
 from . import support
 
 

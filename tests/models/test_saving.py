@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from .. import reference
-from ..checks import assert_same_bits
-from ..data import BF16
+from ..support import reference
+from ..support.checks import assert_same_bits
+from ..support.data import BF16
 from . import support
 from .support import logits, small_model, tokens
 

@@ -8,10 +8,10 @@ import torch
 from tools.load import BUILD
 from tools.manifest import ROOT
 
-from .. import reference
-from ..checks import assert_close, assert_same_bits, expect
-from ..data import BF16, F16, F32
 from ..packaging.support import BACKEND, need_loader, run
+from ..support import reference
+from ..support.checks import assert_close, assert_same_bits, expect
+from ..support.data import BF16, F16, F32
 from . import support
 
 BLOCKS = [(128, 128), (1, 32), None]

@@ -11,10 +11,10 @@ from torch import nn
 
 from tools.load import load_package
 
-from .. import reference
-from ..checks import assert_same_bits
-from ..data import BF16, F16, F32
 from ..packaging.support import need_modules
+from ..support import reference
+from ..support.checks import assert_same_bits
+from ..support.data import BF16, F16, F32
 from . import support
 from .support import codes_and_scales, logits, tokens
 

@@ -3,8 +3,8 @@
 import ast
 import re
 import sys
-from pathlib import Path
 
+from tools import sources
 from tools.load import find_variant
 from tools.manifest import ROOT, Manifest
 
@@ -46,18 +46,20 @@ main_job(load_package(build=pathlib.Path("build").resolve()))
     run(sys.executable, "-c", script, cwd=other_version.parent)
 
 
-def test_cmake_compiles_each_folder_as_it_does():
+def test_its_lists_are_those_that_make_format_writes():
+    text = (ROOT / "build.toml").read_text()
+    assert text == sources.with_source_lists(text)
+
+
+def test_cmake_compiles_each_file_as_it_does():
     cmake = (ROOT / "gemm-kernels" / "CMakeLists.txt").read_text()
-    groups = {"": re.search(r"sources_in\(portable_sources (.*)\)", cmake)[1]}
-    default = re.search(r'set\(all_capabilities "(.*)"\)', cmake)[1]
-    cmake = cmake.replace("${GEMM_KERNELS_CAPABILITIES}", default)
-    groups |= dict(re.findall(r'^ +add_cuda_sources\("(.*)" (.*)\)', cmake, re.M))
-    in_cmake = {folder: arch for arch, folders in groups.items() for folder in folders.split()}
-    for section in Manifest().sections("cuda"):
-        arch = " ".join(section.capabilities)
-        for path in map(Path, section.files):
-            if path.parts[0] == "gemm-kernels" and path.suffix in (".cpp", ".cu"):
-                assert in_cmake.get(path.parts[1]) == arch, path
+    values = dict(re.findall(r'set\((\w+) "(.*)"\)', cmake))
+    assert (values["host_pattern"], values["hopper_pattern"]) == (sources.HOST, sources.HOPPER)
+    cmake = cmake.replace("${GEMM_KERNELS_CAPABILITIES}", values["all_capabilities"])
+    groups = re.findall(r'add_cuda_sources\("(.*)" \$\{(\w+)_sources', cmake)
+    in_cmake = {arch: sources.source_lists()[group] for arch, group in groups}
+    sections = [section for section in Manifest().sections("cuda") if section.capabilities]
+    assert in_cmake == {" ".join(section.capabilities): section.files for section in sections}
 
 
 def test_each_gpu_in_the_docs_has_code():

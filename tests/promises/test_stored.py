@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from .. import reference
-from ..checks import assert_same_bits
 from ..models import support
 from ..packaging.support import need_modules
+from ..support import reference
+from ..support.checks import assert_same_bits
 from . import write_stored
 from .write_stored import IDS, MODELS, STATE_DICTS
 

@@ -16,8 +16,8 @@ from torch import nn
 
 from tools.load import _import_folder, find_variant, load_package
 
-from ..data import BF16
 from ..models import support
+from ..support.data import BF16
 
 BLOCK = (32, 32)  # so that small matrices have several
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 32}

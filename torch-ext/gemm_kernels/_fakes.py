@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _custom, _modes  # noqa: F401, since _custom defines ops too
+from ._base import modes
 from ._ops import add_op_namespace_prefix, ops
-from ._packed import shape_in_elements
-from ._quantized import block_count
+from ._quantize import custom  # noqa: F401, since _custom defines ops too
+from ._quantize.packed import shape_in_elements
+from ._quantize.quantized import block_count
 
-_DTYPES = {code: dtype for dtype, code in _modes.OUT_TYPES.items()}
+_DTYPES = {code: dtype for dtype, code in modes.OUT_TYPES.items()}
 
 
 def _result(model: Tensor, mode: int, last: list[int] | torch.Size) -> Tensor:
-    default = model.dtype if model.dtype in _modes.PLAIN_TYPES else torch.bfloat16
-    dtype = _DTYPES[mode & _modes.TYPE_MASK] or default
+    default = model.dtype if model.dtype in modes.PLAIN_TYPES else torch.bfloat16
+    dtype = _DTYPES[mode & modes.TYPE_MASK] or default
     return model.new_empty((*model.shape[:-1], *last), dtype=dtype)
 
 
@@ -28,8 +29,8 @@ def _shape(data: Tensor, mode: int, packing_shift: int) -> list[int]:
 
 def _product(a: Tensor, scales: tuple[Any, Any], mode: int, last: list[int]) -> Tensor:
     exact = not a.is_floating_point() and all(scale is None for scale in scales)
-    dtype = torch.int32 if exact and not mode & _modes.TYPE_MASK else _result(a, mode, []).dtype
-    return a.new_empty((*_shape(a, mode, _modes.FIRST_PACKING)[:-1], *last), dtype=dtype)
+    dtype = torch.int32 if exact and not mode & modes.TYPE_MASK else _result(a, mode, []).dtype
+    return a.new_empty((*_shape(a, mode, modes.FIRST_PACKING)[:-1], *last), dtype=dtype)
 
 
 def _blocks_along(size: int, block: int) -> int:
@@ -55,7 +56,7 @@ def _quantize_transposed(
     groups = 0 if offsets is None else offsets.shape[0]
     blocks = _blocks_along(rows, 128) if offsets is None else rows // 128 + groups + 1
     transposed = _quantize(x.new_empty((*batches, cols, 128 * blocks)), mode, block_rows, 128)
-    straight = _quantize(x if mode & _modes.VARIANT else x.new_empty(0), mode, 1, 128)
+    straight = _quantize(x if mode & modes.VARIANT else x.new_empty(0), mode, 1, 128)
     return (*transposed, *straight, x.new_empty(groups, dtype=torch.int32))
 
 
@@ -70,25 +71,25 @@ def _quantize_norm(
 
 
 def _dequantize(q: Tensor, q_scale: Tensor | None, mode: int, *_: Any) -> Tensor:
-    return q.new_empty(_shape(q, mode, _modes.SECOND_PACKING), dtype=_result(q, mode, []).dtype)
+    return q.new_empty(_shape(q, mode, modes.SECOND_PACKING), dtype=_result(q, mode, []).dtype)
 
 
 def _gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
-    return _product(a, (a_scale, b_scale), mode, _shape(b, mode, _modes.SECOND_PACKING)[:1])
+    return _product(a, (a_scale, b_scale), mode, _shape(b, mode, modes.SECOND_PACKING)[:1])
 
 
 def _linear(x: Tensor, weight: Tensor, weight_scale: Any, mode: int, *_: Any) -> Tensor:
-    return _result(x, mode, _shape(weight, mode, _modes.SECOND_PACKING)[:1])
+    return _result(x, mode, _shape(weight, mode, modes.SECOND_PACKING)[:1])
 
 
 def _batched_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int) -> Tensor:
     shape, dtype = (*a.shape[:2], b.shape[1]), _result(a, mode, []).dtype
-    order = (1, 0, 2) if mode & _modes.VARIANT else (0, 1, 2)
+    order = (1, 0, 2) if mode & modes.VARIANT else (0, 1, 2)
     return torch.empty_permuted(shape, order, dtype=dtype, device=a.device)
 
 
 def _grouped_gemm(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, *_: Any) -> Tensor:
-    return _product(a, (a_scale, b_scale), mode, _shape(b, mode, _modes.SECOND_PACKING)[1:2])
+    return _product(a, (a_scale, b_scale), mode, _shape(b, mode, modes.SECOND_PACKING)[1:2])
 
 
 def _k_grouped_gemm(

@@ -5,11 +5,12 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ._modes import PLAN_ONLY
-from ._moe import run_moe
+from ._base.modes import PLAN_ONLY
+from ._base.settings import changed
+from ._gemm.planning import last_plans, plan
+from ._moe.layer import run_moe
 from ._ops import ops
-from ._planning import changed, last_plans, plan
-from ._quantized import Operand
+from ._quantize.quantized import Operand
 
 
 def forced(text: str | None) -> AbstractContextManager[Any]:

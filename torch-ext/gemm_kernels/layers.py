@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._dense import linear
+from ._gemm.dense import linear
 from ._models.finegrained import block_diagonal
 from ._models.gates import declared_gate
 from ._models.modules import autocast_input
 from ._models.scales import stored_gate_up, stored_weight
-from ._moe import moe
+from ._moe.layer import moe
 
 __all__ = ["FP8Experts", "FP8Linear"]
 

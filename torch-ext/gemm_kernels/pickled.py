@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from ._activations import GatedActivation
 from ._models.adapters import lend_weights, run_adapter_method, take_weights_back
 from ._models.base import apply_keeping_types, dequantize_on_load
 from ._models.modules import FP8Experts, FP8GroupedLinear, FP8Linear
 from ._models.override import Override
 from ._models.survey import ModelReport
-from ._packed import Packed
-from ._quantized import Quantized
+from ._quantize.activations import GatedActivation
+from ._quantize.packed import Packed
+from ._quantize.quantized import Quantized
 
 __all__ = [
     "FP8GroupedLinear",

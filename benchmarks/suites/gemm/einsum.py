@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tests import reference
-from tests.reference import E4M3, Operand
+from tests.support import reference
+from tests.support.reference import E4M3, Operand
 
 from ...checks import RowCheck, sample
 from ...operands import rotation_calls

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tests.reference import E4M3, Scaled
+from tests.support.reference import E4M3, Scaled
 
 from ... import peers, shapes
 from ...checks import grouped_check

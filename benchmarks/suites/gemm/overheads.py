@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tests import reference
+from tests.support import reference
 
 from ... import peers, shapes
 from ...checks import dense_check

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tests import reference
-from tests.reference import E4M3, Scaled
+from tests.support import reference
+from tests.support.reference import E4M3, Scaled
 
 from ... import peers
 from ...checks import BF16_TOLERANCE, RowCheck, dense_check, sample
@@ -70,7 +70,7 @@ def _one_after_another(operand: Scaled, ks: list[int]) -> Scaled:
 
 
 def weight_gradients(bench: Bench, case: Grouped) -> Iterator[Row]:
-    native, counts = bench.gk._transposed, case.counts()
+    native, counts = bench.gk._gemm.transposed, case.counts()
     offsets = torch.tensor(counts).cumsum(0).int().to(bench.device)
     (a, _, ends), (b, _, _) = (
         native.quantize_transposed(bench.values((sum(counts), width), torch.bfloat16), offsets)

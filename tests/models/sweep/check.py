@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from ... import reference
+from ...support import reference
 from .. import support
 from . import tiny
 from .noise import BF16_STEP, Noise

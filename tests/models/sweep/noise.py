@@ -6,7 +6,7 @@ import functools
 import torch
 from torch import nn
 
-from ... import reference
+from ...support import reference
 from .. import support
 from . import tiny
 

@@ -47,7 +47,7 @@ FAULTS = [
 FAULTS_ONLY_THE_REAL_BUILDER_SEES = [
     ('"einops"', '"no-such-package"', "Unknown Python dependency"),
     ('depends = ["torch"]', 'depends = ["no-such-library"]', "Unknown dependency"),
-    ("api/entry.h", "api/missing.h", "missing.h"),
+    ("abi/entry.h", "abi/missing.h", "missing.h"),
 ]
 
 

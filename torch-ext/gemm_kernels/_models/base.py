@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _modes
-from .._quantized import Quantized, dequantize
+from .._base import modes
+from .._quantize.quantized import Quantized, dequantize
 from .rounding import changed_by, recovered
 from .scales import BLOCK_SIZES, coarsened, has_scaled_halves, stored_weight
 
@@ -120,7 +120,7 @@ class QuantizedModule(nn.Module):
     def plain_weight(self, name: str, stored: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """The values of a matrix, or of other codes and scales in its place."""
         codes, scale = stored or (self.codes(name), getattr(self, scale_name(name)))
-        dtype = self.compute_dtype if self.compute_dtype in _modes.PLAIN_TYPES else torch.float32
+        dtype = self.compute_dtype if self.compute_dtype in modes.PLAIN_TYPES else torch.float32
         values = dequantize(self.in_blocks(name, codes, scale), dtype)
         return values.reshape(codes.shape).to(self.compute_dtype)
 
@@ -182,7 +182,7 @@ class QuantizedModule(nn.Module):
     def _recovered(self, weight: Tensor, shape: torch.Size) -> Quantized | None:
         """`save_pretrained` writes some matrices dequantised."""
         weight = weight.mT if self.plain_is_transposed else weight
-        if weight.shape != shape or weight.dtype not in _modes.PLAIN_TYPES or weight.is_meta:
+        if weight.shape != shape or weight.dtype not in modes.PLAIN_TYPES or weight.is_meta:
             return None
         return recovered(weight, self.block_size)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _modes
-from .._quantized import Quantized, quantize
+from .._base import modes
+from .._quantize.quantized import Quantized, quantize
 from . import adapters, hosts, pretrained, survey
 from .base import dequantize_on_load, frozen
 from .gates import matching_gate
@@ -93,7 +93,7 @@ def obstacle(module: Any) -> str | None:
     for weight in weights:
         if type(weight) is not nn.Parameter:
             return f"its weight is a {type(weight).__name__}"
-        if weight.dtype not in _modes.PLAIN_TYPES:
+        if weight.dtype not in modes.PLAIN_TYPES:
             return f"its weight has dtype {weight.dtype}"
         if weight.is_meta and hasattr(module, "_hf_hook"):
             return "its weight is offloaded"

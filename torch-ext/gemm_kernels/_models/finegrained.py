@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _modes
-from .._dense import linear
-from .._grouped import grouped_gemm
-from .._quantized import quantize_for
+from .._base import modes
+from .._gemm.dense import linear
+from .._gemm.grouped import grouped_gemm
+from .._quantize.quantized import quantize_for
 from .scales import BlockSize, has_scaled_halves, scale_for_each_row, stored_weight
 
 
@@ -39,13 +39,13 @@ def matmul_2d(
     weight = stored_weight(B, Bs, block_size)
     if output_dtype is None or output_dtype is A.dtype:
         return linear(A, weight, input_scale=activation_scale)
-    _modes.choose("output_dtype", output_dtype, _modes.PLAIN_TYPES, TypeError)
+    modes.choose("output_dtype", output_dtype, modes.PLAIN_TYPES, TypeError)
     # Widening changes no quantised value, and the sums are rounded only once.
     return linear(A.float(), weight, input_scale=activation_scale).to(output_dtype)
 
 
 def _stack(B: Tensor, Bs: Tensor, block_size: BlockSize) -> tuple[Tensor, Tensor]:
-    _modes.choose("the dtype of B", B.dtype, _modes.FP8_TYPES, TypeError)
+    modes.choose("the dtype of B", B.dtype, modes.FP8_TYPES, TypeError)
     if B.dim() != 3:
         raise ValueError(f"B has shape {list(B.shape)}, but must be [E, N, K]")
     data, scale = stored_weight(B, Bs, block_size)

@@ -7,9 +7,9 @@ from typing import Any, Union
 
 import torch
 
-from .. import _modes
-from .._activations import GatedActivation
-from .._moe import moe
+from .._base import modes
+from .._moe.layer import moe
+from .._quantize.activations import GatedActivation
 
 Gate = Union[str, GatedActivation]
 
@@ -62,9 +62,9 @@ def _numbers(experts: Any, *names: str) -> list[float]:
 
 
 def _candidates(experts: Any) -> Iterator[Gate]:
-    yield from _modes.GATES
+    yield from modes.GATES
     for limit in _numbers(experts, "limit", "swiglu_limit"):
-        for name in _modes.GATES:
+        for name in modes.GATES:
             yield _clamped_before(name, limit)
             yield _clamped_after(name, limit)
         for alpha in _numbers(experts, "alpha", "swiglu_alpha"):

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import _modes
+from .._base import modes
 from . import adapters, saving
 
 
@@ -22,7 +22,7 @@ def _broadcast_fp8_as_bytes(
     broadcast: Callable[..., None], group: Any, tensors: list[torch.Tensor], *arguments: Any
 ) -> None:
     """DDP starts with this broadcast, and gloo has no FP8 types."""
-    narrow = (*_modes.FP8_TYPES, torch.float8_e8m0fnu)
+    narrow = (*modes.FP8_TYPES, torch.float8_e8m0fnu)
     broadcast(group, [t.view(torch.uint8) if t.dtype in narrow else t for t in tensors], *arguments)
 
 

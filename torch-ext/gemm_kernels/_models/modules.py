@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _modes
-from .._activations import GatedActivation
-from .._dense import linear
-from .._moe import moe
+from .._base import modes
+from .._gemm.dense import linear
+from .._moe.layer import moe
+from .._quantize.activations import GatedActivation
 from . import hosts
 from .base import QuantizedModule, frozen
 from .finegrained import block_diagonal
@@ -22,7 +22,7 @@ from .scales import BlockSize, checked_block, grid_of, stored_gate_up, stored_we
 def autocast_input(x: Tensor) -> Tensor:
     """As autocast hands it to `nn.Linear`."""
     device = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and x.dtype in _modes.PLAIN_TYPES:
+    if torch.is_autocast_enabled(device) and x.dtype in modes.PLAIN_TYPES:
         return x.to(torch.get_autocast_dtype(device))
     return x
 
@@ -91,7 +91,7 @@ class FP8Linear(_FP8Module, nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         self._start(block_size, dtype)
-        static = _modes.choose("activation_scheme", activation_scheme, {"dynamic": 0, "static": 1})
+        static = modes.choose("activation_scheme", activation_scheme, {"dynamic": 0, "static": 1})
         self.in_features, self.out_features = in_features, out_features
         self.weight = _fp8((out_features, in_features), device)
         self.register_parameter("bias", _bias(bias, (out_features,), device, dtype))
@@ -153,7 +153,7 @@ class FP8Experts(_FP8Module):
     ) -> None:
         self._start(block_size, dtype)
         name = activation.name if isinstance(activation, GatedActivation) else activation
-        _modes.choose("activation", name, _modes.GATES)
+        modes.choose("activation", name, modes.GATES)
         self.activation, self.interleaved = activation, interleaved
         both = 2 * intermediate_size
         rows, cols = grid_of((both, hidden_size), block_size)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _modes, layers
+from .. import layers
+from .._base import modes
 from . import adapters, convert, gates, hosts, pretrained, survey
 from .base import QuantizedModule, apply_keeping_types, scale_name
 from .modules import FP8Experts, FP8GroupedLinear, FP8Linear
@@ -63,7 +64,7 @@ def _came_from_fp8(model: Any) -> bool:
 
 def _model_dtype(model: nn.Module) -> torch.dtype:
     plain = (p for name, p in model.named_parameters() if "scale" not in name)
-    return next((p.dtype for p in plain if p.dtype in _modes.PLAIN_TYPES), torch.bfloat16)
+    return next((p.dtype for p in plain if p.dtype in modes.PLAIN_TYPES), torch.bfloat16)
 
 
 def _settle(model: nn.Module, wholes: list[Any]) -> None:
@@ -103,7 +104,7 @@ def _patch(module: Any, dtype: torch.dtype) -> str | None:
     types = {weight.dtype for weight in weights if weight.dim() > 1}
     if all(kind.itemsize > 1 for kind in types):
         return _NOT_QUANTISED
-    if not types <= set(_modes.FP8_TYPES):
+    if not types <= set(modes.FP8_TYPES):
         return f"its weights have dtype {' and '.join(sorted(map(str, types)))}, not FP8 alone"
     fp8: Any = sys.modules.get(_INTEGRATION)  # a Hub kernel may not import transformers
     if fp8 and type(module) in (fp8.FP8Linear, fp8.FP8GroupedLinear):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._quantized import Quantized
+from .._quantize.quantized import Quantized
 from .scales import BLOCK_SIZES, BlockSize, block_sides, grid_of
 
 _E4M3 = torch.float8_e4m3fn

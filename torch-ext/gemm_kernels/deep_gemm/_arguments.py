@@ -10,9 +10,9 @@ from typing import Any, Optional, TypeVar, cast
 import torch
 from torch import Tensor
 
-from .._modes import FP8_TYPES, PLAIN_TYPES
-from .._packed import require_tensor, with_unit_axes
-from .._quantized import block_count, split
+from .._base.modes import FP8_TYPES, PLAIN_TYPES
+from .._quantize.packed import require_tensor, with_unit_axes
+from .._quantize.quantized import block_count, split
 
 Pair = tuple[Tensor, Optional[Tensor]]
 Recipe = Optional[Sequence[int]]

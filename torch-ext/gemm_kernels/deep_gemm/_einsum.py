@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._dense import gemm
-from .._grouped import grouped_gemm
-from .._modes import choose
-from .._quantized import Operand
+from .._base.modes import choose
+from .._gemm.dense import gemm
+from .._gemm.grouped import grouped_gemm
+from .._quantize.quantized import Operand
 from ._arguments import BF16, FP8, Pair, Recipe, operand, product, require_recipe, tensor
 
 # Whether each head's matrix is transposed.

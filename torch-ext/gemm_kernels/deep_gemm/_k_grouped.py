@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._calls import call_into
-from .._dense import gemm
-from .._errors import UnsupportedError
-from .._modes import require_count
+from .._base.calls import call_into
+from .._base.errors import UnsupportedError
+from .._base.modes import require_count
+from .._gemm.dense import gemm
 from .._ops import ops
-from .._quantized import Operand
+from .._quantize.quantized import Operand
 from ._arguments import BF16, FP8, PLAIN, Pair, operand, product, require_block, tensor
 from .utils.math import ceil_div
 

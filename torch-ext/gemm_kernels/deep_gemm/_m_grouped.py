@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from .._calls import call_into
-from .._grouped import grouped_gemm
-from .._modes import require_count
+from .._base.calls import call_into
+from .._base.modes import require_count
+from .._gemm.grouped import grouped_gemm
 from .._ops import ops
-from .._quantized import Operand
+from .._quantize.quantized import Operand
 from ._arguments import BF16, FP8, Pair, Recipe, operand, product, require_recipe, tensor
 from .utils.layout import get_mk_alignment_for_contiguous_layout
 from .utils.math import align

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from .._modes import require_count
+from .._base.modes import require_count
+from .._base.settings import configure
 from .._ops import ops
-from .._planning import configure
 
 _tc_util = 100
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._modes import choose, require_count
+from ..._base.modes import choose, require_count
 from .._arguments import require_block, tensor
 from .math import align, pack_ue8m0_to_int
 

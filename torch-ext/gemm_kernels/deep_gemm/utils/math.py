@@ -9,10 +9,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ... import _modes
-from ..._calls import run
+from ..._base import modes
+from ..._base.calls import run
+from ..._base.transforms import refuse_hidden_derivatives
 from ..._ops import ops
-from ..._transforms import refuse_hidden_derivatives
 from .._arguments import tensor
 
 _Size = TypeVar("_Size", int, Tensor)
@@ -50,8 +50,8 @@ def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
 
 
 def _cast(x: Tensor, use_ue8m0: bool, block_rows: int, block_cols: int) -> tuple[Tensor, Tensor]:
-    mode = _modes.FP8_TYPES[torch.float8_e4m3fn] + _modes.HIGH_FLOOR
-    mode += _modes.VARIANT if use_ue8m0 else 0
+    mode = modes.FP8_TYPES[torch.float8_e4m3fn] + modes.HIGH_FLOOR
+    mode += modes.VARIANT if use_ue8m0 else 0
     refuse_hidden_derivatives((x,))
     data, scale = run(_quantize, tensor("x", x, 2).detach(), mode, block_rows, block_cols)
     return data, scale.contiguous()
@@ -65,18 +65,18 @@ def per_token_cast_to_fp8(
         raise ValueError(
             "use_packed_ue8m0 is set, but only scales made with use_ue8m0 can be packed"
         )
-    data, scale = _cast(x, use_ue8m0, 1, _modes.choose("gran_k", gran_k, _GRANULARITIES))
+    data, scale = _cast(x, use_ue8m0, 1, modes.choose("gran_k", gran_k, _GRANULARITIES))
     return data, pack_ue8m0_to_int(scale) if use_packed_ue8m0 else scale
 
 
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
     """In blocks of `gran_k` x 1."""
-    return _cast(x, use_ue8m0, _modes.choose("gran_k", gran_k, _GRANULARITIES), 1)
+    return _cast(x, use_ue8m0, modes.choose("gran_k", gran_k, _GRANULARITIES), 1)
 
 
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[Tensor, Tensor]:
     """In blocks of `gran_k` x `gran_k`."""
-    side = _modes.choose("gran_k", gran_k, _GRANULARITIES)
+    side = modes.choose("gran_k", gran_k, _GRANULARITIES)
     return _cast(x, use_ue8m0, side, side)
 
 
@@ -85,7 +85,7 @@ def per_custom_dims_cast_to_fp8(
 ) -> tuple[Tensor, Tensor]:
     """With a scale for each index of the axes `dims`. The scale has no axes of size 1."""
     for axis in dims:
-        _modes.require_count("an axis in dims", axis, least=0, most=tensor("x", x).dim() - 1)
+        modes.require_count("an axis in dims", axis, least=0, most=tensor("x", x).dim() - 1)
     kept = tuple(sorted(set(dims)))
     front = tuple(range(len(kept)))
     moved = x.movedim(kept, front)

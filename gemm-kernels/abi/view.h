@@ -1,0 +1,111 @@
+// A caller's tensor once it has been checked, and the rules that several operations share.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "core/activation.h"
+#include "core/formats.h"
+#include "gemm_kernels.h"
+
+namespace gk::api {
+
+// A set of element types.
+struct Types {
+  uint32_t bits = 0;
+
+  constexpr Types(DType type) : bits(1u << static_cast<int>(type)) {}
+  constexpr Types operator|(Types other) const {
+    other.bits |= bits;
+    return other;
+  }
+  constexpr bool has(DType type) const { return (bits & Types(type).bits) != 0; }
+};
+
+inline constexpr Types kPlainFloats = Types(DType::f32) | DType::f16 | DType::bf16;
+inline constexpr Types kFp8 = Types(DType::e4m3) | DType::e5m2;
+inline constexpr Types kFloats = kPlainFloats | kFp8;
+inline constexpr Types kByteIntegers = Types(DType::i8) | DType::u8;
+inline constexpr Types kIntegers = kByteIntegers | DType::i4 | DType::u4;
+inline constexpr Types kFourBit = Types(DType::i4) | DType::u4 | DType::nf4 | DType::e2m1;
+inline constexpr Types kScaleTypes = kPlainFloats | DType::e8m0;
+inline constexpr Types kIndexTypes = Types(DType::i32) | DType::i64;
+
+// No tensor holds or spans more elements, which keeps every sum of byte counts from overflowing.
+inline constexpr int64_t kMostElements = int64_t{1} << 48;
+
+const char* name_of(DType type);
+gk_dtype code_of(DType type);  // 0 for `none`
+
+struct Shape {
+  int rank = 0;
+  int64_t sizes[GK_MAX_RANK];
+
+  Shape() {}
+  Shape(std::initializer_list<int64_t> list);
+
+  // Axes are counted from the end. A missing one has size 1.
+  int64_t last(int from_end = 0) const { return from_end < rank ? sizes[rank - 1 - from_end] : 1; }
+  Shape with_last(int64_t size) const;
+  bool operator==(const Shape& other) const;
+  std::string text() const;
+};
+
+// Any stride serves an axis of size 1. This picks those of a dense matrix, which fast paths expect.
+Matrix with_dense_unit_axes(Matrix matrix);
+
+// An absent one has the type `none`.
+struct View {
+  const char* name = "";
+  uintptr_t address = 0;
+  DType type = DType::none;
+  Shape shape;
+  int64_t strides[GK_MAX_RANK];  // 0 along an axis of size 1, and in an empty tensor
+  int64_t elements = 0;
+  int64_t bytes = 0;  // from the first element to the end of the last
+
+  bool present() const { return type != DType::none; }
+  int64_t stride(int from_end) const {
+    return from_end < shape.rank ? strides[shape.rank - 1 - from_end] : 0;
+  }
+  void* at(int64_t offset) const {
+    return reinterpret_cast<void*>(address + (offset * size_of(type) >> packing_shift(type)));
+  }
+  // The last three axes. Of a tensor with more, the first stack.
+  Matrix matrix() const;
+  // Each row as a matrix of its own: [E, N] becomes [E, 1, N].
+  Matrix row_per_batch() const;
+};
+
+// Checks the tensors of one call, and that they share a device.
+class Reader {
+ public:
+  View required(const char* name, const gk_tensor* tensor, Types types);
+  View optional(const char* name, const gk_tensor* tensor, Types types) {
+    if (tensor == nullptr) return View();
+    return required(name, tensor, types);
+  }
+
+  gk_device_type device_type() const { return device_type_; }
+  int device_index() const { return device_index_; }
+  const char* first_name() const { return first_name_; }
+
+ private:
+  void note_device(const char* name, const gk_tensor& tensor);
+
+  const char* first_name_ = nullptr;
+  gk_device_type device_type_ = GK_CPU;
+  int device_index_ = 0;
+};
+
+// These pass an absent view. `form` spells the axes, as in "[N, K]".
+void require_rank(const View& view, int rank, const char* form);
+void require_rows(const View& view, const char* form);  // at least one axis
+// The message quotes the `sources` of the wanted shape, since the fault may be theirs.
+void require_shape(const View& view, const Shape& shape, const char* form,
+                   std::initializer_list<const View*> sources);
+void require_same_type(const View& view, const View& model);
+
+Activation read_activation(gk_activation activation);
+
+}  // namespace gk::api

@@ -1,0 +1,92 @@
+// The Hopper kernel: warpgroups that multiply and finish tiles, fed by one that loads.
+#pragma once
+
+#include "ops/gemm/hopper/epilogue.cuh"
+#include "ops/gemm/hopper/instances.h"
+#include "ops/gemm/hopper/loader.cuh"
+#include "ops/gemm/hopper/mainloop.cuh"
+#include "ops/gemm/hopper/scale_loader.cuh"
+#include "ops/gemm/hopper/tile_walk.cuh"
+
+namespace gk::hopper {
+
+// Whole warps run these loops. With its lanes apart, a warp would poll a barrier instead of
+// sleeping on it, and react some 200 cycles later.
+template <class T>
+GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
+  Ring<T> ring(params);
+  TileWalk<T> walk(params, T::kWarps + warp);
+  if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
+  if (T::kTakesGroupMaps && warp < 2) acquire_group_maps(params.load, warp == 0);
+  while (walk.next()) {
+    if (warp == 0) {
+      load_weights<T>(params, ring, walk.tile, walk.is_first());
+    } else if (warp == 1) {
+      load_tokens<T>(params, ring, walk.tile);
+    } else if constexpr (T::kScaleSets > 0) {
+      if (warp == 2) {
+        load_scales<T, true>(params, ring, walk.tile, lane);
+      } else {
+        load_scales<T, false>(params, ring, walk.tile, lane);
+      }
+    }
+  }
+  ptx::wait_for_predecessor();
+  if (warp == 0) ptx::admit_successor();  // a block without a tile has not yet
+  ptx::wait_for_copies();
+}
+
+template <class T>
+GK_DEVICE void run_math(const Params& params, Seat seat) {
+  MathRing<T> ring(params, seat.lane);
+  if (seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
+  Epilogue<T> epilogue(params, seat);
+  TileWalk<T> walk(params, seat.warp);
+  if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
+  while (__any_sync(~0u, walk.next())) {
+    if (walk.is_first()) {
+      ptx::wait_for_predecessor();
+      ptx::admit_successor();
+    }
+    const auto begun = epilogue.begin(walk.tile);
+    Sums<T> sums;
+    multiply_tile<T>(params, sums, ring, seat, walk.tile);
+    epilogue.finish(sums, walk.tile, begun);
+  }
+  ptx::wait_for_store_reads();
+  // The partner's releases land in this block's shared memory, so that must outlive them.
+  if (params.schedule.pairing != Pairing::none) ptx::sync_cluster();
+}
+
+template <int kIndex>
+__global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlocksPerSm)
+    multiply(const __grid_constant__ Params params) {
+  using T = Traits<kIndex>;
+  const int warp = held(threadIdx.x / 32);
+
+  const bool touched =
+      ptx::touch_argument<offsetof(Params, token_maps), T::kThreads / 32>(&params, warp);
+  if (ptx::elect_one()) Stages<T>(params.shared).init_barriers(params, warp);
+  __syncthreads_or(touched);  // keeps the loads alive
+  if (params.schedule.splits > 1 || params.schedule.pairing != Pairing::none) ptx::sync_cluster();
+
+  if (warp >= T::kWarps) {
+    if constexpr (T::kMovesRegisters) ptx::shrink_registers<T::kLoaderRegisters>();
+    run_loaders<T>(params, warp - T::kWarps, ptx::lane_index());
+  } else {
+    if constexpr (T::kMovesRegisters) ptx::grow_registers<T::kMathRegisters>();
+    run_math<T>(params, {warp, ptx::lane_index()});
+  }
+}
+
+template <int kShard, int kIndex = kShard>
+const void* find_in_shard(int index) {
+  if constexpr (kIndex >= plan::kInstanceCount) {
+    return nullptr;
+  } else {
+    return index == kIndex ? reinterpret_cast<const void*>(multiply<kIndex>)
+                           : find_in_shard<kShard, kIndex + kShards>(index);
+  }
+}
+
+}  // namespace gk::hopper

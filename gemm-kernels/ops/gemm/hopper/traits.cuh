@@ -1,0 +1,69 @@
+// An entry of the catalog, as constants that device code can use.
+#pragma once
+
+#include <type_traits>
+
+#include "ops/gemm/plan/catalog.h"
+#include "ptx/order.cuh"
+
+namespace gk::hopper {
+
+template <int kIndex>
+struct Traits {
+  static constexpr plan::Instance kInstance = plan::kCatalog[kIndex];
+
+  static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
+  static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
+  static constexpr int kWarpgroups = kInstance.warpgroups, kWarps = 4 * kWarpgroups;
+  static constexpr int kThreads = kInstance.threads(), kBlocksPerSm = kInstance.blocks_per_sm;
+  static constexpr int kParts = kInstance.parts, kWidth = kInstance.width;
+  static constexpr int kInFlight = kInstance.in_flight, kUnroll = kInstance.unroll;
+  static constexpr int kTokens = kInstance.tokens(), kWeights = kInstance.weights();
+  static constexpr int kColumns = kInstance.columns();
+
+  // wgmma's operands: A has the 64-row side.
+  static constexpr DType kTypeA = kSwapped ? kInstance.weight_type : kInstance.token_type;
+  static constexpr DType kTypeB = kSwapped ? kInstance.token_type : kInstance.weight_type;
+  static constexpr bool kIntegers = is_integer(kTypeA);
+  using Product = std::conditional_t<kIntegers, int32_t, float>;
+
+  // A stage holds the weights, then the tokens.
+  static constexpr int kStageBytes = kInstance.stage_bytes();
+  static constexpr int kTokenOffset = kWeights * plan::kStageBytesOfK;
+  static constexpr int kScaleSets = kInstance.scale_sets();
+  static constexpr int kScaleSetBytes = kInstance.scale_set_bytes();
+  static constexpr int kWeightScaleOffset = kInstance.weight_scale_offset();
+  static constexpr bool kTakesGroupMaps = kInstance.takes_group_maps();
+  static constexpr bool kStreamsScales = kInstance.streams_scales();
+  static constexpr int kWeightScales = kInstance.weight_scales();
+  static constexpr int kWeightsPerScale = kInstance.weights_per_scale();
+  static constexpr int kGatedRowBytes = kInstance.gated_row_bytes();
+  static constexpr int kSlotBytes = kInstance.slot_bytes();
+
+  // Loaders hand registers to the warpgroups that multiply, where those would run short.
+  static constexpr int kSums = kWidth / 2;
+  static constexpr int kLaunchRegisters = 512 / (kBlocksPerSm * (kWarpgroups + 1)) / 8 * 8;
+  static constexpr bool kMovesRegisters = (kParts + kInFlight) * kSums + 44 > kLaunchRegisters;
+  static constexpr int kLoaderRegisters = kWarpgroups * kBlocksPerSm > 2                    ? 32
+                                          : (kParts + kInFlight) * kSums > 160 && !kSwapped ? 40
+                                                                                            : 56;
+  static constexpr int kMathRegisters =
+      (kLaunchRegisters * (kWarpgroups + 1) - kLoaderRegisters) / kWarpgroups / 8 * 8;
+};
+
+// A thread's share of a tile. Sum i of a part lies in wgmma's row `lane / 4 + 8 * (i / 2 % 2)` of
+// the warp's 16, and in its column `8 * (i / 4) + 2 * (lane % 4) + i % 2`.
+template <class T>
+using Sums = float[T::kParts][T::kSums];
+
+// The warp's index among those that multiply, and the thread's within the warp.
+struct Seat {
+  int warp, lane;
+};
+
+using ptx::held;
+
+// As far as the compiler knows, this differs from lane to lane.
+GK_DEVICE int opaque_zero(int lane) { return held(lane, lane) - lane; }
+
+}  // namespace gk::hopper

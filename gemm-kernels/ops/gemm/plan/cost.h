@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/gemm/plan/plan.h"
+
+namespace gk::plan {
+
+// The time of one call in a run of like calls whose weights are not in L2.
+double estimate_microseconds(const Plan& plan, const Request& request, const DeviceFacts& device);
+
+}  // namespace gk::plan

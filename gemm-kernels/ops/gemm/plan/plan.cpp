@@ -1,0 +1,170 @@
+#include "ops/gemm/plan/plan.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "ops/gemm/integers.h"
+#include "ops/gemm/plan/catalog.h"
+#include "ops/gemm/plan/cost.h"
+
+namespace gk::plan {
+namespace {
+
+constexpr int kMaxStages = 24;
+constexpr int kPrefetchBlocks = 4;
+
+bool serves(const Instance& instance, const Request& request) {
+  if (instance.token_type != request.token_type || instance.weight_type != request.weight_type ||
+      instance.gated != request.gated || instance.transposed != request.transposed ||
+      (request.needs_swapped && !instance.swapped)) {
+    return false;
+  }
+  if (is_integer(instance.token_type)) return instance.sums_in_integers() != request.fine_scales;
+  if (instance.scaling == Scaling::none) return true;
+  // Finer steps round differently, so they serve coarse scales only where nothing else exists.
+  const bool only_fine = request.token_type != DType::e4m3 || request.weight_type != DType::e4m3;
+  return (instance.scaling == Scaling::fine) == (request.fine_scales || only_fine) &&
+         instance.weights_per_scale() <= request.weights_per_scale;
+}
+
+int staging_per_warp(const Instance& instance, const Choice& choice) {
+  const int shares = (choice.splits - 1) * 16 * instance.parts * instance.width * 4;
+  return std::max(instance.slot_bytes(), shares);
+}
+
+int staging_bytes(const Instance& instance, const Request& request, const Choice& choice) {
+  if (instance.gated && instance.swapped) {
+    return round_up(std::min(instance.tokens(), request.m), choice.splits) *
+           instance.gated_row_bytes();
+  }
+  return ceil_div(4 * instance.warpgroups, choice.splits) * choice.slots *
+         staging_per_warp(instance, choice);
+}
+
+// Fits as many stages as are useful beside the staging memory, or beneath it if `overlay`.
+SharedLayout lay_out(const Instance& instance, int budget, int staging, int useful_stages,
+                     bool overlay) {
+  const int scale_bytes = instance.scale_sets() * instance.scale_set_bytes();
+  const int apart = overlay ? 0 : round_up(staging, 128);
+  const int queue_bytes = instance.threads() / 32 * kQueueBytes;
+  SharedLayout layout;
+  layout.stages = std::min((budget - apart - queue_bytes - 8 * kSplitBarriers) /
+                               (instance.stage_bytes() + scale_bytes + 16),
+                           useful_stages);
+  const int operands = layout.stages * instance.stage_bytes();
+  if (overlay && operands < staging) return {};
+  layout.staging = overlay ? 0 : operands;
+  layout.scales = operands + apart;
+  layout.barriers = layout.scales + layout.stages * scale_bytes + 8 * kSplitBarriers;
+  layout.queues = layout.barriers + 16 * layout.stages;
+  layout.total = layout.queues + queue_bytes;
+  return layout;
+}
+
+// Blocks that load the same tiles drift apart if they run far ahead, and then their requests no
+// longer merge on the way to L2.
+int most_stages(const Plan& plan) {
+  const bool shares_tiles = !plan.weights_read_once && plan.choice.pairing == Pairing::none &&
+                            kCatalog[plan.choice.instance].tokens() >= 128;
+  return shares_tiles ? 6 : kMaxStages;
+}
+
+bool is_allowed(const Choice& choice, const Request& request) {
+  const Instance& instance = kCatalog[choice.instance];
+  const bool paired = choice.pairing != Pairing::none;
+  if (choice.splits < 1 || choice.splits > std::min(kMaxCluster, k_blocks_of(request)))
+    return false;
+  if (choice.splits > 1 &&
+      (paired || request.k_groups || request.batch_invariant || !instance.can_split()))
+    return false;
+  if (choice.pairing == Pairing::weights && instance.transposed) return false;
+  // Half a tile must be whole swizzle atoms of 8 rows.
+  if (choice.pairing == Pairing::tokens && instance.tokens() % 16 != 0) return false;
+  return serves(instance, request) && choice.share >= 1 && choice.resident >= 1 &&
+         choice.resident <= std::min(choice.share, instance.blocks_per_sm);
+}
+
+}  // namespace
+
+std::optional<Plan> complete(const Choice& choice, const Request& request,
+                             const DeviceFacts& device) {
+  if (!is_allowed(choice, request)) return std::nullopt;
+  const Instance& instance = kCatalog[choice.instance];
+  const std::optional<Schedule> tiles = schedule_for(
+      request,
+      {instance.tokens(), instance.columns(), choice.band_tiles, choice.splits, choice.pairing});
+  if (!tiles) return std::nullopt;
+  Plan plan{choice, *tiles};
+  Schedule& schedule = plan.schedule;
+  const int64_t items = schedule.items;
+  plan.choice.band_tiles = schedule.table.band_tiles;
+
+  const bool capped = request.max_sms > 0 && request.max_sms < device.sms;
+  int64_t room = device.cluster_sms[plan.cluster()] * choice.resident / plan.cluster();
+  if (capped) room = std::min<int64_t>(room, request.max_sms / plan.cluster());
+  if (room == 0 || (choice.splits > 1 && capped && items > room)) return std::nullopt;
+  // A cluster that splits K takes one tile. Others share the items evenly, if their number is
+  // known.
+  const int64_t turns = choice.splits > 1 ? 1 : ceil_div(items, room);
+  schedule.clusters = int32_t(request.groups && turns > 1 ? room : ceil_div(items, turns));
+
+  if (choice.slots <= 0) plan.choice.slots = instance.columns() / instance.width;
+  if (instance.swapped || choice.splits > 1) plan.choice.slots = 1;
+  const int budget = device.shared_bytes_per_sm / choice.share - kReservedSharedBytes;
+  const int staging = staging_bytes(instance, request, plan.choice);
+  const int64_t loads = turns * ceil_div(schedule.k_blocks, choice.splits);
+  const int least = std::max(2, instance.in_flight);
+  plan.weights_read_once = request.rows_per_group() <= schedule.table.tile_rows;
+  const int most =
+      choice.max_stages > least ? std::min(choice.max_stages, kMaxStages) : most_stages(plan);
+  const int useful = int(std::clamp<int64_t>(loads, least, most));
+  plan.shared = lay_out(instance, budget, staging, useful, false);
+  if (turns == 1 && plan.shared.stages < std::min(useful, 6)) {
+    const SharedLayout overlaid = lay_out(instance, budget, staging, useful, true);
+    if (overlaid.stages > plan.shared.stages) plan.shared = overlaid;
+  }
+  if (plan.shared.stages < std::min(useful, std::max(least, 3))) return std::nullopt;
+  plan.shared.slots = plan.choice.slots;
+  plan.shared.staging_per_warp = staging_per_warp(instance, plan.choice);
+
+  // A large tile that cannot start beside its predecessor would only hold up its own first loads.
+  const bool prefetches = plan.weights_read_once || choice.share > 1;
+  if (choice.prefetch_blocks < 0) plan.choice.prefetch_blocks = prefetches ? kPrefetchBlocks : 0;
+  return plan;
+}
+
+std::vector<Plan> candidates(const Request& request, const DeviceFacts& device) {
+  std::vector<Plan> plans;
+  const auto offer = [&](const Choice& choice) {
+    if (const auto plan = complete(choice, request, device)) plans.push_back(*plan);
+  };
+  for (int index = 0; index < kInstanceCount; ++index) {
+    const Instance& instance = kCatalog[index];
+    if (!serves(instance, request)) continue;
+    for (int share = 1; share <= instance.blocks_per_sm; ++share) {
+      for (int resident = 1; resident <= share; ++resident) {
+        for (const Pairing pairing : {Pairing::none, Pairing::weights, Pairing::tokens}) {
+          offer({index, 1, pairing, share, resident});
+        }
+      }
+      for (int splits = 2; splits <= kMaxCluster; ++splits)
+        offer({index, splits, Pairing::none, share, share});
+    }
+  }
+  return plans;
+}
+
+Plan best_plan(const Request& request, const DeviceFacts& device) {
+  std::optional<Plan> best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Plan& plan : candidates(request, device)) {
+    const double time = estimate_microseconds(plan, request, device);
+    if (time < least) least = time, best = plan;
+  }
+  if (!best)
+    throw Error(Fault::unsupported, "no kernel can multiply operands of these types and sizes");
+  return *best;
+}
+
+}  // namespace gk::plan

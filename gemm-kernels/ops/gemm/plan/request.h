@@ -1,0 +1,48 @@
+// A product as the planners see it, and how any kernel's tiles cover it.
+#pragma once
+
+#include <compare>
+#include <optional>
+
+#include "device/schedule.h"
+
+namespace gk::plan {
+
+inline constexpr int kStageBytesOfK = 128;
+
+// All that a plan depends on, apart from the device.
+struct Request {
+  int32_t m = 0, n = 0, k = 0;  // m counts the rows of all groups, or of one in the masked layout
+  int32_t groups = 0;           // 0 for a dense product
+  int32_t k_groups = 0;         // that lie along K; `groups` is then 0
+  int32_t expected_rows = 0;    // per group
+  int32_t max_sms = 0;
+  int32_t weights_per_scale = 128;  // how many neighbouring weights are sure to share their scales
+  DType token_type = DType::e4m3, weight_type = DType::e4m3;
+  DType weight_scale_type = DType::none;  // for 4-bit weights
+  bool fine_scales = false;
+  bool long_strides = false;  // within a matrix of values or scales, one has 2^31 bytes or more
+  bool masked = false;
+  bool batched = false;  // masked with every row in use, which needs no table
+  bool gated = false;
+  bool transposed = false;
+  bool needs_swapped = false;
+  bool batch_invariant = false;
+
+  auto operator<=>(const Request&) const = default;
+  int32_t rows_per_group() const { return groups ? expected_rows : m; }
+};
+
+struct Tiles {
+  int tokens, columns;  // of one block
+  int band_tiles = -1;  // derived unless given
+  int splits = 1;
+  Pairing pairing = Pairing::none;
+};
+
+int k_blocks_of(const Request& request);
+
+// All but the number of clusters. Nothing if the tiles are too many to count.
+std::optional<Schedule> schedule_for(const Request& request, const Tiles& tiles);
+
+}  // namespace gk::plan

@@ -1,0 +1,228 @@
+// Ways to decode a word of eight 4-bit weights, each to the very bits that `dequantize` gives. A
+// decoder is made for each slice, from a lane's scales and zero points. Its `Constants` outlast it.
+#pragma once
+
+#include <tuple>
+
+#include "ops/gemm/portable/lookup.cuh"
+#include "ops/gemm/portable/parts.cuh"
+
+namespace gk::portable {
+
+// For the decoders that work on both halves of a word at once, so that pair j holds codes j and
+// j + 4.
+template <DType kType>
+struct InPairs {
+  using Pair = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
+
+  GK_DEVICE static Pair pair_of(uint32_t bits) { return reinterpret_cast<const Pair&>(bits); }
+
+  GK_DEVICE static uint32_t scaled(Pair levels, uint32_t scales) {
+    const Pair values = __hmul2_rn(levels, pair_of(scales));
+    return reinterpret_cast<const uint32_t&>(values);
+  }
+
+  // Eight tokens' elements, paired as the codes are.
+  GK_DEVICE static uint4 arrange(uint4 x) {
+    return {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
+            __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)};
+  }
+};
+
+// With its bits inverted and set into the mantissa of a negative power of two, an integer code
+// reads as code - kOffset. Then kOffset - zero point is exact in bf16 too, for any zero point.
+template <DType kType>
+struct LoweredCodes {
+  static constexpr uint32_t kPattern = kType == DType::bf16 ? 0xc30fc30f : 0xe40fe40f;
+  static constexpr float kOffset = kType == DType::bf16 ? 143.0f : 1039.0f;
+
+  uint32_t pattern;
+  float offset;
+
+  // Inverting its top bit makes int4 a uint4 whose zero point is 8.
+  GK_DEVICE LoweredCodes(const Params& p, Seat seat)
+      : pattern(ptx::held(kPattern ^ (p.weights.type == DType::i4 ? 0x00080008 : 0), seat.lane)),
+        offset(ptx::held(0x1p23f + kOffset - (p.weights.type == DType::i4 ? 8 : 0))) {}
+
+  // Codes j and j + 4.
+  GK_DEVICE auto pair(uint32_t codes, int j) const {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, 0x000f000f, %2, 0x6a;" : "=r"(bits) : "r"(codes >> 4 * j), "r"(pattern));
+    return InPairs<kType>::pair_of(bits);
+  }
+
+  // What makes a lowered code its level.
+  GK_DEVICE float addend(uint32_t zero_point) const {
+    return offset - __uint_as_float(zero_point | 0x4b000000);
+  }
+};
+
+// Integer codes with scales of the tokens' type, two at a time in that type's own arithmetic.
+template <class T>
+struct WholeDecoder : InPairs<T::kTokenType> {
+  static constexpr DType kType = T::kTokenType;
+  static constexpr int kLaneWeights = T::kLaneWeights;
+  using InPairs<kType>::pair_of, InPairs<kType>::scaled;
+  using LaneBits = RawScales<kLaneWeights>;
+  using Constants = LoweredCodes<kType>;
+  static constexpr bool kHasZeroPoints = true;
+
+  const Constants lowered;
+  uint32_t addends[kLaneWeights], scales[kLaneWeights];
+
+  GK_DEVICE WholeDecoder(const Params&, Constants constants, const LaneBits& raw,
+                         const LaneBits& zero_points)
+      : lowered(constants) {
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i) {
+      const float addend = lowered.addend(zero_points.bits[i]);
+      addends[i] = cuda::pack_16bit(kType, addend, addend);
+      scales[i] = __byte_perm(raw.bits[i], 0, 0x1010);
+    }
+  }
+
+  GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      pairs[j] = scaled(__hadd2_rn(lowered.pair(codes, j), pair_of(addends[row])), scales[row]);
+  }
+};
+
+// e2m1 codes with e8m0 scales, in bf16, which holds every such scale.
+template <class T>
+struct Mxfp4Decoder : InPairs<DType::bf16> {
+  static constexpr int kLaneWeights = T::kLaneWeights;
+  using LaneBits = RawScales<kLaneWeights>;
+  static constexpr bool kHasZeroPoints = false;
+  // One product copies a code to where a bf16 has its sign, and to where its exponent meets its
+  // mantissa. Those bits read as the level over 2^126.
+  static constexpr uint32_t kTwoPlaces = 1 << 12 | 1 << 6, kKept = 0x81c081c0;
+  static constexpr uint32_t kRebias = 0x7e807e80;
+
+  struct Constants {
+    GK_DEVICE Constants(const Params&, Seat) {}
+  };
+
+  uint32_t scales[kLaneWeights];
+
+  GK_DEVICE Mxfp4Decoder(const Params&, Constants, const LaneBits& raw, const LaneBits&) {
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i)
+      scales[i] =
+          __byte_perm(__float_as_uint(cuda::factor_of(DType::e8m0, raw.bits[i])), 0, 0x3232);
+  }
+
+  GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int nibble = j % 2 * 4;
+      const uint32_t two = codes >> j / 2 * 8 & 0x000f000f << nibble;
+      const uint32_t tiny = two * (kTwoPlaces >> nibble) & kKept;
+      pairs[j] = scaled(__hmul2_rn(pair_of(tiny), pair_of(kRebias)), scales[row]);
+    }
+  }
+};
+
+// Integer codes with any scales, one at a time in fp32.
+template <class T>
+struct FloatDecoder {
+  static constexpr int kLaneWeights = T::kLaneWeights;
+  using LaneBits = RawScales<kLaneWeights>;
+  using Constants = LoweredCodes<DType::bf16>;
+  static constexpr bool kHasZeroPoints = true;
+
+  const Constants lowered;
+  float addends[kLaneWeights], scales[kLaneWeights];
+
+  GK_DEVICE FloatDecoder(const Params& p, Constants constants, const LaneBits& raw,
+                         const LaneBits& zero_points)
+      : lowered(constants) {
+    raw.convert(weight_scale_type<T>(p), scales);
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i) addends[i] = lowered.addend(zero_points.bits[i]);
+  }
+
+  // Of the pair's second code. The bf16 pair (0, x) has the bits of x in fp32, so one instruction
+  // picks a code, shifts it by the zero point and widens it.
+  GK_DEVICE float value(__nv_bfloat162 pair, int row) const {
+    const auto second = [](float x) { return InPairs<DType::bf16>::pair_of(__float_as_uint(x)); };
+    const __nv_bfloat162 level = __hfma2(pair, second(1.0f), second(addends[row]));
+    return __fmul_rn(reinterpret_cast<const float&>(level), scales[row]);
+  }
+
+  GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
+    float values[8];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const __nv_bfloat162 pair = lowered.pair(codes, j);
+      values[j] = value(__low2bfloat162(pair), row), values[j + 4] = value(pair, row);
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      pairs[j] = cuda::pack_16bit(T::kTokenType, values[2 * j], values[2 * j + 1]);
+  }
+
+  GK_DEVICE static uint4 arrange(uint4 x) { return x; }
+};
+
+// The same for f16 scales. A finite one times a zero point is exact in fp32, so that one
+// instruction can shift and scale.
+template <class T>
+struct FusedDecoder {
+  static constexpr DType kType = T::kTokenType;
+  static constexpr int kLaneWeights = T::kLaneWeights;
+  using LaneBits = RawScales<kLaneWeights>;
+  static constexpr bool kHasZeroPoints = true;
+  // A code in the third byte of these bits adds itself to their value.
+  static constexpr uint32_t kBaseBits = 0x43000000;
+  static constexpr float kBase = 128.0f;
+
+  struct Constants {
+    uint32_t top_bits;
+    float offset;
+
+    GK_DEVICE Constants(const Params& p, Seat seat)
+        : top_bits(ptx::held(p.weights.type == DType::i4 ? 0x88888888 : 0, seat.lane)),
+          offset(ptx::held(0x1p23f - kBase - (p.weights.type == DType::i4 ? 8 : 0))) {}
+  };
+
+  uint32_t top_bits;
+  float addends[kLaneWeights], scales[kLaneWeights];
+
+  GK_DEVICE FusedDecoder(const Params&, Constants constants, const LaneBits& raw,
+                         const LaneBits& zero_points)
+      : top_bits(constants.top_bits) {
+    raw.convert(DType::f16, scales);
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i) {
+      addends[i] = constants.offset - __uint_as_float(zero_points.bits[i] | 0x4b000000);
+      addends[i] *= scales[i];
+    }
+  }
+
+  GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
+    const auto value = [&](uint32_t bits) {
+      return __fmaf_rn(__uint_as_float(bits), scales[row], addends[row]);
+    };
+    const uint32_t low = (codes ^ top_bits) & 0x0f0f0f0f, high = (codes ^ top_bits) & 0xf0f0f0f0;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      // Permutations and dot products run side by side.
+      const uint32_t shift = 0x1000u << j % 2 * 16;
+      pairs[j] = cuda::pack_16bit(
+          kType, value(__byte_perm(low, kBaseBits, 0x7044 | j << 8)),
+          value(j < 2 ? __dp2a_lo(shift, high, kBaseBits) : __dp2a_hi(shift, high, kBaseBits)));
+    }
+  }
+
+  GK_DEVICE static uint4 arrange(uint4 x) { return x; }
+};
+
+template <class T>
+using DecoderOf = std::tuple_element_t<
+    int(T::kOperands) - int(Operands::four_bit_levels),
+    std::tuple<LookupDecoder<T>, WholeDecoder<T>,
+               std::conditional_t<T::kScaleType == DType::f16, FusedDecoder<T>, FloatDecoder<T>>,
+               Mxfp4Decoder<T>>>;
+
+}  // namespace gk::portable

@@ -1,0 +1,78 @@
+// Turns a planned product into the kernel's argument.
+#include "ops/gemm/portable/launch.h"
+
+#include "core/formats.h"
+#include "device/layout.h"
+#include "device/runtime.h"
+#include "ops/gemm/portable/instances.h"
+#include "ops/gemm/portable/params.h"
+
+namespace gk::portable {
+namespace {
+
+using cuda::shared_by_groups;
+
+Rows rows_of(const Matrix& matrix) {
+  const auto bytes = [&](int64_t elements) {
+    return elements * size_of(matrix.type) >> packing_shift(matrix.type);
+  };
+  return {static_cast<const char*>(matrix.data),
+          matrix.batches > 1 ? bytes(matrix.batch_stride) : 0,
+          matrix.rows > 1 ? bytes(matrix.row_stride) : 0,
+          int32_t(matrix.rows),
+          int32_t(bytes(matrix.cols)),
+          matrix.type};
+}
+
+ScaleRows rows_of(const Scales& scales) {
+  if (!scales.present()) return {};
+  const int size = size_of(scales.type);
+  return {static_cast<const char*>(scales.data), scales.batch_stride * size,
+          uint32_t(scales.row_stride * size), uint32_t(scales.col_stride * size),
+          smaller(scales.col_shift, 31)};
+}
+
+}  // namespace
+
+void launch(const cuda::Product& product, const plan::PortablePlan& plan, const Call& call) {
+  const GemmProblem& problem = product.problem;
+  const plan::PortableInstance& instance = plan::kPortableCatalog[plan.choice.instance];
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+
+  Params params{};
+  params.schedule = product.schedule;
+  params.tokens = rows_of(a);
+  params.weights = rows_of(instance.transposed ? cuda::transposed(b) : b);
+  params.token_scales = shared_by_groups(problem.a.scales, a.batches == 1);
+  const bool scales_wait = instance.operands == plan::PortableOperands::integers ||
+                           (!instance.is_four_bit() && cuda::applies_in_epilogue(problem.b.scales));
+  (scales_wait ? params.column_scales : params.weight_scales) =
+      shared_by_groups(problem.b.scales, b.batches == 1);
+  params.token_scale_rows = rows_of(params.token_scales);
+  params.weight_scale_rows = rows_of(params.weight_scales);
+  params.zero_points = rows_of(shared_by_groups(problem.b_packing.zero_points, b.batches == 1));
+  params.out = shared_by_groups(problem.out, problem.out.batches == 1);
+  params.c = shared_by_groups(problem.c, problem.out.batches == 1);
+  params.bias = shared_by_groups(problem.bias, problem.bias.batches == 1);
+  params.alpha = problem.alpha;
+  params.beta = problem.beta;
+  params.activation = problem.activation;
+  params.k = a.cols;
+  params.counts_bits = problem.counts_bits;
+  params.vectors = cuda::has_aligned_rows(problem.out, 4 * size_of(problem.out.type));
+  params.weights_read_once = plan.weights_read_once;
+  params.schedule_is_early = product.schedule_is_early();
+  params.prefetch_slices = params.schedule_is_early ? plan.choice.prefetch : 0;
+  params.stagger_cycles = plan.choice.stagger;
+  for (int code = 0; is_four_bit(b.type) && code < 16; ++code)
+    params.levels[code] = value_of_code(b.type, code);
+
+  cuda::launch_kernel(kernel_of(plan.choice.instance),
+                      {.grid = unsigned(plan.schedule.clusters),
+                       .block = unsigned(32 * plan.choice.warps),
+                       .shared_bytes = size_t(plan.shared_bytes),
+                       .needs_l1 = instance.streamed},
+                      &params, call);
+}
+
+}  // namespace gk::portable

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/gemm/cuda/product.h"
+
+namespace gk::portable {
+
+// The product's operands are loadable.
+void launch(const cuda::Product& product, const plan::PortablePlan& plan, const Call& call);
+
+}  // namespace gk::portable

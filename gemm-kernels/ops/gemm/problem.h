@@ -1,0 +1,52 @@
+// The checked calls of the products.
+#pragma once
+
+#include "core/activation.h"
+#include "core/call.h"
+#include "core/groups.h"
+
+namespace gk {
+
+// out = activation(alpha * a @ b.T + bias + beta * c)
+// Beside plain floats, a 4-bit `b` is rounded to their type. Integers sum exactly.
+struct GemmProblem {
+  Operand a;    // [., M, K]
+  Operand b;    // [G, N, K]
+  Matrix out;   // [., M, N]
+  Matrix c;     // like out, and may be out; absent if beta is 0
+  Matrix bias;  // [G, 1, N]
+  float alpha = 1.0f, beta = 1.0f;
+  Activation activation = Activation::none;
+  Groups groups;
+  Packing b_packing = {};
+  bool counts_bits = false;            // a and b are binary operands, widened to int8 signs
+  double alpha64 = 1.0, beta64 = 1.0;  // unrounded, for an int32 result
+};
+
+// A grouped product whose rows come in runs, each of which names its group, in any order.
+struct RunsProblem {
+  GemmProblem product;  // with Groups::Kind::offsets, but no indices
+  Matrix groups;        // [1, 1, runs], i32 or i64; a run with no valid group is skipped
+  int64_t run_rows;     // the last run may be shorter
+};
+
+// Groups along K whose operands lie one after another, each as a matrix without gaps.
+struct SeriesProblem {
+  static constexpr int kBlock = 128;
+
+  GemmProblem product;   // as if they lay side by side; with Groups::Kind::along_k, but no indices
+  const int64_t* sizes;  // on the host: one for each batch of `out`, in whole blocks
+};
+
+namespace cpu {
+void gemm(const GemmProblem& problem, Call& call);
+void gemm_in_runs(const RunsProblem& problem, Call& call);
+}  // namespace cpu
+
+namespace cuda {
+void gemm(const GemmProblem& problem, Call& call);
+void gemm_in_runs(const RunsProblem& problem, Call& call);
+bool gemm_in_series(const SeriesProblem& problem, Call& call);  // false if one launch cannot
+}  // namespace cuda
+
+}  // namespace gk

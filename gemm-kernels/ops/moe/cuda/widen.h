@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/moe/problem.h"
+
+namespace gk::cuda {
+
+// An equal layer whose 4-bit experts have x's type.
+MoeProblem widened(const MoeProblem& problem, Call& call);
+
+}  // namespace gk::cuda

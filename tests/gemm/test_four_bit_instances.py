@@ -1,0 +1,146 @@
+"""The kernels that decode 4-bit weights in their main loop, under every plan."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ..promises.test_memory import peak_bytes
+from ..support import reference
+from ..support.checks import assert_close, assert_exact
+from ..support.data import BF16, E8M0, F16, F32
+from ..support.formats import FOUR_BIT, LEVELS, U8, four_bit, packed
+from .test_instances import assert_all_plans_give
+
+pytestmark = pytest.mark.gpu
+both_types = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+every_format = pytest.mark.parametrize("format", FOUR_BIT)
+
+
+def streamed_plans(gk, x, weight, **options):
+    plans = gk._tuning.candidates(x, weight, **options)
+    assert plans and all(plan.split("-")[1] in ("4bit", "int4", "mxfp4") for plan in plans)
+    return plans
+
+
+@both_types
+@pytest.mark.parametrize(
+    "group, layout", [(32, "contiguous"), (64, "transposed"), (128, "contiguous")]
+)
+@pytest.mark.parametrize("scale_type", [F32, BF16, F16, E8M0], ids=str)
+@every_format
+def test_each_weight_is_rounded_once_to_the_tokens_type(
+    gk, data, format, scale_type, group, layout, dtype
+):
+    shape = n, k = 256, 3 * group
+    codes = torch.randint(16, shape)
+    scale = (2 ** (12 * torch.rand(n, 3) - 10)).to(scale_type)
+    # Every zero point that the type can hold, and not only those that checkpoints have.
+    points = (torch.arange(3 * n) % 256).to(U8).view(n, 3) if format == "uint4" else None
+    levels = torch.tensor(list(LEVELS[format]), dtype=F32)[codes]
+    levels = levels if points is None else levels - reference.spread(points, shape)
+    expected = (levels * reference.spread(scale.float(), shape)).to(dtype)
+    weight = replace(
+        packed(gk, data, codes, format),
+        scale=data.put(scale, layout),
+        zero_point=None if points is None else data.put(points, layout),
+    )
+    for first in range(0, k, 96):
+        x = data.put(torch.eye(k, dtype=dtype)[first : first + 96])
+        columns = data.put(expected.t()[first : first + 96].float() + 0.0)
+        assert_all_plans_give(
+            gk, streamed_plans(gk, x, weight), lambda out, x=x: gk.gemm(x, weight, out=out), columns
+        )
+
+
+@pytest.mark.parametrize("exponents, factor", [((0, 128), 2.0**60), ((128, 253), 2.0**-60)])
+def test_mxfp4_takes_every_scale_that_leaves_it_finite(gk, data, exponents, factor):
+    scale = torch.arange(*exponents, dtype=U8)[:, None].view(E8M0)
+    codes = (torch.arange(32) % 16).repeat(len(scale), 1)
+    expected = torch.tensor(list(LEVELS["mxfp4"]), dtype=torch.float64)[codes] * scale.double()
+    weight = packed(gk, data, codes, "mxfp4", scale=scale)
+    x = data.put(factor * torch.eye(32, dtype=BF16))
+    streamed_plans(gk, x, weight)
+    assert_exact(gk.gemm(x, weight, out_dtype=F32), factor * expected.t())
+
+
+def test_a_nan_scale_of_mxfp4_reaches_its_own_column_alone(gk, data):
+    scale = torch.tensor([[127], [255], [127]], dtype=U8).view(E8M0)
+    weight = packed(gk, data, torch.full((3, 32), 2), "mxfp4", scale=scale)
+    result = gk.linear(data.put(torch.ones(1, 32, dtype=BF16)), weight)
+    assert result.nan_to_num(-1, 0, 0).tolist() == [[32, -1, 32]]
+
+
+def exact_weights(gk, data, shape, format, block, scale_type, shuffled=False):
+    """Their products with small integers are exact in any order."""
+    weight = four_bit(gk, data, shape, format, block, shuffled=shuffled).operand
+    scale = 2.0 ** torch.randint(-2, 2, weight.scale.shape)
+    weight = replace(weight, scale=data.put(scale.to(scale_type)))
+    return weight, gk.dequantize(weight.to("cpu"), F32)
+
+
+@both_types
+@pytest.mark.parametrize("max_sms", [None, 2])
+@pytest.mark.parametrize("m", [1, 9, 37])
+@pytest.mark.parametrize("block", [(1, 32), (1, 128), (1, None), (None, None)], ids=str)
+@pytest.mark.parametrize(
+    "format, scale_type",
+    [("int4", BF16), ("int4", F32), ("uint4", F16), ("uint4", F32), ("mxfp4", E8M0)],
+    ids=str,
+)
+def test_dense(gk, data, format, scale_type, block, m, max_sms, dtype):
+    n, k = 107, 33 * 128 + 96
+    weight, values = exact_weights(gk, data, (n, k), format, block, scale_type, shuffled=m == 9)
+    x, bias = data.integers((m, k), dtype), data.integers([n])
+    expected = data.put((reference.gemm(x.cpu(), values, bias=bias.cpu()) + 0.0).to(F32))
+    with gk.configure(max_sms=max_sms):
+        plans = streamed_plans(gk, x, weight)
+        assert_all_plans_give(
+            gk, plans, lambda out: gk.gemm(x, weight, bias=bias, out=out), expected
+        )
+
+
+@pytest.mark.memcheck
+@both_types
+@pytest.mark.parametrize("shuffled", [False, True])
+@every_format
+def test_ragged_products(gk, data, format, shuffled, dtype):
+    stack = four_bit(gk, data, (4, 37, 160), format, (1, 64), shuffled=shuffled)
+    x, ends, values = torch.randn(45, 160).to(dtype), [1, 1, 20, 45], stack.values.to(dtype)
+    streamed_plans(gk, data.put(x), stack.operand, offsets=data.indices(ends))
+    result = gk.grouped_gemm(data.put(x), stack.operand, data.indices(ends))
+    assert_close(result, reference.grouped_gemm(x, values, ends))
+
+    x, counts = torch.randn(4, 19, 160).to(dtype), [19, 0, 7, 17]
+    used = torch.arange(19) < torch.tensor(counts)[:, None]
+    result = gk.grouped_gemm(data.put(x), stack.operand, counts=data.indices(counts))
+    assert_close(result, reference.gemm(x, values) * used[..., None])
+
+    weight = four_bit(gk, data, (5, 32), format, shuffled=shuffled)
+    x = torch.randn(3, 32).to(dtype)
+    result = gk.linear(data.put(x, "transposed"), weight.operand)
+    assert_close(result, reference.gemm(x, weight.values.to(dtype)))
+
+
+@pytest.mark.memcheck
+def test_a_wrong_order_writes_nothing_out_of_bounds(gk, data):
+    weight = four_bit(gk, data, (5, 64), "uint4")
+    order = torch.arange(64, dtype=torch.int32)
+    order[0], order[63] = -(2**31), 2**31 - 1
+    x = torch.randn(3, 64).half()
+    result = gk.linear(data.put(x), replace(weight.operand, order=data.put(order)))
+    assert_close(result, reference.gemm(x, weight.values.half()))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@every_format
+def test_few_rows_make_no_decoded_copy(gk, data, format, shuffled):
+    size = 2880
+    weight = four_bit(gk, data, (size, size), format, shuffled=shuffled).operand
+    assert peak_bytes(gk.linear, data.normal((16, size)), weight) < size * size / 16
+    experts = [
+        four_bit(gk, data, shape, format, shuffled=shuffled).operand
+        for shape in [(4, 192, size), (4, size, 96)]
+    ]
+    layer = data.normal((2, size)), *experts, *data.routing(2, 4, 2)
+    assert peak_bytes(gk.moe, *layer, interleaved=True) < 4 * size * 96 / 8

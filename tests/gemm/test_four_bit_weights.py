@@ -1,0 +1,162 @@
+"""4-bit weights beside plain floats, against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ..support import reference
+from ..support.checks import MOE_TOLERANCE, assert_close, assert_exact, assert_same_bits
+from ..support.data import BF16, F16, F32, FLOATS, LAYOUTS
+from ..support.formats import FOUR_BIT, LEVELS, four_bit, packed
+
+every_format = pytest.mark.parametrize("format", FOUR_BIT)
+
+
+@every_format
+def test_every_code_has_its_value(gk, data, format):
+    codes = packed(gk, data, torch.arange(16), format)
+    assert_same_bits(gk.dequantize(codes, F32), torch.tensor(list(LEVELS[format]), dtype=F32))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@every_format
+def test_dequantize(gk, data, format, layout, shuffled):
+    cases = [((37, 256), (1, 128)), ((3, 9, 139), (1, 32)), ((70, 72), (64, 1))]
+    for (shape, block), dtype in zip(cases, FLOATS, strict=True):
+        weight = four_bit(gk, data, shape, format, block, layout, shuffled)
+        assert_same_bits(gk.dequantize(weight.operand, dtype), weight.values.to(dtype))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "padded"])
+@pytest.mark.memcheck
+def test_dequantize_with_more_axes(gk, data, layout):
+    weight = four_bit(gk, data, (4, 5, 3, 64), "mxfp4", layout=layout)
+    assert_same_bits(gk.dequantize(weight.operand, F32), weight.values)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@every_format
+def test_linear(gk, data, format, dtype):
+    cases = [(1, 576, 704, (1, 128)), (130, 41, 203, (1, None)), (16, 7, 1, (None, None))]
+    for turn, (m, n, k, block) in enumerate(cases):
+        weight = four_bit(gk, data, (n, k), format, block, LAYOUTS[turn], shuffled=turn == 0)
+        x, bias = torch.randn(2, m, k).to(dtype), torch.randn(n)
+        result = gk.linear(data.put(x), weight.operand, data.put(bias), activation="silu")
+        assert result.dtype == dtype
+        expected = reference.gemm(x, weight.values.to(dtype), bias=bias, activation="silu")
+        assert_close(result, expected)
+
+
+@every_format
+def test_gemm(gk, data, format):
+    weight = four_bit(gk, data, (136, 256), format)
+    x, c = torch.randn(9, 256).half(), torch.randn(9, 136)
+    assert_close(gk.gemm(data.put(x), weight.operand), reference.gemm(x, weight.values.half()))
+    out = data.put(c)
+    gk.gemm(data.put(x), weight.operand, c=out, out=out, alpha=2, beta=0.5)
+    assert_close(out, reference.gemm(x, weight.values.half(), c=c, alpha=2, beta=0.5))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 32), (3, 0, 32), (3, 8, 0)])
+def test_empty_axes(gk, data, m, n, k):
+    weight = gk.quantize_packed(data.normal((n, k)), "uint4")
+    bias = data.normal([n])
+    assert_same_bits(gk.linear(data.normal((m, k)), weight, bias), bias.expand(m, n).contiguous())
+
+
+@every_format
+def test_grouped_gemm(gk, data, format):
+    b = four_bit(gk, data, (3, 72, 200), format, shuffled=format == "uint4")
+    a, ends = torch.randn(64, 200).bfloat16(), [16, 16, 40]
+    result = gk.grouped_gemm(data.put(a), b.operand, data.indices(ends))
+    assert_close(result, reference.grouped_gemm(a, b.values.bfloat16(), ends))
+    assert not result[40:].any()
+
+    a, counts = torch.randn(3, 20, 200).half(), [20, 0, 7]
+    used = torch.arange(20) < torch.tensor(counts)[:, None]
+    result = gk.grouped_gemm(data.put(a), b.operand, counts=data.indices(counts))
+    assert_close(result, reference.gemm(a, b.values.half()) * used[..., None])
+
+
+def check_moe(gk, data, gate_up, down, tokens, dtype, activation="silu", **options):
+    x = torch.randn(tokens, gate_up.values.shape[-1]).to(dtype)
+    ids, weights = torch.randint(-1, 5, (tokens, 3)), torch.rand(tokens, 3)  # some name no expert
+    ids[0, :2] = 1
+    plain = gate_up.values.to(dtype), down.values.to(dtype)
+    gated = activation if callable(activation) else reference.swiglu
+    expected = reference.moe(x, *plain, ids, weights, gated=gated, **options)
+    options = {key: data.put(v) if torch.is_tensor(v) else v for key, v in options.items()}
+    layer = data.put(x), gate_up.operand, down.operand, data.put(ids), data.put(weights)
+    result = gk.moe(*layer, activation=activation, **options)
+    assert result.dtype == dtype
+    assert_close(result, expected, MOE_TOLERANCE)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(2, BF16), (400, BF16), (9, F16)], ids=str)
+@pytest.mark.parametrize("interleaved", [False, True])
+@every_format
+def test_moe(gk, data, format, interleaved, tokens, dtype):
+    gate_up, down = (
+        four_bit(gk, data, shape, format, shuffled=format == "uint4")
+        for shape in [(4, 192, 160), (4, 160, 96)]
+    )
+    biases = {"gate_up_bias": torch.randn(4, 192), "down_bias": torch.randn(4, 160)}
+    check_moe(gk, data, gate_up, down, tokens, dtype, interleaved=interleaved, **biases)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.memcheck
+def test_moe_whose_halves_begin_within_a_byte(gk, data, interleaved):
+    gate_up = four_bit(gk, data, (4, 2 * 37, 75), "nf4", layout="transposed")
+    down = four_bit(gk, data, (4, 75, 37), "uint4", (1, None))
+    check_moe(gk, data, gate_up, down, 11, BF16, interleaved=interleaved)
+
+
+def test_moe_with_a_custom_activation(gk, data):
+    if data.device == "cuda":
+        pytest.importorskip("cutlass")
+    gate_up, down = (four_bit(gk, data, shape, "uint4") for shape in [(4, 128, 96), (4, 96, 64)])
+    check_moe(gk, data, gate_up, down, 7, BF16, activation=lambda gate, up: F.relu(gate) * up)
+
+
+@pytest.mark.memcheck
+def test_a_wrong_order_reads_nothing_out_of_bounds(gk, data):
+    weight = four_bit(gk, data, (5, 64), "uint4")
+    order = torch.randint(-(2**31), 2**31, [64])
+    result = gk.dequantize(replace(weight.operand, order=data.put(order.int())), F32)
+    assert_same_bits(result, weight.values[:, order.clamp(0, 63)])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("m", [3, 40, 300])
+@pytest.mark.parametrize("k", [64, 4640])
+def test_an_order_with_repeats_and_strays_picks_its_columns(gk, data, m, k):
+    """Small integers, which leave no rounding to tell how the columns were brought together."""
+    codes, x = torch.randint(-8, 8, (2, 24, k)), torch.randint(-3, 4, (m, k)).half()
+    order = torch.randint(-3, k + 3, (2, k))
+    values = codes.gather(-1, order.clamp(0, k - 1)[:, None].expand_as(codes))
+    stack = replace(gk.pack(data.put(codes), "int4"), order=data.put(order.int()))
+    stack = replace(stack, scale=data.put(torch.ones(2, 24, 1).half()))
+    first = replace(stack, data=stack.data[0], scale=stack.scale[0], order=stack.order[0])
+    assert_exact(gk.linear(data.put(x), first), reference.gemm(x, values[0]))
+    result = gk.grouped_gemm(data.put(x), stack, data.indices([1, m]))
+    assert_exact(result, reference.grouped_gemm(x, values, [1, m]))
+
+
+def test_a_rows_bits_do_not_depend_on_the_batch(gk, data):
+    x, weight = data.normal((300, 512)), four_bit(gk, data, (136, 512), "uint4").operand
+    whole = gk.linear(x, weight, batch_invariant=True)
+    for m in (1, 31, 32):
+        assert_same_bits(gk.linear(x[:m], weight, batch_invariant=True), whole[:m])
+
+
+def test_a_value_that_is_not_finite_stays_in_its_row(gk, data):
+    x, weight = data.normal((5, 256)), four_bit(gk, data, (40, 256), "nf4").operand
+    clean = gk.linear(x, weight)
+    x[2, 7] = float("nan")
+    result = gk.linear(x, weight)
+    assert result[2].isnan().all()
+    assert_same_bits(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])

@@ -1,0 +1,244 @@
+"""Every function under `torch.compile(fullgraph=True)`, and every op under `opcheck`."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..models import support
+from ..support.checks import assert_same_bits
+from ..support.data import BF16, Data
+from ..support.reference import relative_error
+from .calls import CALLS, Call
+
+pytestmark = pytest.mark.compile
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def writing_calls(gk, data):
+    def gemm(a, b, out):
+        return gk.gemm(a, b, out=out)
+
+    def accumulate(a, b, out):
+        return gk.gemm(a, b, c=out, out=out)
+
+    def grouped(a, b, offsets, out):
+        return gk.grouped_gemm(a, b, offsets, out=out)
+
+    def in_runs(a, b, groups, out):
+        gk.deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, groups)
+        return out
+
+    def in_series(a, b, out):
+        gk.deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, out, [128, 128], None, out)
+        return out
+
+    a, b, stack = data.operand((9, 256)), data.weight((128, 256)), data.weight((2, 128, 256))
+    return {
+        "gemm into out": Call(gemm, (a, b, data.normal((9, 128)))),
+        "gemm into c": Call(accumulate, (a, b, data.normal((9, 128)))),
+        "grouped into out": Call(grouped, (a, stack, data.indices([2, 7]), data.normal((9, 128)))),
+        "runs into out": Call(in_runs, (a, stack, data.indices([1] * 9), data.normal((9, 128)))),
+        "series into out": Call(in_series, (a, data.operand((8, 256)), data.normal((2, 9, 8)))),
+    }
+
+
+WRITING_CALLS = [
+    "gemm into out",
+    "gemm into c",
+    "grouped into out",
+    "runs into out",
+    "series into out",
+]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_compiled_call_gives_the_eager_bits(gk, data, name):
+    call = CALLS[name](gk, data)
+    assert_same_bits(compiled(call.function)(*call.inputs), call())
+
+
+@pytest.mark.parametrize("name", WRITING_CALLS)
+def test_a_compiled_call_writes_into_out(gk, data, name):
+    call = writing_calls(gk, data)[name]
+    *inputs, out = call.inputs
+    copy = out.clone()
+    result = compiled(call.function)(*inputs, copy)
+    assert_same_bits((result, copy), (call(), out))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_quantise_and_multiply_with_the_compilers_strides(gk, data, backend):
+    def function(x, weight):
+        values, scale = gk.quantize(x)
+        return gk.gemm((values, scale), weight), gk.gemm((values, 2 * scale), weight)
+
+    inputs = data.normal((5, 384)), data.weight((136, 384))
+    assert_same_bits(compiled(function, backend)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_one_graph_serves_every_token_count(gk, data, backend):
+    _, gate_up, down, _, _ = data.layer(1, 256, 128, experts=8, top_k=2)
+    router, mixer = data.weight((8, 256), dtype=BF16), data.weight((256, 256))
+    activation = gk.GatedActivation(alpha=1.702, gate_limit=7.0, up_limit=7.0, up_offset=1.0)
+
+    def layer(x):
+        mixed = gk.gemm(gk.quantize(x), mixer)
+        ids, weights = gk.route(gk.linear(mixed, router), 2)
+        return gk.linear(gk.moe(mixed, gate_up, down, ids, weights, activation=activation), mixer)
+
+    function = compiled(layer, backend)
+    for turn, tokens in enumerate([5, 2, 8, 131]):
+        x = data.normal((tokens, 256))
+        torch._dynamo.mark_dynamic(x, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            assert_same_bits(function(x), layer(x))
+
+
+def test_a_bad_argument_is_named_when_compiled(gk, data):
+    with pytest.raises(Exception, match=r"\bbias\b.*\b7\b"):
+        compiled(gk.linear)(data.normal((5, 256)), data.weight((128, 256)), data.normal([7]))
+
+
+class OpRecorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "gemm_kernels" in op.namespace:
+            self.calls.append((op, args, kwargs))
+        return op(*args, **(kwargs or {}))
+
+
+def custom_calls(gk, data):
+    def gate(g, u):
+        return g.relu() * u
+
+    if data.device == "cuda":
+        pytest.importorskip("cutlass")
+    halves = data.normal((5, 256)), data.normal((5, 256))
+    layer = data.layer(5, 256, 128, experts=4, top_k=2)
+    return {
+        "custom quantiser": lambda: gk.quantize_gated(*halves, activation=gate),
+        "custom moe": lambda: gk.moe(*layer, activation=gate),
+    }
+
+
+CUSTOM_CALLS = ["custom quantiser", "custom moe"]
+ONE_CALL_OF_EACH_OP = [name for name in CALLS if "many" not in name] + WRITING_CALLS + CUSTOM_CALLS
+
+
+def ops_of(gk, data, name):
+    others = custom_calls if name in CUSTOM_CALLS else writing_calls
+    call = CALLS[name](gk, data) if name in CALLS else others(gk, data)[name]
+    with OpRecorder() as recorder:
+        call()
+    assert recorder.calls
+    return recorder.calls
+
+
+@pytest.mark.parametrize("name", ONE_CALL_OF_EACH_OP)
+def test_opcheck(gk, data, name, monkeypatch):
+    allclose = torch.allclose
+
+    def allclose_with_fp8(*tensors, **options):
+        """opcheck looks for changed inputs with `allclose`, which torch lacks for FP8."""
+        return allclose(*(t.float() if t.element_size() == 1 else t for t in tensors), **options)
+
+    monkeypatch.setattr(torch, "allclose", allclose_with_fp8)
+    for op, args, kwargs in ops_of(gk, data, name):
+        torch.library.opcheck(op, args, kwargs, rtol=0, atol=0)
+
+
+def test_opcheck_reaches_every_op_that_computes(gk):
+    calls = [call for name in ONE_CALL_OF_EACH_OP for call in ops_of(gk, Data("cpu"), name)]
+    checked = {op._schema.name for op, _, _ in calls}
+    prefix = calls[0][0].namespace + "::"
+    schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith(prefix)]
+    with_tensors = {schema.name for schema in schemas if "Tensor" in str(schema)}
+    # Two only raise, and the other runs only inside moe_custom.
+    unchecked = ["refuse_backward", "refuse_derivatives", "moe_with_callback"]
+    assert with_tensors - checked == {prefix + name for name in unchecked}
+
+
+def check_one_graph_serves(model, backend):
+    function = compiled(model, backend, dynamic=True)
+    for turn, shape in enumerate([(2, 7), (2, 3), (3, 16), (2, 131)]):
+        ids = support.tokens(model.device, *shape)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            result = support.logits(function, ids)
+        if backend == "inductor":  # it rounds the other steps differently, and FP8 then does too
+            assert relative_error(result, support.logits(model, ids)) < 0.1
+        else:
+            assert_same_bits(result, support.logits(model, ids))
+
+
+def test_one_graph_serves_a_converted_model_at_every_token_count(gk, data):
+    model = support.small_model("gpt_oss", data.device, num_hidden_layers=1)
+    gk.convert_model(model)
+    check_one_graph_serves(model, "aot_eager")
+
+
+def test_one_graph_serves_a_patched_model_at_every_token_count(gk, tmp_path):
+    torch.manual_seed(0)
+    _, model = support.loaded_fp8_model("qwen3_moe", tmp_path, num_hidden_layers=1)
+    gk.patch_model(model)
+    check_one_graph_serves(model, "inductor")
+
+
+def test_one_graph_passes_gradients_through_the_modules(gk):
+    torch.manual_seed(0)
+    data = Data("cpu")
+    _, gate_up, down, _, _ = data.layer(1, 256, 128, experts=4, top_k=2)
+    grouped = support.their_linear(data.weight((256, 128)), groups=2)
+    modules = torch.nn.ModuleList(
+        [torch.nn.Linear(256, 256), grouped, support.their_experts(gate_up, down)]
+    )
+    gk.convert_model(modules)
+    assert gk.patch_model(modules).changed == ["1", "2"]
+
+    def layer(x, ids, weights):
+        mixed = modules[1](modules[0](x).unflatten(1, (2, 128))).flatten(1)
+        return modules[2](mixed, ids, weights)
+
+    function = compiled(layer, dynamic=True)
+    for turn, tokens in enumerate([5, 19]):
+        x, (ids, weights) = data.normal((tokens, 256)), data.routing(tokens, 4, 2)
+        leaves = [x.requires_grad_(), weights.requires_grad_(), modules[0].bias]
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            ours, eager = (
+                torch.autograd.grad(f(x, ids, weights).sum(), leaves) for f in (function, layer)
+            )
+        assert_same_bits(ours, eager)
+
+
+def test_the_stand_ins_for_the_triton_kernels_compile(gk, data):
+    weight, block = data.weight((4, 256, 256)), [128, 128]
+
+    def products(x, ids, offsets):
+        return (
+            gk.matmul_2d(x, weight[0][0], weight[1][0], block, torch.float32),
+            gk.matmul_batched(x, *weight, ids, block),
+            gk.matmul_grouped(x, *weight, offsets, None, block),
+        )
+
+    function = compiled(products)
+    for turn, rows in enumerate([9, 20]):
+        inputs = (
+            data.normal((rows, 256)),
+            data.put(torch.randint(5, [rows])),
+            data.indices([1, 4, 4, 8]),
+        )
+        for tensor in inputs[:2]:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            assert_same_bits(function(*inputs), products(*inputs))

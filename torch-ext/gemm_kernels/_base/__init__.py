@@ -1,0 +1,1 @@
+"""What every family shares: calling an op, its errors, and the settings."""

@@ -1,0 +1,1 @@
+"""Dense, batched and grouped products, and their gradients."""

@@ -1,0 +1,149 @@
+"""Dense products."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from .._base.calls import any_requires_grad, call, call_into, differentiable, run
+from .._base.modes import SECOND_PACKING, as_float, product_mode
+from .._ops import ops
+from .._quantize.activations import activation_gradient
+from .._quantize.packed import from_parts, parts_of
+from .._quantize.quantized import Operand, product_arguments, split, split_weight
+from .gradients import as_rows, product_gradients
+
+_gemm = ops.gemm.default
+_gemm_fused = ops.gemm_fused.default
+_gemm_out = ops.gemm_out.default
+_linear = ops.linear.default
+
+
+def _factor(name: str, value: Any, a: Operand) -> float:
+    rounded = as_float(name, value)
+    if isinstance(value, Integral) and rounded != int(value):
+        data = split("a", a)[0]
+        if not isinstance(data, Tensor) or not data.is_floating_point():
+            raise ValueError(
+                f"{name} is {value}, which float64 cannot hold, so a product of integers would not "
+                f"be exact; pass float({name}) to round it"
+            )
+    return rounded
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """`activation(alpha * a @ b.T + beta * c + bias)`, for `a` `[..., K]` and `b` `[N, K]`.
+
+    The operands are both FP8, both integers, both binary or of one plain float type; or `a` is
+    plain floats and `b` 4-bit. Unless `out` or `out_dtype` says otherwise, the result has the type
+    of a plain `a`, or is int32 for integers without scales, or else bf16. `c` may be `out`. With
+    `batch_invariant`, a row's bits do not depend on the other rows or their number.
+    """
+    if type(alpha) is not float or type(beta) is not float:
+        alpha, beta = _factor("alpha", alpha, a), _factor("beta", beta, a)
+    mode = product_mode(activation, out_dtype, batch_invariant)
+    operands, packing = product_arguments(a, b, mode)
+    result: Tensor
+    if out is not None:
+        result = call_into(_gemm_out, out, out_dtype, *operands, bias, c, alpha, beta, *packing)
+    elif bias is None and c is None and alpha == 1.0 and not packing:
+        result = call(_gemm, *operands)
+    else:
+        result = call(_gemm_fused, *operands, bias, c, alpha, beta, *packing)
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    """Keeps only arguments, and `x` only if it is needed, so it holds no memory of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], *tensors: Any) -> Tensor:
+        mode, activation, compute_dtype, ctx.packing = options
+        x, weight, bias, scale, input_scale, zero_point, order = tensors
+        data, used_scale = split_weight("weight", (weight, scale), compute_dtype)
+        result: Tensor = run(
+            _linear, x, data, used_scale, mode, bias, input_scale, zero_point, order
+        )
+        needs_x = weight.requires_grad or activation is not None or input_scale is not None
+        ctx.save_for_backward(x if needs_x else None, *tensors[1:])
+        ctx.activation, ctx.compute_dtype = activation, compute_dtype
+        ctx.largest = (torch.finfo if data.is_floating_point() else torch.iinfo)(data.dtype).max
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, scale, input_scale, zero_point, order = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[1:4]
+        if ctx.activation is not None:
+            data, used_scale = split_weight("weight", (weight, scale), ctx.compute_dtype)
+            # The activation may have brought back a sum that overflows fp16.
+            dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
+            mode = product_mode(None, dtype, False) + (ctx.packing << SECOND_PACKING)
+            sums = call(_linear, x, data, used_scale, mode, bias, input_scale, zero_point, order)
+            gradient = activation_gradient(ctx.activation, gradient.to(dtype), sums).to(x.dtype)
+        if input_scale is not None:
+            limit = (ctx.largest * input_scale.float().abs()).reshape(())
+            is_saturated = x.float().abs() > limit
+            x = torch.where(is_saturated, x.sign() * limit, x)
+
+        rows = as_rows(gradient)
+        of_x, of_weight = product_gradients(
+            rows,
+            as_rows(x) if wants_weight else None,
+            from_parts(weight, scale, zero_point, order, ctx.packing),
+            in_fp8=ctx.compute_dtype is not None,
+            wants_input=wants_x,
+        )
+        if of_x is not None:
+            of_x = of_x.view(*gradient.shape[:-1], of_x.shape[1])
+            if input_scale is not None:
+                of_x = of_x.masked_fill(is_saturated, 0)
+        of_bias = rows.sum(0, dtype=torch.float32).to(bias.dtype) if wants_bias else None
+        return None, of_x, of_weight, of_bias, None, None, None, None
+
+
+def linear(
+    x: Tensor,
+    weight: Operand,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    input_scale: Tensor | None = None,
+    compute_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """`activation(x @ weight.T + bias)` in `x`'s type.
+
+    For an FP8 or int8 weight, each row of `x` is first quantised to that type in the weight's
+    blocks along K, or with the one-element `input_scale`. A 4-bit weight meets `x` as it is.
+    `compute_dtype=torch.float8_e4m3fn` quantises a plain weight first, on every call. `x`, `bias`
+    and a plain weight can have gradients.
+    """
+    mode = product_mode(activation, None, batch_invariant)
+    data, scale, zero_point, order, packing = parts_of("weight", *split("weight", weight))
+    if packing:
+        mode += packing << SECOND_PACKING
+        split_weight("weight", weight, compute_dtype)  # which refuses any
+    if is_grad_enabled() and any_requires_grad(x, data, bias, scale, input_scale):
+        options = (mode, activation, compute_dtype, packing)
+        tensors = (x, data, bias, scale, input_scale, zero_point, order)
+        return differentiable(_Linear, options, tensors, frozen=(scale, input_scale))
+    if compute_dtype is not None:
+        data, scale = split_weight("weight", weight, compute_dtype)
+    result: Tensor = run(_linear, x, data, scale, mode, bias, input_scale, zero_point, order)
+    return result

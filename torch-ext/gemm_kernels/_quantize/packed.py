@@ -1,0 +1,192 @@
+"""Operands with several elements to a byte: packing them, and taking them apart for an op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base import modes
+
+# The codes are those of gemm_kernels.h.
+_FORMATS: modes.Codes = {"int4": 11, "uint4": 12, "binary": 13, "nf4": 14, "mxfp4": 15}
+_FORMAT_OF_CODE = {code: name for name, code in _FORMATS.items()}
+_AXES: modes.Codes = {-1: 0, -2: 1 << 4}
+_PADDING_SHIFT = 5
+_WHOLE_NUMBERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _per_byte(format: str) -> int:
+    return 8 if format == "binary" else 2
+
+
+def require_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} has type {type(value).__name__}, but must be a tensor")
+    if dtypes is not None and value.dtype not in dtypes:
+        wanted = " or ".join([str(dtype) for dtype in dtypes])
+        raise TypeError(f"{name} has dtype {value.dtype}, but must be {wanted}")
+
+
+def with_unit_axes(terms: Any, shape: Sequence[int]) -> Any:
+    """Scales or zero points for each row or matrix, with the last axes that they may leave out.
+
+    The core does the same. Terms that do not fit data of `shape` are left for it to refuse.
+    """
+    if not isinstance(terms, Tensor):
+        return terms
+    missing = len(shape) - terms.dim()
+    if missing not in (1, 2) or terms.dim() == 0:
+        return terms
+    for axis, count in enumerate(terms.shape):
+        if count != shape[axis] and (count != 1 or axis != len(shape) - 2):
+            return terms
+    return terms[..., None] if missing == 1 else terms[..., None, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """4-bit or binary elements, which fill each byte of `data` from its least significant bit.
+
+    They run along `axis`, -1 or -2, whose last `padding` places are unused. The whole stands for
+    `((elements - zero_point) * scale)[..., order]`, with blocks of scales as for `Quantized`.
+    """
+
+    data: Tensor
+    format: str
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    order: Tensor | None = None
+    axis: int = -1
+    padding: int = 0
+
+    def __post_init__(self) -> None:
+        require_tensor("data", self.data, (torch.uint8,))
+        modes.choose("format", self.format, _FORMATS)
+        modes.choose("axis", self.axis, _AXES)
+        if self.data.dim() < -self.axis:
+            raise ValueError(f"data has shape {list(self.data.shape)}, so no axis {self.axis}")
+        most = _per_byte(self.format) - 1 if self.data.shape[self.axis] > 0 else 0
+        modes.require_count("padding", self.padding, least=0, most=most)
+        for name in ("scale", "zero_point", "order"):
+            if getattr(self, name) is not None:
+                require_tensor(name, getattr(self, name))
+        if self.scale is not None and 0 < self.scale.dim() < self.data.dim():
+            for name in ("scale", "zero_point"):
+                object.__setattr__(self, name, with_unit_axes(getattr(self, name), self.shape))
+
+    @property
+    def shape(self) -> torch.Size:
+        """In elements."""
+        return torch.Size(shape_in_elements(self.data, _packing_of(self)))
+
+    def t(self) -> Packed:
+        """A view with the last two axes swapped."""
+        if self.data.dim() < 2:
+            raise ValueError(f"data has shape {list(self.data.shape)}, but t() needs two axes")
+        if self.order is not None:
+            raise ValueError("order is given, and describes columns only, so t() is not possible")
+        scale, zero_point = (
+            part if part is None or part.dim() < 2 else part.mT
+            for part in (self.scale, self.zero_point)
+        )
+        axis = -2 if self.axis == -1 else -1
+        return replace(self, data=self.data.mT, scale=scale, zero_point=zero_point, axis=axis)
+
+    def to(self, device: torch.device | str | int) -> Packed:
+        """The same, with every tensor on `device`."""
+        scale, zero_point, order = (
+            None if part is None else part.to(device=device)
+            for part in (self.scale, self.zero_point, self.order)
+        )
+        data = self.data.to(device=device)
+        return replace(self, data=data, scale=scale, zero_point=zero_point, order=order)
+
+
+def pack(
+    values: Tensor, format: str, *, scale: Tensor | None = None, zero_point: Tensor | None = None
+) -> Packed:
+    """Packs integers along their last axis. Those outside the format's range saturate.
+
+    For `"nf4"` and `"mxfp4"` they are the codes, 0 to 15.
+    """
+    require_tensor("values", values, _WHOLE_NUMBERS)
+    modes.choose("format", format, _FORMATS)
+    if values.dim() == 0:
+        raise ValueError("values has shape [], but must be [..., K]")
+    per_byte = _per_byte(format)
+    bits, padding = 8 // per_byte, -values.shape[-1] % per_byte
+    mask = (1 << bits) - 1
+    least, most = (-8, 7) if format == "int4" else (0, mask)
+    data = values.new_zeros(
+        (*values.shape[:-1], -(-values.shape[-1] // per_byte)), dtype=torch.uint8
+    )
+    for place in range(per_byte):  # one at a time, to keep the copies small
+        part = values[..., place::per_byte]
+        if values.dtype != torch.bool:
+            part = part.clamp(0 if values.dtype == torch.uint8 else least, most)
+        part = part.to(torch.int8).view(torch.uint8) & mask
+        data[..., : part.shape[-1]] |= part << bits * place
+    return Packed(data, format, scale, zero_point, padding=padding)
+
+
+def unpack(packed: Packed) -> Tensor:
+    """The stored elements, one to a byte: int8 for `"int4"`, and otherwise uint8.
+
+    Scales, zero points and the order are not applied; `dequantize` does that.
+    """
+    if not isinstance(packed, Packed):
+        raise TypeError(f"packed has type {type(packed).__name__}, but must be a Packed")
+    bits = 8 // _per_byte(packed.format)
+    data = packed.data.transpose(packed.axis, -1)
+    places = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    codes = torch.stack(places, dim=-1).flatten(-2)[..., : packed.shape[packed.axis]]
+    codes = codes.transpose(packed.axis, -1)
+    return (codes.view(torch.int8) ^ 8) - 8 if packed.format == "int4" else codes
+
+
+def _packing_of(packed: Packed) -> int:
+    """The byte that `Packing` in binding/input.h reads."""
+    return _FORMATS[packed.format] + _AXES[packed.axis] + (packed.padding << _PADDING_SHIFT)
+
+
+def _form_of(packing: int) -> tuple[str, int, int]:
+    """The format, the axis and the padding."""
+    axis = -2 if packing & _AXES[-2] else -1
+    return _FORMAT_OF_CODE[packing & 15], axis, packing >> _PADDING_SHIFT
+
+
+def column_major(terms: Tensor) -> Tensor:
+    """Scales or zero points as products read them fastest, with neighbouring rows side by side."""
+    return terms.mT.contiguous().mT
+
+
+def shape_in_elements(data: Tensor, packing: int) -> list[int]:
+    shape = list(data.shape)
+    if packing:
+        format, axis, padding = _form_of(packing)
+        shape[axis] = shape[axis] * _per_byte(format) - padding
+    return shape
+
+
+def parts_of(name: str, data: Any, scale: Any) -> tuple[Any, Any, Any, Any, int]:
+    """Of what `split` gave: the data, scale, zero point, order and packing that an op takes."""
+    if not isinstance(data, Packed):
+        return data, scale, None, None, 0
+    if scale is not None:
+        raise TypeError(f"{name} pairs a Packed with a scale; give the scale to the Packed itself")
+    packed, data = data, data.data
+    if data.stride(packed.axis) != 1:
+        data = data.transpose(packed.axis, -1).contiguous().transpose(packed.axis, -1)
+    return data, packed.scale, packed.zero_point, packed.order, _packing_of(packed)
+
+
+def from_parts(data: Tensor, scale: Any, zero_point: Any, order: Any, packing: int) -> Any:
+    """Undoes `parts_of`."""
+    if not packing:
+        return data, scale
+    format, axis, padding = _form_of(packing)
+    return Packed(data, format, scale, zero_point, order, axis, padding), None
