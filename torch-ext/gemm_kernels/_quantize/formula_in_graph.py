@@ -1,8 +1,11 @@
 """Records a user's activation while torch.compile traces the call.
 
-The compiler cannot follow every operation on a stand-in. So it traces the function on empty
-tensors, which guards whatever the function reads, and that piece of its graph is replayed on the
-stand-ins. Nothing uses the piece, so the compiler drops it.
+The compiler traces the function on empty tensors, which guards whatever the function reads, and
+that piece of its torch.fx graph is traced again as in eager mode. Nothing uses the piece, so the
+compiler drops it.
+
+Only `comptime` shows that graph. `assume_constant_result` could hand the function itself to
+torch.fx, but takes no bound method, and no closure over a module or over a number that may change.
 """
 
 from __future__ import annotations
