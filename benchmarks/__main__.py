@@ -15,7 +15,7 @@ from tools.load import load_package
 
 from . import report
 from .against import against
-from .results import Results, SuiteResult
+from .results import SMOKE_NOTE, Results, SuiteResult
 from .suites import SUITES
 from .suites.base import Bench, Suite
 from .timing import describe
@@ -25,6 +25,7 @@ from .warm_up import WarmUp
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"default: all of {', '.join(SUITES)}")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="SUITE", help="leave these out")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="output folder")
     parser.add_argument("--filter", default="", help="keep the cases that match, as '^(1|16)x'")
     parser.add_argument("--against", type=Path, metavar="FOLDER", help="race only this other build")
@@ -32,7 +33,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--warm-up-timeout", type=float, default=120, metavar="SECONDS")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes; needs no GPU")
     options = parser.parse_args(arguments)
-    if unknown := set(options.suites) - set(SUITES):
+    if unknown := {*options.suites, *options.skip} - set(SUITES):
         parser.error(f"no suite named {', '.join(sorted(unknown))}; there are {', '.join(SUITES)}")
     if not options.smoke and not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU; --smoke tries the harness without one")
@@ -46,7 +47,7 @@ def select(options: argparse.Namespace) -> dict[str, list[Any]]:
         cases = [case for case in SUITES[name].cases if re.search(options.filter, str(case))]
         if options.smoke:
             cases = list(dict.fromkeys(case.shrunk() for case in cases))
-        if cases:
+        if cases and name not in options.skip:
             selected[name] = cases
     return selected
 
@@ -67,7 +68,7 @@ def run(options: argparse.Namespace, selected: dict[str, list[Any]], warm_up: Wa
     device = torch.cuda.get_device_name() if bench.device == "cuda" else "the CPU"
     results = Results(device, {"torch": str(torch.__version__)})
     if options.smoke:
-        results.notes.append("A smoke run: the times mean nothing.")
+        results.notes.append(SMOKE_NOTE)
     other = options.against and load_package(build=options.against.resolve())
     if other:
         results.notes.append(f"Build {bench.gk.__name__} against {other.__name__}.")
@@ -112,7 +113,7 @@ def main(arguments: list[str] | None = None) -> int:
     finally:
         warm_up.stop()
     results.save(options.out / "results.json")
-    report.write(results, options.out)
+    report.write(Results.load(options.out / "results.json"), options.out)
     print(f"Tables, JSON and plot are in {options.out}")
     return int(any(suite.ours_failed() for suite in results.suites.values()))
 

@@ -6,10 +6,12 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .timing import Outcome
 
 OURS = "gemm-kernels"
+SMOKE_NOTE = "A smoke run: the times mean nothing."
 
 
 @dataclass
@@ -57,6 +59,14 @@ class SuiteResult:
         )
 
 
+def _short(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {
+        name: float(f"{value:.5g}") if isinstance(value, float) else value
+        for name, value in fields
+        if value is not None
+    }
+
+
 @dataclass
 class Results:
     device: str
@@ -65,7 +75,9 @@ class Results:
     suites: dict[str, SuiteResult] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
+        """Small enough to keep in the repository, with a line for each row."""
+        text = json.dumps(dataclasses.asdict(self, dict_factory=_short), separators=(",", ":"))
+        path.write_text(text.replace('{"case":', '\n{"case":') + "\n")
 
     @classmethod
     def load(cls, path: Path) -> Results:

@@ -15,11 +15,12 @@ import torch
 
 from tools.load import load_package
 
-from ..results import OURS, Results, Row, SuiteResult
+from ..results import OURS, SMOKE_NOTE, Results, Row, SuiteResult
 from ..timing import Contender, Outcome, describe, race
 from .cases import Model, Step, selected
 from .triton_peer import Compilers
 
+SUITE = "decoders"
 PEERS = ["bf16", "Triton"]
 COLUMNS = [OURS, *PEERS, "stand-in"]
 DECODE_CALLS = 4
@@ -73,7 +74,7 @@ def table_line(row: Row) -> str:
 
 
 def report(results: Results) -> list[str]:
-    suite = results.suites["models"]
+    suite = results.suites[SUITE]
     titles = ["Step", "Mode", *COLUMNS, *(f"over {name}" for name in PEERS)]
     failures: dict[tuple[str, str], str] = {}
     for row in suite.rows:
@@ -102,9 +103,9 @@ def run(options: argparse.Namespace, compilers: Compilers | None) -> Results:
     versions = {"torch": str(torch.__version__), "transformers": decoders.transformers.__version__}
     suite = SuiteResult(f"Tokens per second through {options.layers} decoder layers.")
     name = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-    results = Results(name, versions, suites={"models": suite})
+    results = Results(name, versions, suites={SUITE: suite})
     if options.smoke:
-        results.notes.append("A smoke run: the times mean nothing.")
+        results.notes.append(SMOKE_NOTE)
 
     def save() -> None:
         suite.seconds = time.monotonic() - start
@@ -168,7 +169,7 @@ def main(arguments: list[str] | None = None) -> int:
         if compilers:
             compilers.stop()
     print("", *report(results), sep="\n")
-    return int(results.suites["models"].ours_failed())
+    return int(results.suites[SUITE].ours_failed())
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import report
-from benchmarks.__main__ import main
+from benchmarks.__main__ import main, parse, select
 from benchmarks.checks import dense_check
 from benchmarks.peers import DeepGemmProduct, Padding
 from benchmarks.results import OURS, Results, Row, SuiteResult
@@ -47,6 +47,10 @@ def test_padded_groups_start_where_deep_gemm_wants_them(layout, starts):
     places = [padding.place(row) for row in range(137)]
     assert (places[0], places[130]) == starts
     assert padding.pad(torch.arange(137), -1).flatten()[places].tolist() == list(range(137))
+
+
+def test_skipped_suites_are_left_out():
+    assert select(parse(["--smoke", "--skip", "custom"])).keys() == SUITES.keys() - {"custom"}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the benchmarks themselves")

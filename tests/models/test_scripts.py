@@ -28,7 +28,7 @@ def test_the_benchmark_runs_and_a_peer_fails_alone(tmp_path):
     need_modules("transformers")
     options = ["--smoke", "--layers", "1", "--out", tmp_path]
     run(sys.executable, "-m", "benchmarks.models", *options, cwd=ROOT)
-    rows = Results.load(tmp_path / "models.json").suites["models"].rows
+    rows = Results.load(tmp_path / "models.json").suites["decoders"].rows
     assert len(rows) == 6
     for row in rows:
         assert [name for name, time in row.times().items() if time is None] == ["Triton"]
