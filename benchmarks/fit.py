@@ -15,7 +15,7 @@ from .sweep import Sweep, Timed
 
 _HELD_OUT_EVERY = 4
 # A plan whose estimate is this much above the best one's is picked 1 / e times as often.
-_SOFTNESS = 0.02
+_SOFTNESS = 0.01
 # The price of moving a constant by a factor of e, in the regret of one product. It keeps those
 # that the sweep says little about where they are.
 _STIFFNESS = 0.03
@@ -51,11 +51,14 @@ class Regret:
         ]
 
     def smoothed(self, constants: Mapping[str, float]) -> float:
-        """The sum of the regrets if close estimates shared the pick, which gives it a gradient."""
+        """The sum of the regrets if close estimates shared the pick, which gives it a gradient.
+
+        Each counts by its logarithm, so that a few very slow plans do not outweigh the rest.
+        """
         logs = np.log(np.maximum(self._model.estimate(constants), 1e-3))
         least = np.repeat(np.minimum.reduceat(logs, self._starts), self._sizes)
         odds = np.exp((least - logs) / _SOFTNESS)
-        weighted = np.add.reduceat(odds * self._losses, self._starts)
+        weighted = np.add.reduceat(odds * np.log1p(self._losses), self._starts)
         return float((weighted / np.add.reduceat(odds, self._starts)).sum())
 
 
