@@ -15,7 +15,7 @@ import numpy as np
 from .sweep import Request, choice_of
 
 CORE = Path(__file__).resolve().parents[1] / "gemm-kernels"
-TABLE = CORE / "plan/cost_constants.h"
+TABLE = CORE / "ops/gemm/plan/cost_constants.h"
 _CONSTANT = re.compile(r"^inline constexpr double (\w+) = ([^;]+);", re.M)
 
 

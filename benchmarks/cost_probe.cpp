@@ -3,13 +3,13 @@
 #include <utility>
 #include <vector>
 
-#include "plan/cost.h"
+#include "ops/gemm/plan/cost.h"
 
 using namespace gk;
 
 namespace {
 
-const plan::DeviceFacts device;
+const DeviceFacts device;
 std::vector<std::pair<plan::Plan, plan::Request>> plans;
 std::string text;
 

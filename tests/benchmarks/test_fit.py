@@ -16,11 +16,11 @@ from benchmarks.suites.base import Bench
 from benchmarks.sweep import Request, Sweep, Timed
 
 REQUESTS = [
-    *(Request(m, n, k) for n, k in MODEL_LAYERS for m in (48, 300)),
+    *(Request(m, n, k) for n, k in MODEL_LAYERS for m in (3, 16, 48, 128, 300)),
     Request(128, 768, 2048, 128, gated=True),
 ]
 PRESENT = read_constants(TABLE)
-OTHER_GPU = PRESENT | {"kPairedStart": 2.0, "kExchangeTime": 0.5, "kUsualPerSplit": 0.3}
+OTHER_GPU = PRESENT | {name: 4 * PRESENT[name] for name in ("kPairedStart", "kUsualPerSplit")}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_a_refit_lowers_the_regret_on_layers_that_it_did_not_see(model, table, t
 
 def test_constants_that_cannot_be_bettered_stay(model, table):
     sweep = sweep_of(model, PRESENT)
-    del sweep.products[4:]
+    del sweep.products[10:]
     assert not refit(model, sweep, table, write=True)
     assert table.read_text() == TABLE.read_text()
 
