@@ -26,10 +26,16 @@ def test_the_python_signatures_are_the_recorded_ones():
     assert recorded("python") == set(python_facts(load_package()))
 
 
+def names_in_tables(heading):
+    """The first column of each table in the manual with this heading."""
+    manual = "\n".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    tables = re.findall(rf"^\| {heading} \| Does \|\n(.*?)\n\n", manual, re.M | re.S)
+    cells = (row.split("|")[1] for table in tables for row in table.splitlines())
+    return {name for cell in cells for name in re.findall(r"`(\w+)`", cell)}
+
+
 def test_the_public_python_names_are_the_documented_ones():
-    package, page = load_package(), (ROOT / "docs/api.md").read_text()
-    first_cells = re.findall(r"^\| (\[`.*?) \|", page.partition("\n## ")[0], re.M)
-    documented = {name for cell in first_cells for name in re.findall(r"`(\w+)`", cell)}
+    package, documented = load_package(), names_in_tables("Name")
     assert documented == set(package.__all__)
     assert documented == {name for name in vars(package) if not name.startswith("_")}
 
@@ -37,12 +43,9 @@ def test_the_public_python_names_are_the_documented_ones():
 def test_the_c_functions_are_the_documented_ones():
     need_modules("pycparser")
     need_programs("gcc")
-    words = set(re.findall(r"\bgk_\w+", (ROOT / "docs/c-api.md").read_text()))
-    kinds = set(re.findall(r"(?:}|typedef \w+) (gk_\w+);", HEADER.read_text()))
-    documented = {
-        word.removesuffix("_workspace_size") for word in words - kinds if "gk_X" not in word
-    }
-    assert documented == {name.removesuffix("_workspace_size") for name in declared_functions()}
+    calls = names_in_tables("Run call")
+    shared = set(re.findall(r"`(gk_\w+)\(\)`", (ROOT / "docs/c-api.md").read_text()))
+    assert declared_functions() == calls | {f"{call}_workspace_size" for call in calls} | shared
 
 
 def test_the_record_tells_a_c_break_from_an_addition(tmp_path):
