@@ -12,6 +12,7 @@ from .support import exported_symbols, need_modules, need_programs, needed_libra
 
 SYSTEM_LIBRARIES = {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++"}
 STRICT_C = "-Wall -Wextra -Wpedantic -Werror"
+ABI_CASES = sorted(ROOT.glob("tests/*/abi_cases.cpp"))
 
 
 def cmake_build(source, build, *options):
@@ -47,5 +48,6 @@ def check_contract(prefix, folder, *flags):
     need_programs("g++")
     source, program = Path(__file__).with_name("abi_contract.cpp"), folder / "abi_contract"
     library = [f"-L{prefix}/lib", "-lgemm_kernels", f"-Wl,-rpath,{prefix}/lib", "-pthread"]
-    run("g++", "-std=c++20", *flags, f"-I{prefix}/include", source, *library, "-o", program)
+    cases = [word for path in ABI_CASES for word in ("-include", path)]
+    run("g++", "-std=c++20", *flags, f"-I{prefix}/include", *cases, source, *library, "-o", program)
     assert "checks hold" in run(program)

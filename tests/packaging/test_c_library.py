@@ -2,15 +2,17 @@
 
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 import pytest
 
+from tools.interface import declared_functions
 from tools.manifest import ROOT
 from tools.toolchain import find_cuda
 
-from .c_library import STRICT_C, check_contract, check_example, check_linkage
-from .support import need, need_programs, run
+from .c_library import ABI_CASES, STRICT_C, check_contract, check_example, check_linkage
+from .support import need, need_modules, need_programs, run
 
 # The query reaches cuBLASLt before it needs a GPU.
 PLAIN_QUERY = """
@@ -54,6 +56,14 @@ def test_the_example_runs_on_the_cpu(backend, tmp_path):
 
 def test_broken_calls_are_refused(tmp_path):
     check_contract(built("cpu"), tmp_path)
+
+
+def test_every_operation_has_a_call_to_break():
+    need_modules("pycparser")
+    cases = "".join(path.read_text() for path in ABI_CASES)
+    checked = set(re.findall(r"CHECK_OPERATION\((\w+)", cases))
+    declared = set(re.findall(r"gk_(\w+)_workspace_size", " ".join(declared_functions())))
+    assert checked == declared, "add a CHECK_OPERATION to tests/FAMILY/abi_cases.cpp"
 
 
 def link_to_the_cuda_library(source, program, *more):

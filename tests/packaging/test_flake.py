@@ -75,7 +75,7 @@ def test_no_section_is_empty():
         ("flake.nix", "inherit self;", "", True),
         ("flake.lock", '"narHash": "sha256-', '"narHash": "sha256-0', True),
         ("build.toml", "YOUR-NAME", "someone", False),
-        ("build.toml", "    # api\n", '    "gemm-kernels/new.cpp",\n', False),
+        ("build.toml", "src = [\n", 'src = [\n    "gemm-kernels/new.cpp",\n', False),
     ],
 )
 def test_only_a_change_that_can_matter_asks_for_a_new_evaluation(tmp_path, name, old, new, decides):
