@@ -1,54 +1,27 @@
 #include "abi/view.h"
 
 #include <algorithm>
-#include <iterator>
 
 #include "abi/sized_struct.h"
 
 namespace gk::api {
 namespace {
 
-struct TypeEntry {
-  gk_dtype code;
-  DType type;
-  const char* name;
-};
-
-constexpr TypeEntry kTypes[] = {
-    {GK_FLOAT32, DType::f32, "float32"},
-    {GK_FLOAT16, DType::f16, "float16"},
-    {GK_BFLOAT16, DType::bf16, "bfloat16"},
-    {GK_FLOAT8_E4M3, DType::e4m3, "float8_e4m3fn"},
-    {GK_FLOAT8_E5M2, DType::e5m2, "float8_e5m2"},
-    {GK_FLOAT8_E8M0, DType::e8m0, "float8_e8m0fnu"},
-    {GK_INT32, DType::i32, "int32"},
-    {GK_INT64, DType::i64, "int64"},
-    {GK_INT8, DType::i8, "int8"},
-    {GK_UINT8, DType::u8, "uint8"},
-    {GK_INT4, DType::i4, "int4"},
-    {GK_UINT4, DType::u4, "uint4"},
-    {GK_BINARY, DType::b1, "binary"},
-    {GK_NF4, DType::nf4, "nf4"},
-    {GK_FLOAT4_E2M1, DType::e2m1, "mxfp4"},
-};
-
 std::string list_of(Types types) {
   std::string list;
-  int left = __builtin_popcount(types.bits);
-  for (const TypeEntry& entry : kTypes) {
-    if (!types.has(entry.type)) continue;
+  auto left = std::ranges::count_if(kTypes, [&](const auto& row) { return types.has(row.type); });
+  for (const TypeRow& row : kTypes) {
+    if (!types.has(row.type)) continue;
     --left;
-    list += text(entry.name, left > 1 ? ", " : left == 1 ? " or " : "");
+    list += text(row.name, left > 1 ? ", " : left == 1 ? " or " : "");
   }
   return list;
 }
 
 DType read_type(const char* name, gk_dtype code, Types types) {
-  const auto* entry = std::find_if(std::begin(kTypes), std::end(kTypes),
-                                   [code](const TypeEntry& known) { return known.code == code; });
-  const bool known = entry != std::end(kTypes);
-  if (known && types.has(entry->type)) return entry->type;
-  bad_type(name, " has dtype ", known ? entry->name : text("#", code), ", but must be ",
+  const bool known = code > 0 && code < kTypeCount;
+  if (known && types.has(DType(code))) return DType(code);
+  bad_type(name, " has dtype ", known ? name_of(DType(code)) : text("#", code), ", but must be ",
            list_of(types));
 }
 
@@ -129,20 +102,6 @@ void read_address(const gk_tensor& tensor, View& view) {
 }
 
 }  // namespace
-
-const char* name_of(DType type) {
-  for (const TypeEntry& entry : kTypes) {
-    if (entry.type == type) return entry.name;
-  }
-  return "none";
-}
-
-gk_dtype code_of(DType type) {
-  for (const TypeEntry& entry : kTypes) {
-    if (entry.type == type) return entry.code;
-  }
-  return 0;
-}
 
 Shape::Shape(std::initializer_list<int64_t> list) {
   for (const int64_t size : list) sizes[rank++] = size;

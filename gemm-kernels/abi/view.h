@@ -11,31 +11,52 @@
 namespace gk::api {
 
 // A set of element types.
-struct Types {
-  uint32_t bits = 0;
+class Types {
+ public:
+  constexpr Types(DType type) { add(type); }
 
-  constexpr Types(DType type) : bits(1u << static_cast<int>(type)) {}
+  // Those whose row of the table passes `test`.
+  template <class Test>
+  static constexpr Types where(Test test) {
+    Types types;
+    for (const TypeRow& row : kTypes) {
+      if (test(row)) types.add(row.type);
+    }
+    return types;
+  }
+  static constexpr Types of(TypeKind kind) {
+    return where([kind](const TypeRow& row) { return row.kind == kind; });
+  }
+
   constexpr Types operator|(Types other) const {
-    other.bits |= bits;
+    for (int i = 0; i < kWords; ++i) other.words_[i] |= words_[i];
     return other;
   }
-  constexpr bool has(DType type) const { return (bits & Types(type).bits) != 0; }
+  constexpr bool has(DType type) const { return words_[int(type) / 64] >> int(type) % 64 & 1; }
+
+ private:
+  static constexpr int kWords = ceil_div(kTypeCount, 64);
+
+  constexpr Types() = default;
+  constexpr void add(DType type) { words_[int(type) / 64] |= uint64_t{1} << int(type) % 64; }
+
+  uint64_t words_[kWords] = {};
 };
 
-inline constexpr Types kPlainFloats = Types(DType::f32) | DType::f16 | DType::bf16;
-inline constexpr Types kFp8 = Types(DType::e4m3) | DType::e5m2;
+inline constexpr Types kPlainFloats = Types::of(TypeKind::plain_float);
+inline constexpr Types kFp8 = Types::of(TypeKind::fp8);
 inline constexpr Types kFloats = kPlainFloats | kFp8;
 inline constexpr Types kByteIntegers = Types(DType::i8) | DType::u8;
-inline constexpr Types kIntegers = kByteIntegers | DType::i4 | DType::u4;
-inline constexpr Types kFourBit = Types(DType::i4) | DType::u4 | DType::nf4 | DType::e2m1;
+inline constexpr Types kIntegers = Types::of(TypeKind::integer);
+inline constexpr Types kFourBit = Types::where([](const TypeRow& row) { return row.is_four_bit; });
 inline constexpr Types kScaleTypes = kPlainFloats | DType::e8m0;
 inline constexpr Types kIndexTypes = Types(DType::i32) | DType::i64;
 
 // No tensor holds or spans more elements, which keeps every sum of byte counts from overflowing.
 inline constexpr int64_t kMostElements = int64_t{1} << 48;
 
-const char* name_of(DType type);
-gk_dtype code_of(DType type);  // 0 for `none`
+constexpr const char* name_of(DType type) { return type_row(type).name; }
+constexpr gk_dtype code_of(DType type) { return gk_dtype(type); }
 
 struct Shape {
   int rank = 0;

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/types.h"
+
 #ifdef __CUDACC__
 #define GK_HOST_DEVICE __host__ __device__ __forceinline__
 #define GK_DEVICE __device__ __forceinline__
@@ -12,27 +14,70 @@
 
 namespace gk {
 
-// clang-format off
-enum class DType : int32_t {
-  none, f32, f16, bf16, e4m3, e5m2, e8m0, i32, i64, i8, u8,
-  i4, u4, b1, nf4, e2m1  // packed, several to a byte: see formats.h
+// One column of `kTypes`, folded into constants: kernels ask about types that they learn at run
+// time, and neither a load nor a chain of branches would be cheap enough.
+template <auto kField>
+class TypeColumn {
+  static constexpr int at(int code) { return code < kTypeCount ? kTypes[code].*kField : 0; }
+
+  struct Extent {
+    int first = kTypeCount, last = 0, count = 0;  // of the codes whose entry is not 0
+    int digit_bits = 1;
+  };
+
+  static constexpr Extent extent() {
+    Extent found;
+    for (int code = 0; code < kTypeCount; ++code) {
+      if (at(code) == 0) continue;
+      if (found.count++ == 0) found.first = code;
+      found.last = code;
+      while (at(code) >> found.digit_bits) found.digit_bits *= 2;
+    }
+    return found;
+  }
+
+  static constexpr int kFirst = extent().first, kLast = extent().last, kCount = extent().count;
+  static constexpr int kDigitBits = extent().digit_bits, kDigits = 64 / kDigitBits;
+
+  static constexpr uint64_t digits_from(int first) {
+    uint64_t word = 0;
+    for (int i = 0; i < kDigits; ++i) word |= uint64_t(at(first + i)) << kDigitBits * i;
+    return word;
+  }
+
+  // Each further word costs one selection.
+  template <int kStart = 0>
+  GK_HOST_DEVICE static constexpr uint64_t word_of(int code) {
+    constexpr uint64_t kWord = digits_from(kStart);
+    if constexpr (kStart + kDigits >= kTypeCount) {
+      return kWord;
+    } else {
+      const uint64_t later = word_of<kStart + kDigits>(code);
+      return code < kStart + kDigits ? kWord : later;
+    }
+  }
+
+ public:
+  GK_HOST_DEVICE static constexpr int of(DType type) {
+    const int code = int(type);
+    if constexpr (kDigitBits == 1 && kCount == kLast - kFirst + 1) {
+      return code >= kFirst && (kLast == kTypeCount - 1 || code <= kLast);
+    } else {
+      const int place = kTypeCount <= kDigits ? code : code & (kDigits - 1);
+      return word_of(code) >> kDigitBits * place & ((1 << kDigitBits) - 1);
+    }
+  }
 };
-// clang-format on
 
-// A digit for each type, the last type first: in device code a table beats a chain of branches.
 // A packed type counts as its byte.
-GK_HOST_DEVICE constexpr int size_of(DType type) {
-  return 0x1111111841112241 >> 4 * int(type) & 15;
-}
-static_assert(size_of(DType::f32) == 4 && size_of(DType::bf16) == 2 && size_of(DType::i64) == 8);
+GK_HOST_DEVICE constexpr int size_of(DType type) { return TypeColumn<&TypeRow::bytes>::of(type); }
+static_assert(size_of(DType::f32) == 4 && size_of(DType::i64) == 8 && size_of(DType::e2m1) == 1);
 
-GK_HOST_DEVICE constexpr bool is_fp8(DType type) {
-  return type == DType::e4m3 || type == DType::e5m2;
-}
+GK_HOST_DEVICE constexpr bool is_fp8(DType type) { return TypeColumn<&TypeRow::is_fp8>::of(type); }
 
 // The operands of a product with whole-number sums.
 GK_HOST_DEVICE constexpr bool is_integer(DType type) {
-  return type >= DType::i8 && type <= DType::b1;
+  return TypeColumn<&TypeRow::is_integer>::of(type);
 }
 
 // The types that `quantize` makes. Weights of these meet inputs that are quantised alike.

@@ -8,15 +8,17 @@
 
 namespace gk {
 
-GK_HOST_DEVICE constexpr bool is_packed(DType type) { return type >= DType::i4; }
+GK_HOST_DEVICE constexpr bool is_packed(DType type) {
+  return TypeColumn<&TypeRow::is_packed>::of(type);
+}
 
 GK_HOST_DEVICE constexpr bool is_four_bit(DType type) {
-  return is_packed(type) && type != DType::b1;
+  return TypeColumn<&TypeRow::is_four_bit>::of(type);
 }
 
 // log2 of the elements in a byte.
 GK_HOST_DEVICE constexpr int packing_shift(DType type) {
-  return type == DType::b1 ? 3 : is_packed(type) ? 1 : 0;
+  return TypeColumn<&TypeRow::packing_shift>::of(type);
 }
 
 // Of a packed type. Elements fill each byte from its least significant bit.
@@ -26,18 +28,7 @@ GK_HOST_DEVICE int load_code(const void* data, DType type, int64_t index) {
   return byte >> (index * bits & 7) & ((1 << bits) - 1);
 }
 
-// Binary codes become signs, for `differing_bits`.
-constexpr float value_of_code(DType type, int code) {
-  constexpr float kE2m1[] = {0.0f, 0.5f, 1.0f, 1.5f, 2.0f, 3.0f, 4.0f, 6.0f};
-  constexpr float kNf4[] = {-1.0f,        -0.6961928f,  -0.52507305f,  -0.3949175f,
-                            -0.28444138f, -0.18477343f, -0.091050036f, 0.0f,
-                            0.0795803f,   0.1609302f,   0.2461123f,    0.33791524f,
-                            0.44070983f,  0.562617f,    0.72295684f,   1.0f};
-  if (type == DType::nf4) return kNf4[code];
-  if (type == DType::e2m1) return code < 8 ? kE2m1[code] : -kE2m1[code - 8];
-  if (type == DType::b1) return code ? -1.0f : 1.0f;
-  return float(type == DType::i4 ? (code ^ 8) - 8 : code);
-}
+constexpr float value_of_code(DType type, int code) { return type_row(type).levels[code]; }
 
 // The column of the data that holds column `col` of the matrix.
 GK_HOST_DEVICE int64_t stored_column(const Matrix& order, int64_t batch, int64_t col) {

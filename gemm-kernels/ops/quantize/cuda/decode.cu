@@ -7,28 +7,22 @@
 namespace gk::cuda {
 namespace {
 
-constexpr int kPackedTypes = int(DType::e2m1) - int(DType::i4) + 1;
-
-struct Levels {
-  float of_code[kPackedTypes][16];
+struct AllLevels {
+  float of_code[kTypeCount][16];
 };
 
-constexpr Levels all_levels() {
-  Levels levels = {};
-  for (int type = 0; type < kPackedTypes; ++type) {
-    for (int code = 0; code < 16; ++code) {
-      levels.of_code[type][code] = value_of_code(DType(int(DType::i4) + type), code);
-    }
+constexpr AllLevels all_levels() {
+  AllLevels levels = {};
+  for (const TypeRow& row : kTypes) {
+    for (int code = 0; code < 16; ++code) levels.of_code[int(row.type)][code] = row.levels[code];
   }
   return levels;
 }
 
 // In global memory, where a warp's 16 different addresses cost one access; as constants, 16.
-__device__ const Levels kLevels = all_levels();
+__device__ const AllLevels kLevels = all_levels();
 
-GK_DEVICE float level_of(DType type, int code) {
-  return __ldg(&kLevels.of_code[int(type) - int(DType::i4)][code]);
-}
+GK_DEVICE float level_of(DType type, int code) { return __ldg(&kLevels.of_code[int(type)][code]); }
 
 // What turns a level into a value. The difference is exact, so the value is rounded once.
 struct Affine {
