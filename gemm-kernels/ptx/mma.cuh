@@ -18,7 +18,9 @@ namespace gk::ptx {
   asm("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])                                         \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-#define GK_MMA_8BIT(SUMS, SUM, FIRST, ONE, OTHER)                                          \
+#define GK_MMA_8BIT(SUMS, SUM, FIRST, ONE, SECOND, OTHER)                                  \
+  static_assert((kA == FIRST || kA == SECOND) && (kB == FIRST || kB == SECOND),            \
+                "no mma multiplies these types");                                          \
   if constexpr (kA == FIRST && kB == FIRST) GK_MMA("m16n8k32.row.col" SUMS ONE ONE SUMS, SUM); \
   else if constexpr (kA == FIRST) GK_MMA("m16n8k32.row.col" SUMS ONE OTHER SUMS, SUM);     \
   else if constexpr (kB == FIRST) GK_MMA("m16n8k32.row.col" SUMS OTHER ONE SUMS, SUM);     \
@@ -29,14 +31,14 @@ namespace gk::ptx {
 // r + 8 * (i / 2) and column 2 * (lane % 4) + i % 2.
 template <DType kA, DType kB>
 GK_DEVICE void multiply_fragments(float (&d)[4], uint4 a, uint2 b) {
-  if constexpr (kA == DType::bf16) GK_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-  else if constexpr (kA == DType::f16) GK_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-  else GK_MMA_8BIT(".f32", "+f", DType::e4m3, ".e4m3", ".e5m2");
+  if constexpr (kA == DType::bf16 && kB == kA) GK_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (kA == DType::f16 && kB == kA) GK_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else { GK_MMA_8BIT(".f32", "+f", DType::e4m3, ".e4m3", DType::e5m2, ".e5m2"); }
 }
 
 template <DType kA, DType kB>
 GK_DEVICE void multiply_fragments(int32_t (&d)[4], uint4 a, uint2 b) {
-  GK_MMA_8BIT(".s32", "+r", DType::i8, ".s8", ".u8");
+  GK_MMA_8BIT(".s32", "+r", DType::i8, ".s8", DType::u8, ".u8");
 }
 #undef GK_MMA_8BIT
 #undef GK_MMA

@@ -8,7 +8,7 @@ namespace gk::ptx {
 // A shared-memory address as descriptors count it, in units of 16 bytes.
 GK_DEVICE uint32_t location_of(uint32_t address) { return (address & 0x3ffff) >> 4; }
 
-// Describes rows of 128 bytes with the 128-byte swizzle.
+// Describes rows of 128 bytes with the 128-byte swizzle, as `cuda::operand_map` loads them.
 GK_DEVICE uint64_t describe_operand(uint32_t location) {
   constexpr uint64_t kSwizzle = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
   return kSwizzle | kEightRows | location;
@@ -62,6 +62,10 @@ GK_DEVICE bool elect_one() {
   return elected;
 }
 
+// Ends each chain of forms below, so that a type which none of them names does not compile.
+template <DType kA, DType kB>
+inline constexpr bool kIsAnotherForm = false;
+
 // clang-format off
 #define GK_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define GK_EIGHT(i) GK_FOUR(i), GK_FOUR(i + 4)
@@ -99,20 +103,28 @@ GK_DEVICE bool elect_one() {
                : "+l"(a), "+l"(b), "+r"(accumulate), GK_REGS_##N)
 
 #define GK_WGMMA_16BIT(N, TYPES)                                                        \
-  if constexpr (kTransposeA) GK_WGMMA(N, TYPES, ", 1, 0");                              \
+  if constexpr (kTransposeA && kTransposeB) GK_WGMMA(N, TYPES, ", 1, 1");               \
+  else if constexpr (kTransposeA) GK_WGMMA(N, TYPES, ", 1, 0");                         \
   else if constexpr (kTransposeB) GK_WGMMA(N, TYPES, ", 0, 1");                         \
   else GK_WGMMA(N, TYPES, ", 0, 0")
 
+#define GK_TYPES_ARE(A, B) (kA == DType::A && kB == DType::B)
+#define GK_CHECK_TRANSPOSES                                                             \
+  static_assert(size_of(kA) == 2 || !(kTransposeA || kTransposeB),                      \
+                "wgmma transposes 16-bit operands only")
+
 // d = a @ b.T, plus d if `accumulate`, for 64 rows of a, N rows of b and 32 bytes of K.
 #define GK_DEFINE_MULTIPLY(N)                                                           \
-  template <DType kA, DType kB, bool kTransposeA, bool kTransposeB>                     \
+  template <DType kA, DType kB, bool kTransposeA = false, bool kTransposeB = false>     \
   GK_DEVICE void multiply(float (&d)[N / 2], uint64_t a, uint64_t b, int accumulate) {  \
-    if constexpr (kA == DType::bf16) GK_WGMMA_16BIT(N, "k16.f32.bf16.bf16");            \
-    else if constexpr (kA == DType::f16) GK_WGMMA_16BIT(N, "k16.f32.f16.f16");          \
-    else if constexpr (kA == DType::e4m3 && kB == kA) GK_WGMMA(N, "k32.f32.e4m3.e4m3", ""); \
-    else if constexpr (kA == DType::e4m3) GK_WGMMA(N, "k32.f32.e4m3.e5m2", "");         \
-    else if constexpr (kB == DType::e4m3) GK_WGMMA(N, "k32.f32.e5m2.e4m3", "");         \
-    else GK_WGMMA(N, "k32.f32.e5m2.e5m2", "");                                          \
+    GK_CHECK_TRANSPOSES;                                                                \
+    if constexpr (GK_TYPES_ARE(bf16, bf16)) GK_WGMMA_16BIT(N, "k16.f32.bf16.bf16");     \
+    else if constexpr (GK_TYPES_ARE(f16, f16)) GK_WGMMA_16BIT(N, "k16.f32.f16.f16");    \
+    else if constexpr (GK_TYPES_ARE(e4m3, e4m3)) GK_WGMMA(N, "k32.f32.e4m3.e4m3", "");  \
+    else if constexpr (GK_TYPES_ARE(e4m3, e5m2)) GK_WGMMA(N, "k32.f32.e4m3.e5m2", "");  \
+    else if constexpr (GK_TYPES_ARE(e5m2, e4m3)) GK_WGMMA(N, "k32.f32.e5m2.e4m3", "");  \
+    else if constexpr (GK_TYPES_ARE(e5m2, e5m2)) GK_WGMMA(N, "k32.f32.e5m2.e5m2", "");  \
+    else static_assert(kIsAnotherForm<kA, kB>, "no wgmma sums these types in fp32");    \
   }
 
 GK_DEFINE_MULTIPLY(8)
@@ -136,12 +148,14 @@ GK_DEFINE_MULTIPLY(192)
                #N "k32.s32" TYPES " {" GK_NAMES_##N "}, %0, %1, p; }"                   \
                : "+l"(a), "+l"(b), "+r"(accumulate), GK_REGS_##N)
 #define GK_DEFINE_MULTIPLY_INTEGERS(N)                                                  \
-  template <DType kA, DType kB, bool kTransposeA, bool kTransposeB>                     \
+  template <DType kA, DType kB, bool kTransposeA = false, bool kTransposeB = false>     \
   GK_DEVICE void multiply(int32_t (&d)[N / 2], uint64_t a, uint64_t b, int accumulate) { \
-    if constexpr (kA == DType::i8 && kB == kA) GK_WGMMA_INTEGERS(N, ".s8.s8");          \
-    else if constexpr (kA == DType::i8) GK_WGMMA_INTEGERS(N, ".s8.u8");                 \
-    else if constexpr (kB == DType::i8) GK_WGMMA_INTEGERS(N, ".u8.s8");                 \
-    else GK_WGMMA_INTEGERS(N, ".u8.u8");                                                \
+    GK_CHECK_TRANSPOSES;                                                                \
+    if constexpr (GK_TYPES_ARE(i8, i8)) GK_WGMMA_INTEGERS(N, ".s8.s8");                 \
+    else if constexpr (GK_TYPES_ARE(i8, u8)) GK_WGMMA_INTEGERS(N, ".s8.u8");            \
+    else if constexpr (GK_TYPES_ARE(u8, i8)) GK_WGMMA_INTEGERS(N, ".u8.s8");            \
+    else if constexpr (GK_TYPES_ARE(u8, u8)) GK_WGMMA_INTEGERS(N, ".u8.u8");            \
+    else static_assert(kIsAnotherForm<kA, kB>, "no wgmma sums these types in int32");   \
   }
 
 GK_DEFINE_MULTIPLY_INTEGERS(32)

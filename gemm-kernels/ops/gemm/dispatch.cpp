@@ -1,29 +1,68 @@
-// Sends each product to the code that does it.
+#include "ops/gemm/dispatch.h"
+
 #include <string_view>
 
 #include "core/error.h"
-#include "device/copy.h"
+#include "device/facts.h"
 #include "device/layout.h"
 #include "ops/gemm/cublaslt/gemm.h"
 #include "ops/gemm/cuda/epilogue.h"
 #include "ops/gemm/cuda/groups.h"
-#include "ops/gemm/cuda/product.h"
+#include "ops/gemm/cuda/passes.h"
+#include "ops/gemm/cuda/request.h"
 #include "ops/gemm/cuda/scalar_gemm.h"
 #include "ops/gemm/cuda/widen.h"
 #include "ops/gemm/integers.h"
-#include "ops/gemm/problem.h"
+#include "ops/gemm/plan/catalog.h"
 
 namespace gk::cuda {
 namespace {
 
+constexpr int64_t kMostRowsWithoutCopy = 128;
+
 bool is_grouped(const GemmProblem& problem) { return problem.groups.kind != Groups::Kind::none; }
 
-// Of the fast kernels, only cuBLASLt's multiply fp32.
-void require_cublaslt(const GemmProblem& problem, const Options& options) {
-  if (!is_grouped(problem) && !options.batch_invariant) return;
-  throw Error(Fault::unsupported,
-              std::string(is_grouped(problem) ? "a grouped product" : "batch_invariant") +
-                  " on CUDA takes no float32 operands; use bfloat16, float16 or FP8");
+bool has_nothing_to_sum(const GemmProblem& problem) {
+  return problem.a.values.cols == 0 ||
+         (has_row_groups(problem.groups) && problem.b.values.batches == 0);
+}
+
+// The only packed operands that a kernel reads as they are.
+bool can_stream_four_bit(const GemmProblem& problem, const Options& options) {
+  const Matrix& b = problem.b.values;
+  const bool has_aligned_rows =
+      b.col_stride == 1 && reinterpret_cast<uintptr_t>(b.data) % 16 == 0 &&
+      (b.rows == 1 || b.row_stride % 32 == 0) && (b.batches == 1 || b.batch_stride % 32 == 0);
+  const Scales& scales = problem.b.scales;
+  const bool has_groups_in_rows =
+      scales.col_shift >= 5 && (scales.row_shift == 0 || scales.row_shift == kWholeAxis);
+  return is_four_bit(b.type) && has_aligned_rows && has_groups_in_rows &&
+         plan::streams_four_bit(request_for(problem, std::nullopt, false, options));
+}
+
+// Tensor cores add 32 products before a scale can be applied. Of integers, only int8 has a kernel
+// for scales that change along K.
+bool needs_scalar_gemm(const GemmProblem& problem) {
+  const Operand &a = problem.a, &b = problem.b;
+  const auto scales_each_element = [](const Scales& s) { return s.present() && s.col_shift == 0; };
+  const bool is_unsigned = a.values.type == DType::u8 || b.values.type == DType::u8;
+  return scales_each_element(a.scales) || scales_each_element(b.scales) ||
+         (is_unsigned && !sums_in_integers(problem));
+}
+
+bool may_overflow_int32(const GemmProblem& problem) {
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+  return sums_in_integers(problem) && !problem.counts_bits &&
+         a.cols > longest_int32_sum(a.type, b.type);
+}
+
+// Our kernels read no integer terms, and write int32 sums only as they are. Groups have no terms.
+bool needs_second_pass(const GemmProblem& p) {
+  if (p.out.type == DType::i32) {
+    return p.bias.present() || p.c.present() || p.alpha64 != 1.0 ||
+           p.activation != Activation::none;
+  }
+  return p.bias.type == DType::i32 || p.c.type == DType::i32 || is_integer(p.c.type);
 }
 
 // Such a product is one read of its weights, which our kernel starts sooner.
@@ -38,7 +77,8 @@ bool adds_in_place(const GemmProblem& problem) {
   return problem.c.present() && problem.c.data == problem.out.data && problem.beta == 1.0f;
 }
 
-bool prefers_cublaslt(const GemmProblem& problem, const Options& options) {
+bool takes_cublaslt(const GemmProblem& problem, const Options& options) {
+  if (problem.a.values.type == DType::f32) return true;  // no fast kernel of ours multiplies it
   if (size_of(problem.a.values.type) == 1 || is_grouped(problem) || options.batch_invariant)
     return false;
   if (options.forced_plan) return std::string_view(options.forced_plan) == cublaslt::kPlanName;
@@ -46,48 +86,50 @@ bool prefers_cublaslt(const GemmProblem& problem, const Options& options) {
   return cublaslt::fuses_epilogue(problem);  // ours fuses any, which beats a second pass
 }
 
-// Our kernels read no integer terms, and write int32 sums only as they are. Groups have no terms.
-bool needs_second_pass(const GemmProblem& p) {
-  if (p.out.type == DType::i32) {
-    return p.bias.present() || p.c.present() || p.alpha64 != 1.0 ||
-           p.activation != Activation::none;
-  }
-  return p.bias.type == DType::i32 || p.c.type == DType::i32 || is_integer(p.c.type);
+// Only float32 can get this far without meeting these rules.
+void require_cublaslt(const GemmProblem& problem, const Options& options) {
+  if (!is_grouped(problem) && !options.batch_invariant) return;
+  throw Error(Fault::unsupported,
+              std::string(is_grouped(problem) ? "a grouped product" : "batch_invariant") +
+                  " on CUDA takes no float32 operands; use bfloat16, float16 or FP8");
 }
 
-void run_in_two_passes(const GemmProblem& problem, Call& call) {
-  const Matrix& out = problem.out;
-  const DType type = out.type == DType::i32 ? DType::i32 : DType::f32;
-  GemmProblem sums;
-  sums.a = problem.a;
-  sums.b = problem.b;
-  sums.counts_bits = problem.counts_bits;
-  sums.out = take_matrix(type, out.batches, out.rows, out.cols, call);
-  gemm(sums, call);
-  apply_epilogue(problem, sums.out, call);
+bool forces_portable(const Options& options) {
+  return options.forced_plan &&
+         std::string_view(options.forced_plan).starts_with(plan::kPortablePrefix);
 }
 
-// Tensor cores sum in int32, which would wrap, so K is cut into parts that cannot.
-void run_in_parts(const GemmProblem& problem, Call& call) {
-  const Matrix &a = problem.a.values, &b = problem.b.values, &out = problem.out;
-  const int64_t length = longest_int32_sum(a.type, b.type), parts = ceil_div(a.cols, length);
-  const Matrix sums = take_matrix(DType::i32, parts * out.batches, out.rows, out.cols, call);
-  const auto moved = [](Matrix matrix, int64_t elements) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(matrix.data);
-    matrix.data = reinterpret_cast<void*>(address + elements * size_of(matrix.type));
-    return matrix;
-  };
-  for (int64_t index = 0; index < parts; ++index) {
-    GemmProblem part;
-    part.a.values = moved(a, index * length * a.col_stride);
-    part.b.values = moved(b, index * length * b.col_stride);
-    part.a.values.cols = part.b.values.cols = smaller(length, a.cols - index * length);
-    part.out = moved(sums, index * out.batches * sums.batch_stride);
-    part.out.batches = out.batches;
-    part.groups = problem.groups;
-    gemm(part, call);
+// Hopper's tensor cores transpose 16-bit weights only, so bytes take a portable kernel. With many
+// rows in a group, or one matrix for all, a copy and then the usual kernel are faster.
+bool is_read_transposed(const GemmProblem& problem, const Options& options) {
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+  if (is_packed(b.type) || size_of(b.type) > 2 || is_loadable(b) || 2 * b.rows > kLargestAxis ||
+      !is_loadable(transposed(b))) {
+    return false;
   }
-  apply_epilogue(problem, sums, call);
+  if (size_of(b.type) == 2) return true;
+  const Groups& groups = problem.groups;
+  if (!has_row_groups(groups) || !has_whole_pieces(transposed(b), 16)) return false;
+  if (options.forced_plan) return forces_portable(options);
+  const int64_t even = groups.kind == Groups::Kind::masked ? a.rows : ceil_div(a.rows, b.batches);
+  return groups.are_experts || options.batch_invariant ||
+         (groups.expected_rows > 0 ? groups.expected_rows : even) <= kMostRowsWithoutCopy;
+}
+
+Kernel kernel_for(const GemmProblem& problem, const Call& call) {
+  const DType type = problem.b.values.type;
+  const bool transposed = is_read_transposed(problem, call.options);
+  const bool hopper_lacks_it = is_packed(type) || (transposed && size_of(type) == 1);
+  return {.is_portable = hopper_lacks_it || forces_portable(call.options) ||
+                         !device_facts(call.device).runs_hopper_kernels,
+          .reads_transposed = transposed};
+}
+
+// The gated product quantises in blocks of one size, which also serves a row that is no longer.
+bool has_gated_blocks(const Matrix& out, const Scales& out_scales) {
+  const int shift = out_scales.col_shift;
+  return !is_fp8(out.type) || shift == GatedHalf::kBlockShift ||
+         out.cols <= 1 << smaller(shift, GatedHalf::kBlockShift);
 }
 
 void run_on_tensor_cores(const GemmProblem& problem, Call& call) {
@@ -99,23 +141,58 @@ void run_on_tensor_cores(const GemmProblem& problem, Call& call) {
 
 }  // namespace
 
+Path path_of(const GemmProblem& problem, const Call& call) {
+  if (has_nothing_to_sum(problem)) return Path::epilogue_only;
+  if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type))
+    return can_stream_four_bit(problem, call.options) ? Path::tensor_cores : Path::widened;
+  if (needs_scalar_gemm(problem)) return Path::scalar;
+  if (may_overflow_int32(problem)) return Path::in_parts;
+  if (needs_second_pass(problem)) return Path::two_passes;
+  return takes_cublaslt(problem, call.options) ? Path::cublaslt : Path::tensor_cores;
+}
+
+bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const Call& call) {
+  const DType type = problem.b.values.type;
+  const Kernel kernel = kernel_for(problem, call);
+  return !kernel.is_portable && !kernel.reads_transposed &&
+         (type == DType::e4m3 || type == DType::bf16) && problem.a.values.type == type &&
+         problem.out.type == type && !is_fine(problem.a.scales) && !is_fine(problem.b.scales) &&
+         problem.out.cols % 4 == 0 && has_gated_blocks(problem.out, out_scales);
+}
+
+bool can_run_in_series(const GemmProblem& problem, const Call& call) {
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+  return is_fp8(a.type) && is_loadable(a) && is_loadable(b) &&
+         path_of(problem, call) == Path::tensor_cores;
+}
+
+bool takes_group_maps(const Product& product) {
+  const auto* plan = std::get_if<plan::Plan>(&product.plan);
+  return plan && plan::kCatalog[plan->choice.instance].takes_group_maps();
+}
+
+Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gated, Call& call) {
+  return plan_product(problem, gated, kernel_for(problem, call), call);
+}
+
 void gemm(const GemmProblem& problem, Call& call) {
-  if (problem.a.values.cols == 0 || (is_grouped(problem) && problem.groups.indices.cols == 0)) {
-    return apply_epilogue(problem, {}, call);
+  switch (path_of(problem, call)) {
+    case Path::epilogue_only:
+      return apply_epilogue(problem, {}, call);
+    case Path::widened:
+      return gemm(widened(problem, call), call);
+    case Path::scalar:
+      return scalar_gemm(problem, call);
+    case Path::in_parts:
+      return run_in_parts(problem, call);
+    case Path::two_passes:
+      return run_in_two_passes(problem, call);
+    case Path::cublaslt:
+      require_cublaslt(problem, call.options);
+      return cublaslt::gemm(problem, call);
+    case Path::tensor_cores:
+      return run_on_tensor_cores(problem, call);
   }
-  if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type)) {
-    if (can_stream_four_bit(problem, call)) return run_on_tensor_cores(problem, call);
-    return gemm(widened(problem, call), call);
-  }
-  if (needs_scalar_gemm(problem)) return scalar_gemm(problem, call);
-  if (may_overflow_int32(problem)) return run_in_parts(problem, call);
-  if (needs_second_pass(problem)) return run_in_two_passes(problem, call);
-  if (problem.a.values.type == DType::f32) {
-    require_cublaslt(problem, call.options);
-    return cublaslt::gemm(problem, call);
-  }
-  if (prefers_cublaslt(problem, call.options)) return cublaslt::gemm(problem, call);
-  run_on_tensor_cores(problem, call);
 }
 
 }  // namespace gk::cuda

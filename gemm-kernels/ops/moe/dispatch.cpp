@@ -14,9 +14,7 @@
 
 #include "core/error.h"
 #include "device/copy.h"
-#include "ops/gemm/cuda/product.h"
-#include "ops/gemm/cuda/scalar_gemm.h"
-#include "ops/gemm/integers.h"
+#include "ops/gemm/dispatch.h"
 #include "ops/gemm/problem.h"
 #include "ops/moe/cuda/steps.h"
 #include "ops/moe/cuda/widen.h"
@@ -25,8 +23,6 @@
 
 namespace gk::cuda {
 namespace {
-
-constexpr int kFusedShift = 7;  // the gated product quantises in blocks of 128
 
 [[noreturn]] void refuse(const std::string& rule) {
   throw Error(Fault::unsupported, "moe on CUDA takes " + rule);
@@ -76,18 +72,17 @@ GemmProblem by_expert(const Operand& input, const Operand& weights, const Matrix
   return problem;
 }
 
+bool takes_one_launch(const GemmProblem& product, const Call& call) {
+  return path_of(product, call) == Path::tensor_cores;
+}
+
+// Asked before any scratch memory is taken, so the inputs are stand-ins.
 bool can_stream_experts(const MoeProblem& p, int64_t slots, const Call& call) {
   const auto can_stream = [&](const Operand& weights, const Packing& packing) {
     const Matrix input = {nullptr, p.x.type, 1, slots, weights.values.cols};
-    return can_stream_four_bit(by_expert({input, {}}, weights, {}, input, packing), call);
+    return takes_one_launch(by_expert({input, {}}, weights, {}, input, packing), call);
   };
   return can_stream(p.gate_up, p.gate_up_packing) && can_stream(p.down, p.down_packing);
-}
-
-bool has_fused_blocks(const Operand& inner) {
-  const int shift = inner.scales.col_shift;
-  return !is_fp8(inner.values.type) || shift == kFusedShift ||
-         inner.values.cols <= 1 << smaller(shift, kFusedShift);
 }
 
 // The one gated product that writes `inner`, if there is a kernel for it.
@@ -96,12 +91,12 @@ std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
   if (p.custom_gate || !p.gate.values.present()) return std::nullopt;
   const GemmProblem fused = by_expert(tokens, p.gate, p.gate_bias, inner.values);
   GatedHalf half = {p.up, p.up_bias, p.gating, inner.scales};
-  if (half.out_scales.present()) half.out_scales.col_shift = kFusedShift;
+  if (half.out_scales.present()) half.out_scales.col_shift = GatedHalf::kBlockShift;
   // Transposed weights are read in place by plain products only, and an interleaved half does not
   // show that they are transposed.
   GemmProblem whole = fused;
   if (p.gate_up.values.present()) whole.b = p.gate_up;
-  if (!has_fused_blocks(inner) || !can_fuse_gate(whole, call)) return std::nullopt;
+  if (!can_fuse_gate(whole, inner.scales, call)) return std::nullopt;
   return prepare(fused, half, call);
 }
 
@@ -163,12 +158,6 @@ SecondProduct second_product(const MoeProblem& p, const Matrix& results, Call& c
           {results, scales, p.down_bias}};
 }
 
-bool takes_one_launch(const Operand& weights) {
-  const DType type = weights.values.type;
-  return !needs_scalar_gemm(weights) &&
-         (type != DType::i8 || weights.values.cols <= longest_int32_sum(type, type));
-}
-
 // For layers with a product that our tensor-core kernels do not take. Each product goes through
 // `gemm`, and lays out its own tiles.
 void run_product_by_product(const MoeProblem& p, const Operand& tokens, const SecondProduct& down,
@@ -190,7 +179,7 @@ void run_product_by_product(const MoeProblem& p, const Operand& tokens, const Se
 }  // namespace
 
 void moe(const MoeProblem& problem, Call& call) {
-  const int64_t slots = problem.ids.rows * problem.ids.cols, inner_size = problem.down.values.cols;
+  const int64_t slots = problem.ids.rows * problem.ids.cols;
   if (slots == 0 || problem.down.values.batches == 0)
     return sum_slots(problem, {}, nullptr, false, call);
   require_supported(problem);
@@ -201,10 +190,12 @@ void moe(const MoeProblem& problem, Call& call) {
   // The first products are done with the tokens before the last one writes its results.
   const Matrix results =
       take_matrix(expert_output_type(problem.x.type), 1, slots, problem.x.cols, call);
-  const Operand tokens =
-      input_for(four_bit ? problem.gate_up : problem.gate, results, problem.x.type, call);
+  const Operand& first_weights = four_bit ? problem.gate_up : problem.gate;
+  const Operand tokens = input_for(first_weights, results, problem.x.type, call);
   const SecondProduct down = second_product(problem, results, call);
-  if (inner_size == 0 || !takes_one_launch(problem.gate) || !takes_one_launch(problem.down)) {
+  const GemmProblem like_first =
+      by_expert(tokens, first_weights, {}, results, problem.gate_up_packing);
+  if (!takes_one_launch(down.product, call) || !takes_one_launch(like_first, call)) {
     return run_product_by_product(problem, tokens, down, call);
   }
 

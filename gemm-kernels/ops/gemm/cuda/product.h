@@ -16,6 +16,8 @@ namespace gk::cuda {
 // Makes a product gated: `b` and `bias` are the gate's, and out = gated(a @ b.T, a @ up.T), biases
 // included. An FP8 `out` is quantised in blocks of 1 x 128, with its fp32 scales in `out_scales`.
 struct GatedHalf {
+  static constexpr int kBlockShift = 7;
+
   Operand up;
   Matrix up_bias;
   Gate gating;
@@ -51,23 +53,15 @@ inline bool applies_in_epilogue(const Scales& weight_scales) {
          weight_scales.row_shift < 7;
 }
 
-// `prepare` does not take such a problem. Its operands are not packed.
-inline bool may_overflow_int32(const GemmProblem& problem) {
-  const Matrix &a = problem.a.values, &b = problem.b.values;
-  return sums_in_integers(problem) && !problem.counts_bits &&
-         a.cols > longest_int32_sum(a.type, b.type);
-}
+// The kind of kernel, among whose instances a planner then chooses.
+struct Kernel {
+  bool is_portable;
+  bool reads_transposed;  // weights that lie as [K, N], in place
+};
 
-// Whether `prepare` takes this problem with a gated half. The answer ignores the number of rows.
-bool can_fuse_gate(const GemmProblem& problem, const Call& call);
-
-// Whether `prepare` takes this problem's 4-bit weights as they are. It takes no other packed
-// operand.
-bool can_stream_four_bit(const GemmProblem& problem, const Call& call);
-
-// Plans, and takes the table's memory. Of `problem.groups` it uses `kind` and `expected_rows`.
-// M, N and K are positive.
-Product prepare(const GemmProblem& problem, const std::optional<GatedHalf>& gated, Call& call);
+// Plans, and takes the table's memory. Operations call `prepare`, which chooses `kernel`.
+Product plan_product(const GemmProblem& problem, const std::optional<GatedHalf>& gated,
+                     const Kernel& kernel, Call& call);
 
 // Copies operands that the kernel cannot read, then multiplies. Call it in a dry run too.
 void launch(const Product& product, Call& call);

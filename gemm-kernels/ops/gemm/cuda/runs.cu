@@ -2,9 +2,8 @@
 #include "device/groups.cuh"
 #include "device/runtime.h"
 #include "device/tiling.cuh"
-#include "ops/gemm/cuda/product.h"
-#include "ops/gemm/cuda/scalar_gemm.h"
 #include "ops/gemm/cuda/widen.h"
+#include "ops/gemm/dispatch.h"
 #include "ops/gemm/integers.h"
 #include "ops/gemm/problem.h"
 #include "ptx/grid.cuh"
@@ -59,21 +58,22 @@ void make_room_for_runs(const RunsProblem& problem, Product& product, Call& call
 }  // namespace
 
 void gemm_in_runs(const RunsProblem& problem, Call& call) {
-  const GemmProblem wide =
-      can_stream_four_bit(problem.product, call) ? problem.product : widened(problem.product, call);
-  const Operand &a = wide.a, &b = wide.b;
-  if (a.values.cols == 0 || a.values.type == DType::f32 || needs_scalar_gemm(wide)) {
-    throw Error(Fault::unsupported,
-                "row_groups on CUDA needs K above 0, operands that are not float32, and scales "
-                "that cover at least 32 elements of K, or all of it for uint8; use offsets");
-  }
-  if (may_overflow_int32(wide)) {
+  const Path path = path_of(problem.product, call);
+  if (path == Path::widened)
+    return gemm_in_runs({widened(problem.product, call), problem.groups, problem.run_rows}, call);
+  const Operand &a = problem.product.a, &b = problem.product.b;
+  if (path == Path::in_parts) {
     throw Error(Fault::unsupported,
                 "row_groups on CUDA takes these integers up to a K of " +
                     std::to_string(longest_int32_sum(a.values.type, b.values.type)) +
                     "; use offsets");
   }
-  Product product = prepare(wide, std::nullopt, call);
+  if (path != Path::tensor_cores) {
+    throw Error(Fault::unsupported,
+                "row_groups on CUDA needs K above 0, operands that are not float32, and scales "
+                "that cover at least 32 elements of K, or all of it for uint8; use offsets");
+  }
+  Product product = prepare(problem.product, std::nullopt, call);
   make_room_for_runs(problem, product, call);
   launch_kernel(write_table_of_runs, {1, kTableThreads, kRoomForSuccessor},
                 RunParams{problem.groups, b.values.batches, a.values.rows, problem.run_rows,

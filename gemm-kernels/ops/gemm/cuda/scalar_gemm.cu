@@ -4,6 +4,7 @@
 #include "device/runtime.h"
 #include "ops/gemm/cuda/epilogue.cuh"
 #include "ops/gemm/cuda/scalar_gemm.h"
+#include "ops/gemm/integers.h"
 #include "ptx/grid.cuh"
 
 namespace gk::cuda {

@@ -2,8 +2,8 @@
 // so they meet as rows in shared memory: with K split, in the block that owns the row.
 #pragma once
 
-#include "ops/gemm/hopper/ring.cuh"
 #include "ops/gemm/hopper/row_epilogue.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 
 namespace gk::hopper {
 

@@ -1,19 +1,9 @@
-// The catalog is dealt out to a few source files, which compile in parallel.
 #pragma once
 
 namespace gk::hopper {
 
-inline constexpr int kShards = 4;
-
-const void* kernel_of_shard_0(int index);
-const void* kernel_of_shard_1(int index);
-const void* kernel_of_shard_2(int index);
-const void* kernel_of_shard_3(int index);
-
-inline const void* kernel_of(int index) {
-  constexpr decltype(&kernel_of_shard_0) kFinders[kShards] = {kernel_of_shard_0, kernel_of_shard_1,
-                                                              kernel_of_shard_2, kernel_of_shard_3};
-  return kFinders[index % kShards](index);
-}
+// The kernel of `Shard::kInstances[index]`. Each shard_*.cu instantiates this for one shard.
+template <class Shard>
+const void* kernel_in(int index);
 
 }  // namespace gk::hopper

@@ -1,6 +1,9 @@
 // The Hopper kernel: warpgroups that multiply and finish tiles, fed by one that loads.
 #pragma once
 
+#include <iterator>
+#include <utility>
+
 #include "ops/gemm/hopper/epilogue.cuh"
 #include "ops/gemm/hopper/instances.h"
 #include "ops/gemm/hopper/loader.cuh"
@@ -14,7 +17,7 @@ namespace gk::hopper {
 // sleeping on it, and react some 200 cycles later.
 template <class T>
 GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
-  Ring<T> ring(params);
+  Ring<T> ring(Stages<T>(params.shared), params.shared.stages);
   TileWalk<T> walk(params, T::kWarps + warp);
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
   if (T::kTakesGroupMaps && warp < 2) acquire_group_maps(params.load, warp == 0);
@@ -38,7 +41,8 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
 
 template <class T>
 GK_DEVICE void run_math(const Params& params, Seat seat) {
-  MathRing<T> ring(params, seat.lane);
+  MathRing<T> ring(Stages<T>(params.shared), params.shared.stages,
+                   params.schedule.pairing != Pairing::none, seat.lane);
   if (seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
   Epilogue<T> epilogue(params, seat);
   TileWalk<T> walk(params, seat.warp);
@@ -58,15 +62,14 @@ GK_DEVICE void run_math(const Params& params, Seat seat) {
   if (params.schedule.pairing != Pairing::none) ptx::sync_cluster();
 }
 
-template <int kIndex>
-__global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlocksPerSm)
+template <class T>
+__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
     multiply(const __grid_constant__ Params params) {
-  using T = Traits<kIndex>;
   const int warp = held(threadIdx.x / 32);
 
   const bool touched =
       ptx::touch_argument<offsetof(Params, token_maps), T::kThreads / 32>(&params, warp);
-  if (ptx::elect_one()) Stages<T>(params.shared).init_barriers(params, warp);
+  if (ptx::elect_one()) Stages<T>(params.shared).init(params, warp);
   __syncthreads_or(touched);  // keeps the loads alive
   if (params.schedule.splits > 1 || params.schedule.pairing != Pairing::none) ptx::sync_cluster();
 
@@ -79,14 +82,16 @@ __global__ void __launch_bounds__(Traits<kIndex>::kThreads, Traits<kIndex>::kBlo
   }
 }
 
-template <int kShard, int kIndex = kShard>
-const void* find_in_shard(int index) {
-  if constexpr (kIndex >= plan::kInstanceCount) {
-    return nullptr;
-  } else {
-    return index == kIndex ? reinterpret_cast<const void*>(multiply<kIndex>)
-                           : find_in_shard<kShard, kIndex + kShards>(index);
-  }
+template <class Shard, int... kIndex>
+const void* kernel_among(std::integer_sequence<int, kIndex...>, int index) {
+  const void* kernels[] = {reinterpret_cast<const void*>(multiply<Traits<Shard, kIndex>>)...};
+  return kernels[index];
+}
+
+template <class Shard>
+const void* kernel_in(int index) {
+  return kernel_among<Shard>(std::make_integer_sequence<int, std::size(Shard::kInstances)>{},
+                             index);
 }
 
 }  // namespace gk::hopper

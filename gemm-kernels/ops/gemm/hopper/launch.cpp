@@ -1,14 +1,12 @@
 // Turns a planned product into the kernel's argument.
 #include "ops/gemm/hopper/launch.h"
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 
 #include "core/activation.h"
-#include "core/error.h"
 #include "device/layout.h"
 #include "device/runtime.h"
+#include "device/tensor_map.h"
 #include "ops/gemm/hopper/group_maps.h"
 #include "ops/gemm/hopper/instances.h"
 #include "ops/gemm/hopper/params.h"
@@ -18,49 +16,18 @@
 namespace gk::hopper {
 namespace {
 
-using cuda::applies_in_epilogue, cuda::has_whole_pieces, cuda::is_loadable, cuda::shared_by_groups;
+using cuda::applies_in_epilogue, cuda::has_whole_pieces, cuda::is_loadable, cuda::operand_map,
+    cuda::shared_by_groups;
 
-// Found at run time, so that nothing links against libcuda.
-PFN_cuTensorMapEncodeTiled_v12000 map_encoder() {
-  static const auto encoder = [] {
-    void* function = nullptr;
-    cudaDriverEntryPointQueryResult found;
-    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                 cudaEnableDefault, &found),
-                "looking for cuTensorMapEncodeTiled");
-    if (!function) throw Error(Fault::device, "the CUDA driver is older than 12.0");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  return encoder;
-}
+static_assert(plan::kStageBytesOfK == cuda::kOperandRowBytes);
 
-template <int kRank>
-CUtensorMap encode(void* data, CUtensorMapDataType type, const cuuint64_t (&sizes)[kRank],
-                   const cuuint64_t (&strides)[kRank - 1], const cuuint32_t (&box)[kRank],
-                   CUtensorMapSwizzle swizzle) {
-  constexpr cuuint32_t kDense[] = {1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult status = map_encoder()(
-      &map, type, kRank, data, sizes, strides, box, kDense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-      CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw Error(Fault::device,
-                "the CUDA driver refused a tensor map, with error " + std::to_string(status));
-  return map;
-}
-
-// An axis of one element may have any stride, but the driver wants a valid one.
-cuuint64_t stride_bytes(int64_t stride, int64_t size, DType type) {
-  return size == 1 ? 16 : stride * size_of(type);
-}
-
-CUtensorMap operand_map(const Matrix& matrix, int box_rows) {
-  return encode<3>(matrix.data, CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                   {cuuint64_t(matrix.cols * size_of(matrix.type)), cuuint64_t(matrix.rows),
-                    cuuint64_t(matrix.batches)},
-                   {stride_bytes(matrix.row_stride, matrix.rows, matrix.type),
-                    stride_bytes(matrix.batch_stride, matrix.batches, matrix.type)},
-                   {plan::kStageBytesOfK, cuuint32_t(box_rows), 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+template <class Shard, class... Rest>
+const void* kernel_of(plan::ShardList<Shard, Rest...>, int instance) {
+  constexpr int kCount = std::size(Shard::kInstances);
+  if constexpr (sizeof...(Rest) > 0) {
+    if (instance >= kCount) return kernel_of(plan::ShardList<Rest...>{}, instance - kCount);
+  }
+  return kernel_in<Shard>(instance);
 }
 
 OperandShape shape_of(const Matrix& matrix, int tile_rows, bool halved) {
@@ -82,17 +49,13 @@ bool are_runs(const Scales& scales) {
 // Sees each row as whole parts of `width` columns; see `store_slot`.
 CUtensorMap out_map(const Matrix& out, int width) {
   const int bytes = size_of(out.type);
-  const CUtensorMapDataType type = bytes == 1               ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                                   : bytes == 2             ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                   : out.type == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
-                                                            : CU_TENSOR_MAP_DATA_TYPE_INT32;
-  const cuuint32_t padding = bytes == 1 ? 16 : 8, rows = bytes == 4 ? 8 : 16;
-  return encode<4>(out.data, type,
-                   {cuuint64_t(width), cuuint64_t(out.cols / width), cuuint64_t(out.rows),
-                    cuuint64_t(out.batches)},
-                   {cuuint64_t(width * bytes), stride_bytes(out.row_stride, out.rows, out.type),
-                    stride_bytes(out.batch_stride, out.batches, out.type)},
-                   {width + padding, 1, rows, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
+  const int padding = bytes == 1 ? 16 : 8, rows = bytes == 4 ? 8 : 16;
+  return cuda::tensor_map(out.data, out.type,
+                          {{.size = width, .box = width + padding},
+                           {.size = out.cols / width, .stride = width},
+                           {.size = out.rows, .stride = out.row_stride, .box = rows},
+                           {.size = out.batches, .stride = out.batch_stride}},
+                          CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 bool accumulates_in_fp32(const GemmProblem& problem) {
@@ -204,7 +167,7 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
   load.schedule_is_early = product.schedule_is_early();
   load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;
 
-  cuda::launch_kernel(kernel_of(plan.choice.instance),
+  cuda::launch_kernel(kernel_of(plan::Shards{}, plan.choice.instance),
                       {unsigned(plan.blocks()), unsigned(instance.threads()),
                        size_t(plan.shared.total), unsigned(plan.cluster())},
                       &params, call);

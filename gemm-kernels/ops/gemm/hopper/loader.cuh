@@ -3,7 +3,7 @@
 // and they wait for the predecessor only once all else is worked out.
 #pragma once
 
-#include "ops/gemm/hopper/ring.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 

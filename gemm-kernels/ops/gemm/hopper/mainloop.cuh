@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/gemm/hopper/integer_sums.cuh"
-#include "ops/gemm/hopper/ring.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
 

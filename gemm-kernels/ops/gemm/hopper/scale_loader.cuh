@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "device/convert.cuh"
-#include "ops/gemm/hopper/ring.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"

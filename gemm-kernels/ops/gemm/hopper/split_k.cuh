@@ -2,7 +2,7 @@
 // The others send it their shares, which it adds in rank order, so the result never varies.
 #pragma once
 
-#include "ops/gemm/hopper/ring.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "ptx/shared.cuh"
 
 namespace gk::hopper {

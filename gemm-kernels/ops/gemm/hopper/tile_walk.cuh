@@ -1,7 +1,7 @@
 // Steps a warp through the tiles of its block.
 #pragma once
 
-#include "ops/gemm/hopper/ring.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "ptx/shared.cuh"
 
 namespace gk::hopper {

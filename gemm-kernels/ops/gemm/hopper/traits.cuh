@@ -3,14 +3,14 @@
 
 #include <type_traits>
 
-#include "ops/gemm/plan/catalog.h"
+#include "ops/gemm/plan/instance.h"
 #include "ptx/order.cuh"
 
 namespace gk::hopper {
 
-template <int kIndex>
+template <class Shard, int kIndex>
 struct Traits {
-  static constexpr plan::Instance kInstance = plan::kCatalog[kIndex];
+  static constexpr plan::Instance kInstance = Shard::kInstances[kIndex];
 
   static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
   static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
@@ -26,6 +26,7 @@ struct Traits {
   static constexpr DType kTypeB = kSwapped ? kInstance.token_type : kInstance.weight_type;
   static constexpr bool kIntegers = is_integer(kTypeA);
   using Product = std::conditional_t<kIntegers, int32_t, float>;
+  static_assert(size_of(kTypeA) == 1 || kInstance.scaling == plan::Scaling::none);
 
   // A stage holds the weights, then the tokens.
   static constexpr int kStageBytes = kInstance.stage_bytes();

@@ -18,18 +18,18 @@ enum class Scaling {
 };
 
 struct Instance {
+  DType token_type = DType::e4m3, weight_type = DType::e4m3;
+  Scaling scaling = Scaling::blocks;
   // Usually tokens lie on wgmma's 64-row side. Swapped, the weights do, which suits few tokens.
   bool swapped = false;
-  int warpgroups = 2;  // that multiply, each with its own 64 rows
-  int parts = 1;       // products per warpgroup and stage, side by side along the weights
-  int width = 128;     // wgmma's N
-  int blocks_per_sm = 1;
-  int in_flight = 1;  // products that a warpgroup has under way at once
-  int unroll = 1;     // stages per step of the main loop; no product is in flight between steps
-  Scaling scaling = Scaling::blocks;
-  DType token_type = DType::e4m3, weight_type = DType::e4m3;
   bool gated = false;       // part 0 is the gate and part 1 the up projection
   bool transposed = false;  // the weights, of 16 bits, lie as [K, N]
+  int warpgroups = 2;       // that multiply, each with its own 64 rows
+  int parts = 1;            // products per warpgroup and stage, side by side along the weights
+  int width = 128;          // wgmma's N
+  int in_flight = 1;        // products that a warpgroup has under way at once
+  int unroll = 1;  // stages per step of the main loop; no product is in flight between steps
+  int blocks_per_sm = 1;
 
   constexpr int tokens() const { return swapped ? width : 64 * warpgroups; }
   constexpr int weights() const { return parts * (swapped ? 64 * warpgroups : width); }

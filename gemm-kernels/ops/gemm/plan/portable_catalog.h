@@ -23,15 +23,15 @@ enum class PortableOperands {
 
 struct PortableInstance {
   PortableOperands operands;
-  int tokens, weights;
+  DType token_type = DType::none;  // where it is not chosen at run time
+  DType scale_type = DType::none;  // likewise, of 4-bit weights
   // Streamed, a block's warps share out K and load for themselves. Otherwise they share out the
   // tile, and load it together into a ring of stages.
   bool streamed = false;
-  DType token_type = DType::none;  // where it is not chosen at run time
-  DType scale_type = DType::none;  // likewise, of 4-bit weights
+  bool transposed = false;  // the weights lie as [K, N]
   // Takes fewer instructions, where K is a multiple of 16 and each 32 weights share their scales.
   bool is_lean = false;
-  bool transposed = false;  // the weights lie as [K, N]
+  int tokens, weights;
 
   static constexpr int kStages = 3;
   static constexpr int kSliceBytes = 64;     // of each weight's row, that a warp streams at a time
@@ -69,52 +69,75 @@ struct PortableInstance {
   }
 };
 
-constexpr PortableInstance by_k(PortableInstance instance) {
-  instance.transposed = true;
-  return instance;
-}
-
-// The tiled ones fit into 99 KB of shared memory, the least that any of these GPUs has.
+// clang-format off
 inline constexpr PortableInstance kPortableCatalog[] = {
-    {PortableOperands::e4m3, 16, 32, true, DType::e4m3},
-    {PortableOperands::floats, 16, 32, true, DType::bf16},
-    {PortableOperands::floats, 16, 32, true, DType::f16},
-    {PortableOperands::integers, 16, 32, true, DType::i8},
-    {PortableOperands::four_bit_whole, 16, 32, true, DType::bf16, DType::bf16},
-    {PortableOperands::four_bit_whole, 16, 32, true, DType::f16, DType::f16},
-    {PortableOperands::mxfp4, 16, 32, true, DType::bf16, DType::e8m0},
-    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::bf16, DType::f16},
-    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::bf16, DType::f32},
-    {PortableOperands::four_bit_levels, 16, 32, true, DType::bf16, DType::f32},
-    {PortableOperands::four_bit_levels, 16, 32, true, DType::f16, DType::f32},
-    {PortableOperands::four_bit_whole, 16, 48, true, DType::bf16, DType::bf16},
-    {PortableOperands::four_bit_whole, 16, 48, true, DType::f16, DType::f16},
-    {PortableOperands::mxfp4, 16, 48, true, DType::bf16, DType::e8m0},
-    {PortableOperands::four_bit_in_f32, 16, 48, true, DType::bf16, DType::f16},
-    {PortableOperands::four_bit_in_f32, 16, 48, true, DType::bf16, DType::f32},
-    {PortableOperands::four_bit_levels, 16, 48, true, DType::bf16, DType::f32},
-    {PortableOperands::four_bit_levels, 16, 48, true, DType::f16, DType::f32},
-    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::bf16},
-    {PortableOperands::four_bit_in_f32, 16, 32, true, DType::f16},
-    {PortableOperands::four_bit_levels, 16, 32, true, DType::bf16},
-    {PortableOperands::four_bit_levels, 16, 32, true, DType::f16},
-    {PortableOperands::e4m3, 64, 64},
-    {PortableOperands::e4m3, 128, 128},
-    {PortableOperands::e4m3, 128, 128, false, DType::none, DType::none, true},
-    {PortableOperands::fine_fp8, 64, 64},
-    {PortableOperands::floats, 64, 64},
-    {PortableOperands::floats, 128, 128},
-    by_k({PortableOperands::floats, 64, 64}),
-    by_k({PortableOperands::floats, 128, 128}),
-    {PortableOperands::integers, 64, 64},
-    {PortableOperands::integers, 128, 128},
-    {PortableOperands::fine_integers, 64, 64},
-    by_k({PortableOperands::e4m3, 64, 64}),
-    by_k({PortableOperands::e4m3, 128, 128}),
-    by_k({PortableOperands::fine_fp8, 64, 64}),
-    by_k({PortableOperands::integers, 64, 64}),
-    by_k({PortableOperands::fine_integers, 64, 64}),
+    {.operands = PortableOperands::e4m3, .token_type = DType::e4m3,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::floats, .token_type = DType::bf16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::floats, .token_type = DType::f16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::integers, .token_type = DType::i8,
+     .streamed = true, .tokens = 16, .weights = 32},
+
+    {.operands = PortableOperands::four_bit_whole, .token_type = DType::bf16,
+     .scale_type = DType::bf16, .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_whole, .token_type = DType::f16,
+     .scale_type = DType::f16, .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::mxfp4, .token_type = DType::bf16, .scale_type = DType::e8m0,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::bf16,
+     .scale_type = DType::f16, .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::bf16,
+     .scale_type = DType::f32, .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::bf16,
+     .scale_type = DType::f32, .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::f16,
+     .scale_type = DType::f32, .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_whole, .token_type = DType::bf16,
+     .scale_type = DType::bf16, .streamed = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::four_bit_whole, .token_type = DType::f16,
+     .scale_type = DType::f16, .streamed = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::mxfp4, .token_type = DType::bf16, .scale_type = DType::e8m0,
+     .streamed = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::bf16,
+     .scale_type = DType::f16, .streamed = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::bf16,
+     .scale_type = DType::f32, .streamed = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::bf16,
+     .scale_type = DType::f32, .streamed = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::f16,
+     .scale_type = DType::f32, .streamed = true, .tokens = 16, .weights = 48},
+
+    // 4-bit weights with scales of any other type.
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::bf16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::f16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::bf16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::f16,
+     .streamed = true, .tokens = 16, .weights = 32},
+
+    // These fit into 99 KB of shared memory, the least that any of these GPUs has.
+    {.operands = PortableOperands::e4m3, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::e4m3, .tokens = 128, .weights = 128},
+    {.operands = PortableOperands::e4m3, .is_lean = true, .tokens = 128, .weights = 128},
+    {.operands = PortableOperands::fine_fp8, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::floats, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::floats, .tokens = 128, .weights = 128},
+    {.operands = PortableOperands::floats, .transposed = true, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::floats, .transposed = true, .tokens = 128, .weights = 128},
+    {.operands = PortableOperands::integers, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::integers, .tokens = 128, .weights = 128},
+    {.operands = PortableOperands::fine_integers, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::e4m3, .transposed = true, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::e4m3, .transposed = true, .tokens = 128, .weights = 128},
+    {.operands = PortableOperands::fine_fp8, .transposed = true, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::integers, .transposed = true, .tokens = 64, .weights = 64},
+    {.operands = PortableOperands::fine_integers, .transposed = true, .tokens = 64, .weights = 64},
 };
+// clang-format on
 
 inline constexpr int kPortableCount = std::size(kPortableCatalog);
 

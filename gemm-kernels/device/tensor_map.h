@@ -1,0 +1,29 @@
+// Tensor maps, which tell Hopper's copy engine how a tensor lies and which boxes to move.
+#pragma once
+
+#include <cuda.h>
+
+#include <initializer_list>
+
+#include "core/matrix.h"
+
+namespace gk::cuda {
+
+// In elements. The first axis is contiguous, and the others' strides are multiples of 16 bytes.
+struct MapAxis {
+  int64_t size;
+  int64_t stride = 1;
+  int box = 1;
+};
+
+// Up to five axes, the fastest first. Loads fill what lies beyond them with zeros.
+CUtensorMap tensor_map(void* data, DType type, std::initializer_list<MapAxis> axes,
+                       CUtensorMapSwizzle swizzle);
+
+inline constexpr int kOperandRowBytes = 128;
+
+// For wgmma's operands: boxes of `box_rows` swizzled rows of kOperandRowBytes, found by a
+// `ptx::Box`. The matrix `is_loadable`.
+CUtensorMap operand_map(const Matrix& matrix, int box_rows);
+
+}  // namespace gk::cuda

@@ -1,0 +1,74 @@
+#include "ops/gemm/cuda/request.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/formats.h"
+#include "device/layout.h"
+#include "ops/gemm/integers.h"
+
+namespace gk::cuda {
+namespace {
+
+// The longest aligned run of weights, a power of two, that never spans two scales.
+int weights_per_scale(const Scales& scales) {
+  if (!scales.present() || applies_in_epilogue(scales) || scales.row_shift == kWholeAxis)
+    return 128;
+  int64_t run = std::max<int64_t>((1 << scales.row_shift) / scales.row_step, 1);
+  while (run > 1 && scales.first_row % (run * scales.row_step) >= scales.row_step) run /= 2;
+  return int(run);
+}
+
+int32_t narrow(int64_t size, const char* what) {
+  if (size <= kLargestAxis) return int32_t(size);
+  throw Error(Fault::unsupported, std::string(what) + " is " + std::to_string(size) +
+                                      ", but CUDA kernels take at most " +
+                                      std::to_string(kLargestAxis));
+}
+
+bool has_long_strides(const auto& view) {
+  return std::max(view.row_stride, view.col_stride) > kLargestAxis / size_of(view.type);
+}
+
+}  // namespace
+
+plan::Request request_for(const GemmProblem& problem, const std::optional<GatedHalf>& gated,
+                          bool transposed, const Options& options) {
+  const Matrix &a = problem.a.values, &b = problem.b.values;
+  plan::Request request;
+  request.m = narrow(a.rows, "the number of rows of a");
+  request.n = narrow(b.rows, "the number of rows of b");
+  request.k =
+      narrow(a.cols * size_of(a.type), "the length of a row of a, in bytes,") / size_of(a.type);
+  if (problem.groups.kind == Groups::Kind::along_k) {
+    request.k_groups = narrow(problem.groups.indices.cols, "the number of groups");
+  } else if (problem.groups.kind != Groups::Kind::none || b.batches > 1) {
+    request.groups = narrow(b.batches, "the number of groups");
+    request.batched = problem.groups.kind == Groups::Kind::none;
+    request.masked = problem.groups.kind != Groups::Kind::offsets;
+    const int64_t even = request.masked ? a.rows : ceil_div(a.rows, b.batches);
+    request.expected_rows =
+        std::min(problem.groups.expected_rows > 0 ? problem.groups.expected_rows : even, a.rows);
+  }
+  request.max_sms = options.max_sms;
+  request.batch_invariant = options.batch_invariant;
+  request.transposed = transposed;
+  request.token_type = a.type;
+  request.weight_type = b.type;
+  request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales) ||
+                        (is_integer(a.type) && !sums_in_integers(problem));
+  request.long_strides = has_long_strides(a) || has_long_strides(problem.a.scales) ||
+                         has_long_strides(b) || has_long_strides(problem.b.scales) ||
+                         has_long_strides(problem.b_packing.zero_points);
+  if (is_packed(b.type)) request.weight_scale_type = problem.b.scales.type;
+  request.weights_per_scale = weights_per_scale(problem.b.scales);
+  if (gated) {
+    request.gated = true;
+    request.weights_per_scale =
+        std::min(request.weights_per_scale, weights_per_scale(gated->up.scales));
+    request.needs_swapped = !has_whole_pieces(problem.out, 16);
+  }
+  return request;
+}
+
+}  // namespace gk::cuda
