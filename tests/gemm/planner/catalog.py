@@ -1,0 +1,74 @@
+"""The compiled catalogs, and a product that each entry should serve."""
+
+import ctypes
+from dataclasses import dataclass
+
+FOUR_BIT = ("uint4", "nf4", "mxfp4")
+# The tokens' and the weights' blocks, by an entry's `scales`.
+BLOCKS = {
+    "blocks": ((1, 128), (128, 128)),
+    "rows": ((1, 128), (1, 128)),
+    "fine": ((1, 32), (1, 32)),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    index: int
+    name: str
+    token_type: str
+    weight_type: str
+    scales: str  # a key of BLOCKS, the type of 4-bit weights' scales, or empty
+    gated: bool
+    transposed: bool
+
+    @property
+    def is_four_bit(self):
+        return self.weight_type in FOUR_BIT
+
+    @property
+    def shape(self):
+        """M, N and K, with partial tiles."""
+        m = 83 if self.is_four_bit else 333  # only few rows stream 4-bit weights
+        n = 416 if self.gated else 432  # a gated tile's runs of 32 weights must share their scales
+        return m, n, 1184
+
+    @property
+    def blocks(self):
+        """None for an operand without scales."""
+        if self.is_four_bit:
+            return None, (1, 32)
+        if self.gated and self.scales:
+            return BLOCKS["blocks"]
+        return BLOCKS.get(self.scales, (None, None))
+
+
+def entries(planner, portable):
+    planner.library.catalog.restype = ctypes.c_char_p
+    lines = planner.library.catalog(portable).decode().splitlines()
+    fields = (line.split(",") for line in lines)
+    return [
+        Entry(index, *words, gated=bool(gated), transposed=bool(transposed))
+        for index, (*words, gated, transposed) in enumerate(fields)
+    ]
+
+
+def instance_reached(planner, entry):
+    """The index of the instance that the entry's product runs on under its name, or -1."""
+
+    def integers(*values):
+        return (ctypes.c_int * len(values))(*values)
+
+    def texts(*values):
+        return (ctypes.c_char_p * len(values))(*(value.encode() for value in values))
+
+    scale_type = entry.scales if entry.is_four_bit else "float32"
+    return planner.library.instance_reached(
+        entry.name.encode(),
+        integers(*entry.shape),
+        texts(entry.token_type, entry.weight_type),
+        texts(*(scale_type if block else "" for block in entry.blocks)),
+        integers(*(size for block in entry.blocks for size in block or (0, 0))),
+        entry.gated,
+        entry.transposed,
+    )
