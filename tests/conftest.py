@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import os
+import shutil
 import zlib
 
 import pytest
@@ -30,6 +31,8 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:
         workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         torch.set_num_threads(max(1, min(2, torch.get_num_threads() // workers)))
+        # For child processes too, whose idle threads would spin on the other workers' cores.
+        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
 
 def pytest_generate_tests(metafunc):
@@ -53,6 +56,26 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def gk():
     return load_package()
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """`made_once(name, fill)` is a folder that the first worker to ask has called `fill` on."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def folder_of(name, fill):
+        folder, ready = shared / name, shared / f"{name}.ready"
+        with open(shared / f"{name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not ready.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                ready.touch()
+        return folder
+
+    return folder_of
 
 
 def fill_new_tensors_with_nan(fill):

@@ -7,10 +7,11 @@ import argparse
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from .families import left_out_by
 from .files import write_folder
 from .manifest import Manifest, ToolError, run_tool
 from .toolchain import default_backends, find_toolchain
@@ -20,13 +21,22 @@ CORES = len(os.sched_getaffinity(0))
 
 
 @contextmanager
-def compiled(manifest: Manifest, backend: str, jobs: int, debug: bool = False) -> Iterator[Variant]:
-    """A variant that is ready to link. Other builds of its back end wait until the block ends."""
-    toolchain = find_toolchain(backend)
-    (manifest.root / ".cache").mkdir(exist_ok=True)
-    with open(manifest.root / ".cache" / f"{backend}.lock", "w") as lock:
+def locked(variant: Variant) -> Iterator[None]:
+    """Other builds of its back end wait until the block ends."""
+    cache = variant.manifest.root / ".cache"
+    cache.mkdir(exist_ok=True)
+    with open(cache / f"{variant.backend}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        variant = Variant(manifest, toolchain, debug)
+        yield
+
+
+@contextmanager
+def compiled(
+    manifest: Manifest, backend: str, jobs: int, debug: bool = False, left_out: Sequence[str] = ()
+) -> Iterator[Variant]:
+    """A variant that is ready to link, and locked."""
+    variant = Variant(manifest, find_toolchain(backend), debug, left_out)
+    with locked(variant):
         variant.compile(jobs)
         yield variant
 
@@ -56,10 +66,14 @@ def findings(variant: Variant) -> list[str]:
     return found + [f"build.toml does not list {name}" for name in sorted(included - listed)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.build", description=__doc__)
+def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend", choices=["cpu", "cuda"], help="default: cpu, and cuda where nvcc is found"
+    )
+    parser.add_argument(
+        "--families",
+        type=lambda text: text.replace(",", " ").split(),
+        help='such as "quantize gemm": only these, and those that they include',
     )
     parser.add_argument("--debug", action="store_true", help="define GK_DEBUG in CUDA sources")
     parser.add_argument("--jobs", type=int, default=CORES, help="compilers at a time")
@@ -68,21 +82,31 @@ def main() -> None:
     parser.add_argument(
         "--strict", action="store_true", help="fail on spills, serialised wgmma, unlisted headers"
     )
-    args = parser.parse_args()
+
+
+def build(args: argparse.Namespace) -> None:
     if args.jobs < 1:
-        parser.error("--jobs must be at least 1")
+        raise ToolError("--jobs must be at least 1")
+    left_out = left_out_by(args.families) if args.families else []
+    without = f", without {', '.join(left_out)}" if left_out else ""
 
     for backend in [args.backend] if args.backend else default_backends():
-        with compiled(Manifest(), backend, args.jobs, args.debug) as variant:
+        with compiled(Manifest(), backend, args.jobs, args.debug, left_out) as variant:
             # This link comes first since it fails on an undefined symbol, and the other cannot.
             write_folder(args.c_out / backend, variant.c_library_files())
             write_folder(args.out / variant.name, variant.hub_files())
-        print(f"built {args.out / variant.name}")
+        print(f"built {args.out / variant.name}{without}")
         found = findings(variant)
         if found and args.strict:
             raise ToolError("\n".join(found))
         for finding in found:
             print(f"warning: {finding}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.build", description=__doc__)
+    add_options(parser)
+    build(parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -38,6 +38,8 @@ def usable_torch(gpu: bool) -> Path | None:
 
 def install(*arguments: str) -> None:
     command = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    if not sys.dont_write_bytecode:
+        command.append("--no-compile")  # Python will compile the few modules that get imported
     print("pip install", *arguments, flush=True)
     if subprocess.run([*command, *arguments]).returncode != 0:
         sys.exit("error: the set-up failed; PYTHON=python3 uses an environment of your own")

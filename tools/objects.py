@@ -42,6 +42,8 @@ class ObjectCache:
 
     def update(self, units: list[Unit], jobs: int) -> None:
         stale = [unit for unit in units if not self._is_current(unit)]
+        # The long ones start first, so that no core ends up working alone.
+        stale.sort(key=lambda unit: not unit.source.endswith(".cu"))
         pool = ThreadPoolExecutor(jobs)
         try:
             list(pool.map(self._compile, stale))

@@ -38,7 +38,8 @@ def main() -> None:
     parser.add_argument("--backend", choices=["cpu", "cuda"], help="as for tools.build")
     parser.add_argument("--jobs", help="as for tools.build")
     args = parser.parse_args()
-    environment = {**os.environ, "CXX": str(manylinux_compiler())}
+    compiler = str(manylinux_compiler())
+    environment = {**os.environ, "CXX": compiler, "CUDAHOSTCXX": compiler}
     options = ["--out", str(RELEASE / "build"), "--c-out", str(RELEASE / "c")]
     if args.backend:
         environment["GEMM_KERNELS_BACKEND"] = args.backend

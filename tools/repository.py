@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from .families import PARTIAL
 from .files import digests, read_folder
 from .manifest import ROOT, ToolError
 
@@ -18,6 +19,11 @@ def read_variants(build: Path, chosen: list[str] | None = None) -> dict[str, dic
         raise ToolError(f"{build} has no {', '.join(unknown)}; it holds {', '.join(built)}")
     variants = {name: read_folder(build / name) for name in chosen or built}
     for name, files in variants.items():
+        if PARTIAL in files:
+            raise ToolError(
+                f"{build / name} is a partial build, without {files[PARTIAL].decode().strip()}: "
+                "run `make release`, or `make build` without FAMILIES"
+            )
         recorded = json.loads(files["metadata.json"]).get("digest", {}).get("files", {})
         found = digests({n: data for n, data in files.items() if not n.startswith("metadata.json")})
         if changed := sorted({n for n, _ in found.items() ^ recorded.items()}):

@@ -57,6 +57,30 @@ def add_op_namespace_prefix(op_name: str) -> str:
     return _name + "::" + op_name
 """
 
+# Begins the source that stands in for the families that a build leaves out.
+REFUSING_ENTRY_POINTS = r"""
+#include "abi/entry.h"
+#include "core/error.h"
+
+static gk_status refuse(const std::string& family, const std::string& operation) {
+  try {
+    throw gk::Error(gk::Fault::unsupported,
+                    operation + " belongs to the family " + family + ", which this build left " +
+                        "out; run `make build`, without FAMILIES or with " + family + " in it");
+  } catch (...) {
+    return gk::api::status_of_current_exception();
+  }
+}
+
+#define GK_LEFT_OUT(FAMILY, NAME)                                                             \
+  gk_status gk_##NAME##_workspace_size(const gk_##NAME##_args*, const gk_options*, size_t*) { \
+    return refuse(#FAMILY, #NAME);                                                            \
+  }                                                                                           \
+  gk_status gk_##NAME(const gk_##NAME##_args*, const gk_options*, void*, size_t, void*) {     \
+    return refuse(#FAMILY, #NAME);                                                            \
+  }
+"""
+
 # Older releases of `kernels` look for the package one folder down.
 NESTED_PACKAGE = """\
 import importlib.util

@@ -88,7 +88,7 @@ def find_toolchain(backend: str) -> Toolchain:
     if cuda and cuda.version < OLDEST_CUDA:
         oldest = ".".join(map(str, OLDEST_CUDA))
         raise ToolError(f"{cuda.nvcc} is older than CUDA {oldest}: set CUDA_HOME")
-    cxx = os.environ.get("CXX", "g++")
+    cxx = (cuda and os.environ.get("CUDAHOSTCXX")) or os.environ.get("CXX", "g++")
     return Toolchain(cxx, cuda, run([cxx, "--version"]) + (cuda.banner if cuda else ""))
 
 

@@ -3,10 +3,13 @@
 import json
 import platform
 import sysconfig
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from . import templates
 from .capabilities import capabilities_for, gencode
+from .families import PARTIAL, family_of, refusing_entry_points
 from .files import digests, fingerprint, write_file
 from .manifest import PACKAGE, Manifest, Section, ToolError
 from .objects import ObjectCache, Unit
@@ -17,35 +20,57 @@ PYTHON_ABI = "-DPy_LIMITED_API=0x03090000"
 
 
 class Variant:
-    def __init__(self, manifest: Manifest, toolchain: Toolchain, debug: bool = False) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        toolchain: Toolchain,
+        debug: bool = False,
+        left_out: Sequence[str] = (),
+    ) -> None:
         self.manifest, self.toolchain, self.debug = manifest, toolchain, debug
-        self.backend = toolchain.backend
+        self.backend, self.left_out = toolchain.backend, list(left_out)
         self.objects = ObjectCache(manifest.root, manifest.root / ".cache" / "objects")
 
         major, minor = manifest.stable_abi(self.backend)
         compute = "cu{}{}".format(*toolchain.cuda.version) if toolchain.cuda else "cpu"
         self.name = f"torch-stable-abi{major}{minor}-{compute}-{platform.machine()}-linux"
         self._scratch = Path(".cache", "variants", self.name)
+        self._refusals = self._scratch / "left_out.cpp"
 
         self.core: list[Unit] = []
-        self.binding: list[Unit] = []
+        self._binding_sources: list[tuple[str, Section]] = []
         for section in manifest.sections(self.backend):
             for source in section.files:
                 if not (manifest.root / source).is_file():
                     raise ToolError(f"build.toml lists {source}, which does not exist")
+                if family_of(source) in left_out:
+                    continue
                 if source.endswith(".cu"):
                     self.core.append(self._cuda_unit(source, section))
                 elif source.endswith(".cpp") and source.startswith("torch-ext/"):
-                    self.binding.append(self._binding_unit(source, section))
+                    self._binding_sources.append((source, section))
                 elif source.endswith(".cpp"):
                     self.core.append(self._host_unit(source, section))
+        if left_out:
+            self.core.append(self._host_unit(str(self._refusals), manifest.sections("cpu")[-1]))
         self._package = manifest.package_files()
-        self.id = f"_{PACKAGE}_{self.backend}_{self._fingerprint()}"
+
+    @cached_property
+    def binding(self) -> list[Unit]:
+        """Found at first use, so that the core compiles where there is no torch."""
+        return [self._binding_unit(source, section) for source, section in self._binding_sources]
+
+    @cached_property
+    def id(self) -> str:
+        return f"_{PACKAGE}_{self.backend}_{self._fingerprint()}"
 
     def compile(self, jobs: int) -> None:
+        root = self.manifest.root
         # The id is in a header that only the binding includes, so the core's objects outlive it.
         header = templates.fill(templates.REGISTRATION_HEADER, self.id)
-        write_file(self.manifest.root / self._scratch / "registration.h", header)
+        write_file(root / self._scratch / "registration.h", header)
+        if self.left_out:
+            write_file(root / self._refusals, refusing_entry_points(self.left_out, root))
         self.objects.update(self.core + self.binding, jobs)
 
     def hub_files(self) -> dict[str, bytes]:
@@ -56,6 +81,8 @@ class Variant:
             "_ops.py": templates.fill(templates.OPS_MODULE, self.id),
             f"{PACKAGE}/__init__.py": templates.fill(templates.NESTED_PACKAGE, self.id),
         }
+        if self.left_out:
+            files[PARTIAL] = " ".join(self.left_out).encode() + b"\n"
         return {**files, "metadata.json": self._metadata(files)}
 
     def extension_file(self) -> dict[str, bytes]:
@@ -87,14 +114,16 @@ class Variant:
         tools = sorted(Path(__file__).parent / name for name in ("templates.py", "variant.py"))
         contents = [path.read_bytes() for path in [*(root / name for name in names), *tools]]
         versions = [unit.versions for unit in self.binding]
-        return fingerprint(contents, self._package, versions, self.debug, self._all_capabilities())
+        settings = self.debug, self._all_capabilities(), self.left_out
+        return fingerprint(contents, self._package, versions, settings)
 
     def _capabilities(self, section: Section) -> list[str]:
         cuda = self.toolchain.cuda
         return capabilities_for(section.capabilities, cuda.version) if cuda else []
 
     def _all_capabilities(self) -> list[str]:
-        sections = self.manifest.sections(self.backend)
+        built = {unit.source for unit in self.core}
+        sections = [each for each in self.manifest.sections(self.backend) if built & {*each.files}]
         return sorted({one for section in sections for one in self._capabilities(section)})
 
     def _common_flags(self, section: Section) -> list[str]:

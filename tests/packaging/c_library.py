@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from tools.build import CORES
+from tools.families import refusing_entry_points
 from tools.interface import declared_functions
 from tools.manifest import ROOT
 
@@ -15,15 +16,24 @@ STRICT_C = "-Wall -Wextra -Wpedantic -Werror"
 ABI_CASES = sorted(ROOT.glob("tests/*/abi_cases.cpp"))
 
 
-def cmake_build(source, build, *options):
+def cmake_configure(source, build, *options):
     need_programs("cmake")
-    run("cmake", "-S", source, "-B", build, *options)
+    # CI's CUDAHOSTCXX is the release's compiler, and a user of CMake has the system's.
+    run("cmake", "-S", source, "-B", build, *options, env={"CUDAHOSTCXX": None})
+
+
+def cmake_build(source, build, *options):
+    cmake_configure(source, build, *options)
     run("cmake", "--build", build, "--parallel", os.environ.get("MAX_JOBS", CORES))
 
 
-def install_with_cmake(folder, *options):
-    """From a copy of gemm-kernels/ with nothing around it."""
+def install_with_cmake(folder, *options, left_out=()):
+    """From a copy of gemm-kernels/ with nothing around it, and without those families."""
     source = shutil.copytree(ROOT / "gemm-kernels", folder / "source")
+    for family in left_out:
+        shutil.rmtree(source / "ops" / family)
+    if left_out:
+        (source / "abi" / "left_out.cpp").write_bytes(refusing_entry_points(left_out))
     cmake_build(source, folder / "build", *options)
     run("cmake", "--install", folder / "build", "--prefix", folder / "prefix")
     return folder / "prefix"
@@ -38,10 +48,14 @@ def check_linkage(prefix):
     assert "libc" in needed and needed <= SYSTEM_LIBRARIES
 
 
-def check_example(prefix, build):
-    options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_C_FLAGS={STRICT_C}"]
+def build_example(prefix, build, *flags):
+    options = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_C_FLAGS={STRICT_C} {' '.join(flags)}"]
     cmake_build(ROOT / "examples" / "c", build, *options)
-    assert run(build / "example").count("on the CPU: ok") == 2
+    return build / "example"
+
+
+def check_example(prefix, build, *flags):
+    assert run(build_example(prefix, build, *flags)).count("on the CPU: ok") == 2
 
 
 def check_contract(prefix, folder, *flags):

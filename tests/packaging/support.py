@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,6 +93,16 @@ def copy_listed_files(target):
     others = ["LICENSE", "pyproject.toml", "gemm-kernels/cmake/gemm_kernels-config.cmake"]
     sources = ["build.toml", *manifest.files("cpu"), *manifest.files("cuda")]
     return copy_files([*sources, *package, *tools, *others], target)
+
+
+def copy_built_project(target):
+    """An object is reused only if all the files that it was compiled from are in the copy."""
+    need_programs("g++")
+    objects = Path(".cache", "objects")
+    need((ROOT / objects).is_dir(), "the objects of `make build`")
+    # A build that runs meanwhile renames its .d files.
+    shutil.copytree(ROOT / objects, target / objects, ignore=shutil.ignore_patterns("*.d"))
+    return copy_listed_files(target)
 
 
 def commit_all(folder):

@@ -1,6 +1,23 @@
 """gemm-kernels/ builds alone."""
 
-from ..c_library import check_contract, check_example, check_linkage, install_with_cmake
+import json
+import re
+from pathlib import Path
+
+from tools.capabilities import VARIABLE
+from tools.families import left_out_by
+from tools.manifest import ROOT, Manifest
+from tools.toolchain import find_toolchain
+from tools.variant import Variant
+
+from ..c_library import (
+    build_example,
+    check_contract,
+    check_example,
+    check_linkage,
+    cmake_configure,
+    install_with_cmake,
+)
 from ..support import need_programs, run
 
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
@@ -11,11 +28,44 @@ def test_the_host_code_is_clean_under_the_sanitizers(tmp_path):
     prefix = install_with_cmake(tmp_path, "-DGEMM_KERNELS_CUDA=OFF", *flags)
     assert "__asan_report" in run("nm", "-Du", prefix / "lib" / "libgemm_kernels.so")
     check_contract(prefix, tmp_path, *SANITIZERS)
+    check_example(prefix, tmp_path / "example", *SANITIZERS)
 
 
-def test_it_finds_nvcc_and_installs_a_cuda_library(tmp_path):
+def test_it_finds_nvcc_and_installs_a_cuda_library(tmp_path, from_scratch):
+    """One family for one GPU. The next test holds the rest to the commands of `make build`."""
     need_programs("nvcc")
-    prefix = install_with_cmake(tmp_path)
+    if from_scratch:
+        prefix = install_with_cmake(tmp_path)
+    else:
+        options = ["-DGEMM_KERNELS_CAPABILITIES=9.0a", "-DCMAKE_CXX_FLAGS_RELEASE=-O0"]
+        prefix = install_with_cmake(tmp_path, *options, left_out=left_out_by(["quantize"]))
     assert b"sm_90a" in (prefix / "lib" / "libgemm_kernels.so").read_bytes()
     check_linkage(prefix)
-    check_example(prefix, tmp_path / "example")
+    if from_scratch:
+        check_example(prefix, tmp_path / "example")
+    else:  # it quantises its operands first
+        output = run(build_example(prefix, tmp_path / "example"), fails=True)
+        assert "gemm belongs to the family gemm" in output
+
+
+def meaning_of(command):
+    """The flags that decide what a source compiles to, and the GPUs that it is compiled for."""
+    flags = set(re.findall(r"(?<= )(?:-D[A-Z]\S*|-O\S+|-f\S+|--expt\S+|--use\S+)", command))
+    flags -= {"-fvisibility=hidden", "-DUSE_CUDA=1"}
+    gencodes = re.findall(r"-gencode=arch=(\w+),code=(\S+)", command)
+    gpus = {(arch, code) for arch, codes in gencodes for code in re.findall(r"\w+", codes)}
+    return flags, gpus
+
+
+def test_it_compiles_every_source_as_make_does(tmp_path, monkeypatch):
+    need_programs("nvcc")
+    monkeypatch.delenv(VARIABLE, raising=False)
+    cmake_configure(ROOT / "gemm-kernels", tmp_path, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
+    entries = json.loads((tmp_path / "compile_commands.json").read_text())
+    theirs = {str(Path(entry["file"]).relative_to(ROOT)): entry["command"] for entry in entries}
+    units = Variant(Manifest(), find_toolchain("cuda")).core
+    assert set(theirs) == {unit.source for unit in units}
+    for unit in units:
+        flags, gpus = meaning_of(theirs[unit.source])
+        our_flags, our_gpus = meaning_of(" ".join(unit.command))
+        assert gpus == our_gpus and flags >= our_flags, unit.source

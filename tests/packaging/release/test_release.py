@@ -4,6 +4,7 @@ import re
 import sys
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ import torch
 from tools import conda
 from tools.files import digests, read_folder
 from tools.load import load_package
-from tools.manifest import ROOT, read_toml
-from tools.toolchain import find_cuda
+from tools.manifest import ROOT, Manifest, read_toml
+from tools.sources import HOPPER
+from tools.toolchain import find_cuda, find_toolchain
+from tools.variant import Variant
 
 from ..c_library import check_contract
 from ..support import (
@@ -20,6 +23,7 @@ from ..support import (
     MAIN_JOB,
     clean_environment,
     commit_all,
+    copy_files,
     copy_listed_files,
     need,
     need_programs,
@@ -116,17 +120,40 @@ print(gemm_kernels._ops.ops)
     assert f"_gemm_kernels_{backend}_" in run(sys.executable, "-c", script, cwd=unpacked.parent)
 
 
-def test_pip_builds_the_same_bytes_from_the_listed_files_in_another_folder(unpacked, tmp_path):
+def copy_most_objects(project):
+    """Leaves pip the binding, and the smallest source of each kind that has private symbols."""
+    for backend in ("cpu", "cuda"):
+        variant = Variant(Manifest(), find_toolchain(backend))
+        objects, kinds = variant.objects, set()
+        for unit in sorted(variant.core, key=lambda unit: objects.path(unit).stat().st_size):
+            kind = Path(unit.source).suffix, HOPPER in unit.source
+            text = (ROOT / unit.source).read_text()
+            has_code = "__global__" in text or unit.source.endswith(".cpp")
+            if kind not in kinds and "namespace {" in text and has_code:
+                kinds.add(kind)
+            else:
+                paths = (objects.path(unit, suffix) for suffix in (".o", ".log", ".json"))
+                copy_files([path.relative_to(ROOT) for path in paths], project)
+        assert backend == "cpu" or kinds >= {(".cpp", False), (".cu", False), (".cu", True)}
+
+
+def test_pip_builds_the_same_bytes_from_the_listed_files_in_another_folder(
+    unpacked, tmp_path, monkeypatch, from_scratch
+):
     need_programs("git", "nvcc", "micromamba")
-    project = commit_all(copy_listed_files(tmp_path / "project"))
+    monkeypatch.setenv("CXX", str(conda.manylinux_compiler()))
+    monkeypatch.delenv("CUDAHOSTCXX", raising=False)
+    project = copy_listed_files(tmp_path / "project")
+    if not from_scratch:
+        copy_most_objects(project)
+    commit_all(project)
     venv.create(tmp_path / "venv", symlinks=True)
     python = tmp_path / "venv" / "bin" / "python"
     # Left alone, pip would run the package on the newest torch, which is several GB more.
     requirements = read_toml(ROOT / "pyproject.toml")["build-system"]["requires"]
     [same_torch] = [name for name in requirements if name.startswith("torch")]
-    pip_install(
-        python, f"git+file://{project}", same_torch, env={"CXX": conda.manylinux_compiler()}
-    )
+    # The variable also reaches the build's own environment, which imports nothing of its torch.
+    pip_install(python, f"git+file://{project}", same_torch, env={"PIP_COMPILE": "0"})
 
     files = read_folder(installed_package(python))
     assert any(name.startswith("_gemm_kernels_cuda_") for name in files)
