@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import multiprocessing
 import re
 
 import pytest
@@ -77,6 +78,12 @@ def small_model(kind, device="cpu", **changes):
         if name.endswith("bias"):
             nn.init.normal_(parameter, std=0.1)
     return model.eval().to(device)
+
+
+def run_two_ranks(function, *arguments):
+    """They fork from one process, which has spent the seconds that these imports take."""
+    multiprocessing.set_forkserver_preload(["transformers.models.qwen3_moe.modeling_qwen3_moe"])
+    torch.multiprocessing.start_processes(function, arguments, 2, start_method="forkserver")
 
 
 def tokens(device, batch=2, length=16):

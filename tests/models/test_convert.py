@@ -232,7 +232,13 @@ def test_accelerates_device_hooks_keep_working(gk):
     assert_same_bits(model(x), twin(x))
 
 
-def test_smollm_keeps_its_perplexity(gk, device):
+def test_smollm_keeps_its_perplexity(gk, device, monkeypatch):
+    def linear_in_fp32(x, weight, bias):
+        assert bias is None
+        return (x.float() @ weight.float().T).to(x.dtype)
+
+    if device == "cpu":  # torch's own bf16 product also sums in fp32, but five times slower
+        monkeypatch.setattr(F, "linear", linear_in_fp32)
     transformers, folder = support.transformers(), support.smollm_folder()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=BF16).to(device)
     text = (Path(__file__).parent / "prose.txt").read_text()

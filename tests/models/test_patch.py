@@ -190,7 +190,7 @@ def test_experts_that_transformers_spreads_over_two_ranks(tmp_path):
     torch.manual_seed(0)
     plain = support.small_model("qwen3_moe")
     support.write_fp8_checkpoint(plain, tmp_path)
-    torch.multiprocessing.spawn(run_rank, (tmp_path, plain, tokens("cpu", 8, 32)), 2)
+    support.run_two_ranks(run_rank, tmp_path, plain, tokens("cpu", 8, 32))
 
 
 def test_kernelize_takes_the_hub_layers(gk, data, tmp_path, monkeypatch):

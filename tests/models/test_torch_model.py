@@ -152,4 +152,4 @@ def run_rank(rank, folder):
 
 def test_ddp_and_fsdp_give_the_gradients_of_one_process(tmp_path):
     need_modules("peft")
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), 2)
+    support.run_two_ranks(run_rank, tmp_path)
