@@ -31,12 +31,12 @@ def patched(gk, module):
 @pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
 def test_a_loaded_model_is_as_close_as_simulated_rounding(gk, data, kind, tmp_path, capsys):
     plain, model = loaded_fp8_model(kind, tmp_path, data.device)
-    addresses = [tensor.data_ptr() for tensor in model.state_dict().values()]
+    addresses = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
     report = gk.patch_model(model)
     assert "model.layers.1.mlp.experts" in report.changed
     assert set(report.left_alone.values()) == {"not quantised"}
     assert "lm_head: not quantised" in capsys.readouterr().err
-    assert [tensor.data_ptr() for tensor in model.state_dict().values()] == addresses
+    assert {name: tensor.data_ptr() for name, tensor in model.state_dict().items()} == addresses
     support.assert_as_close_as_simulated(model, plain, tokens(data.device, 8, 32))
 
 
