@@ -23,7 +23,7 @@ PYTHON_LAYERS = [
     "__init__",
     "__main__",
 ]
-SAME_LAYER = {"layers": "_models", "_fakes": "_models"}
+SAME_LAYER = {"layers": "_models"}
 PYTHON = ROOT / "torch-ext" / PACKAGE
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..support import reference
+from ..support.calls import Call
 from ..support.data import BF16, F32
 from ..support.reference import E4M3
 
@@ -142,3 +143,31 @@ FURTHER_CASES: dict[str, Callable[..., Case]] = {
     **_each(k_grouped, ["k_grouped_fp8_gemm_tn_contiguous"]),
     **_each(einsum, ["fp8_einsum"], "bhd", expr="bhd,hdr->bhr"),
 }
+
+
+# For the promises: see support/calls.py.
+
+
+def _in_runs(gk, data):
+    def function(a, b, groups, out):
+        gk.deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, groups)
+        return out
+
+    a, b = data.operand((9, 256)), data.weight((2, 128, 256))
+    return Call(function, (a, b, data.indices([1] * 9), data.normal((9, 128))))
+
+
+def _in_series(gk, data):
+    def function(a, b, out):
+        gk.deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, out, [128, 128], None, out)
+        return out
+
+    return Call(function, (data.operand((9, 256)), data.operand((8, 256)), data.normal((2, 9, 8))))
+
+
+def _cast(gk, data):
+    return lambda x: gk.deep_gemm.per_token_cast_to_fp8(x, False)[1]
+
+
+WRITING_CALLS = {"runs into out": _in_runs, "series into out": _in_series}
+FUNCTIONS_OF_X = {"deep_gemm's casts": _cast}

@@ -1,16 +1,22 @@
 """Every function under `torch.compile(fullgraph=True)`, and every op under `opcheck`."""
 
+import re
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..models import support
+from ..support.calls import offered
 from ..support.checks import assert_same_bits
 from ..support.data import BF16, Data
 from ..support.reference import relative_error
-from .calls import CALLS, Call
 
 pytestmark = pytest.mark.compile
+
+CALLS, WRITING_CALLS = offered("CALLS"), offered("WRITING_CALLS")
+SMALL_CALLS = {name: make for name, make in CALLS.items() if "many" not in name}
+ONE_CALL_OF_EACH_OP = SMALL_CALLS | WRITING_CALLS | offered("FURTHER_CALLS")
 
 
 @pytest.fixture(autouse=True)
@@ -22,43 +28,6 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-def writing_calls(gk, data):
-    def gemm(a, b, out):
-        return gk.gemm(a, b, out=out)
-
-    def accumulate(a, b, out):
-        return gk.gemm(a, b, c=out, out=out)
-
-    def grouped(a, b, offsets, out):
-        return gk.grouped_gemm(a, b, offsets, out=out)
-
-    def in_runs(a, b, groups, out):
-        gk.deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a, b, out, groups)
-        return out
-
-    def in_series(a, b, out):
-        gk.deep_gemm.k_grouped_fp8_gemm_nt_contiguous(a, b, out, [128, 128], None, out)
-        return out
-
-    a, b, stack = data.operand((9, 256)), data.weight((128, 256)), data.weight((2, 128, 256))
-    return {
-        "gemm into out": Call(gemm, (a, b, data.normal((9, 128)))),
-        "gemm into c": Call(accumulate, (a, b, data.normal((9, 128)))),
-        "grouped into out": Call(grouped, (a, stack, data.indices([2, 7]), data.normal((9, 128)))),
-        "runs into out": Call(in_runs, (a, stack, data.indices([1] * 9), data.normal((9, 128)))),
-        "series into out": Call(in_series, (a, data.operand((8, 256)), data.normal((2, 9, 8)))),
-    }
-
-
-WRITING_CALLS = [
-    "gemm into out",
-    "gemm into c",
-    "grouped into out",
-    "runs into out",
-    "series into out",
-]
-
-
 @pytest.mark.parametrize("name", CALLS)
 def test_a_compiled_call_gives_the_eager_bits(gk, data, name):
     call = CALLS[name](gk, data)
@@ -67,7 +36,7 @@ def test_a_compiled_call_gives_the_eager_bits(gk, data, name):
 
 @pytest.mark.parametrize("name", WRITING_CALLS)
 def test_a_compiled_call_writes_into_out(gk, data, name):
-    call = writing_calls(gk, data)[name]
+    call = WRITING_CALLS[name](gk, data)
     *inputs, out = call.inputs
     copy = out.clone()
     result = compiled(call.function)(*inputs, copy)
@@ -119,27 +88,8 @@ class OpRecorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def custom_calls(gk, data):
-    def gate(g, u):
-        return g.relu() * u
-
-    if data.device == "cuda":
-        pytest.importorskip("cutlass")
-    halves = data.normal((5, 256)), data.normal((5, 256))
-    layer = data.layer(5, 256, 128, experts=4, top_k=2)
-    return {
-        "custom quantiser": lambda: gk.quantize_gated(*halves, activation=gate),
-        "custom moe": lambda: gk.moe(*layer, activation=gate),
-    }
-
-
-CUSTOM_CALLS = ["custom quantiser", "custom moe"]
-ONE_CALL_OF_EACH_OP = [name for name in CALLS if "many" not in name] + WRITING_CALLS + CUSTOM_CALLS
-
-
 def ops_of(gk, data, name):
-    others = custom_calls if name in CUSTOM_CALLS else writing_calls
-    call = CALLS[name](gk, data) if name in CALLS else others(gk, data)[name]
+    call = ONE_CALL_OF_EACH_OP[name](gk, data)
     with OpRecorder() as recorder:
         call()
     assert recorder.calls
@@ -165,9 +115,23 @@ def test_opcheck_reaches_every_op_that_computes(gk):
     prefix = calls[0][0].namespace + "::"
     schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith(prefix)]
     with_tensors = {schema.name for schema in schemas if "Tensor" in str(schema)}
-    # Two only raise, and the other runs only inside moe_custom.
-    unchecked = ["refuse_backward", "refuse_derivatives", "moe_with_callback"]
+    # The op NAME runs NAME_out. The first two of the rest only raise.
+    checked |= {name + "_out" for name in checked}
+    unchecked = ["refuse_backward", "refuse_derivatives", *offered("INNER_OPS")]
     assert with_tensors - checked == {prefix + name for name in unchecked}
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "uint4"])
+def test_inductor_takes_results_as_they_are(gk, data, format):
+    """It has no code for e8m0, which must not stop it from passing such scales on."""
+    from torch._inductor.utils import run_and_get_code  # which takes seconds
+
+    weight = gk.quantize_packed(data.normal((40, 96)), format)
+    function = compiled(lambda x: gk.quantize(gk.linear(x, weight)), "inductor", dynamic=True)
+    x = data.normal((5, 96))
+    result, (code,) = run_and_get_code(function, x)
+    assert_same_bits(result, gk.quantize(gk.linear(x, weight)))
+    assert not re.search(r"= empty_strided|\.copy_\(|cpp_fused|triton_poi", code)
 
 
 def check_one_graph_serves(model, backend):

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from ..support import reference
+from ..support.calls import hold_the_stream, offered
 from ..support.checks import assert_exact, assert_same_bits, expect
 from ..support.data import F32
 from ..support.reference import E4M3
-from .calls import CALLS, hold_the_stream
+
+CALLS = offered("CALLS")
 
 pytestmark = [pytest.mark.gpu, pytest.mark.raw_memory]
 

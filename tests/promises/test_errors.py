@@ -1,211 +1,39 @@
-"""A bad argument raises before anything is written, and the message names it and what it was."""
+"""Bad arguments that any call can get. Each family's test_errors.py has those of its own."""
 
-import re
+import contextlib
 
 import pytest
-import torch
+from torch.utils._pytree import tree_flatten
 
-from ..support.checks import assert_exact, assert_same_bits, check_gemm, tensors_in
-from ..support.data import BF16, F16, F32
-from ..support.reference import E4M3
+from ..support.calls import offered
+from ..support.checks import check_gemm
+from ..support.errors import assert_refused
 
-
-def valid_arguments(data, function):
-    a, b, stack = data.exact((6, 256)), data.exact((40, 256), (128, 128)), data.exact((3, 40, 256))
-    x, out = data.normal((6, 256)), data.nans((6, 40), BF16)
-    names = "x", "gate_up", "down", "expert_ids", "expert_weights"
-    return {
-        "quantize": {"x": x},
-        "dequantize": {"q": a},
-        "gemm": {"a": a, "b": b, "out": out},
-        "linear": {"x": x, "weight": b},
-        "grouped_gemm": {"a": a, "b": stack, "offsets": data.indices([1, 2, 6]), "out": out},
-        "route": {"logits": data.normal((6, 16)), "top_k": 2},
-        "moe": dict(zip(names, data.layer(6, 256, 128, experts=3, top_k=2), strict=True)),
-    }[function]
+CALLS = {name: make for name, make in offered("CALLS").items() if "many" not in name}
+every_call = pytest.mark.parametrize("name", CALLS)
 
 
-def zeros(*shape, dtype=F32):
-    return torch.zeros(shape).to(dtype)
+def with_each_input_spoilt(call, spoil):
+    leaves, structure = tree_flatten(call.inputs)
+    for place, leaf in enumerate(leaves):
+        yield structure.unflatten([*leaves[:place], spoil(leaf), *leaves[place + 1 :]])
 
 
-def fp8(*shape, scales):
-    return zeros(*shape, dtype=E4M3), zeros(*scales)
+@every_call
+def test_what_is_not_a_tensor_is_named(gk, data, name):
+    call = CALLS[name](gk, data)
+    for inputs in with_each_input_spoilt(call, lambda tensor: "text"):
+        with pytest.raises(TypeError, match=r"^[\w.]+ has type str, but must be a tensor"):
+            call.function(*inputs)
 
 
-# The function, the argument, its bad value, the exception, and what the message must quote.
-BAD_ARGUMENTS = [
-    ("quantize", "x", zeros(6, 256, dtype=torch.float64), TypeError, "float64"),
-    ("quantize", "x", zeros(6, 256, dtype=torch.int32), TypeError, "int32"),
-    ("quantize", "x", [1.0, 2.0], TypeError, "list"),
-    ("quantize", "x", zeros(), ValueError, r"\[\]|0"),
-    ("quantize", "dtype", BF16, TypeError, "bfloat16"),
-    ("quantize", "block", (1, 100), ValueError, "100"),
-    ("quantize", "block", (0, 128), ValueError, "0"),
-    ("quantize", "block", (1, -128), ValueError, "-128"),
-    ("quantize", "block", (1, 128, 128), ValueError, "128"),
-    ("quantize", "block", 128, (TypeError, ValueError), "128|int"),
-    ("dequantize", "q", fp8(6, 256, scales=(6, 3)), ValueError, "3"),
-    ("dequantize", "q", (zeros(6, 256), zeros(6, 2)), TypeError, "float32"),
-    ("dequantize", "q", "weights", TypeError, "str"),
-    ("dequantize", "dtype", torch.int32, TypeError, "int32"),
-    ("gemm", "a", None, TypeError, "None"),
-    ("gemm", "a", (zeros(6, 256, dtype=E4M3),), TypeError, "tuple"),
-    ("gemm", "a", (zeros(6, 256, dtype=E4M3), 0.5), TypeError, "float"),
-    ("gemm", "a", fp8(6, 256, scales=(6, 3)), ValueError, "3"),
-    ("gemm", "a", fp8(6, 256, scales=(5, 2)), ValueError, "5"),
-    ("gemm", "a", fp8(6, 256, scales=(2,)), ValueError, "2"),
-    ("gemm", "a", fp8(6, 256, scales=(1, 6, 2)), ValueError, "1, 6, 2"),
-    ("gemm", "a", (zeros(6, 256, dtype=E4M3), zeros(6, 2, dtype=torch.int32)), TypeError, "int32"),
-    ("gemm", "a", zeros(6, 256, dtype=BF16), TypeError, "bfloat16"),
-    ("gemm", "a", zeros(6, 256, dtype=torch.float64), TypeError, "float64"),
-    ("gemm", "b", fp8(40, 384, scales=(1, 3)), ValueError, "384"),
-    ("gemm", "b", fp8(2, 40, 256, scales=(2, 1, 2)), ValueError, "2, 40, 256"),
-    ("gemm", "b", fp8(256, scales=(2,)), ValueError, "256"),
-    ("gemm", "b", fp8(40, 256, scales=(1, 16)), ValueError, "16"),
-    ("gemm", "bias", zeros(41), ValueError, "41"),
-    ("gemm", "bias", zeros(6, 40), ValueError, "6, 40"),
-    ("gemm", "bias", zeros(40, dtype=torch.int32), TypeError, "int32"),
-    ("gemm", "bias", 1.5, TypeError, "float"),
-    ("gemm", "c", zeros(40, 6), ValueError, "40, 6"),
-    ("gemm", "c", zeros(6, 40, dtype=torch.int64), TypeError, "int64"),
-    ("gemm", "activation", "tanh", ValueError, "'tanh'.*relu|relu.*'tanh'"),
-    ("gemm", "alpha", "two", TypeError, "str|two"),
-    ("gemm", "out", zeros(6, 41), ValueError, "41"),
-    ("gemm", "out", zeros(6, 40, dtype=torch.int32), TypeError, "int32"),
-    ("gemm", "out_dtype", F16, (TypeError, ValueError), "float16"),
-    ("linear", "x", zeros(6, 255, dtype=BF16), ValueError, "255"),
-    ("linear", "x", zeros(6, 256, dtype=E4M3), TypeError, "e4m3"),
-    ("linear", "weight", zeros(40, 256, dtype=F16), TypeError, "float16"),
-    ("linear", "weight", fp8(40, 256, scales=(3, 2)), ValueError, "3"),
-    ("linear", "bias", zeros(41), ValueError, "41"),
-    ("linear", "input_scale", zeros(7), ValueError, "7"),
-    ("linear", "compute_dtype", torch.int32, (TypeError, ValueError), "int32"),
-    ("grouped_gemm", "a", fp8(3, 2, 256, scales=(3, 2, 2)), ValueError, "3, 2, 256"),
-    ("grouped_gemm", "b", fp8(40, 256, scales=(1, 2)), ValueError, "40, 256"),
-    ("grouped_gemm", "b", fp8(3, 40, 256, scales=(2, 1, 2)), ValueError, "2, 1, 2"),
-    ("grouped_gemm", "offsets", None, (TypeError, ValueError), "counts"),
-    ("grouped_gemm", "offsets", [1, 2, 6], TypeError, "list"),
-    ("grouped_gemm", "offsets", zeros(4, dtype=torch.int32), ValueError, "4"),
-    ("grouped_gemm", "offsets", zeros(3), TypeError, "float32"),
-    ("grouped_gemm", "counts", zeros(3, dtype=torch.int32), (TypeError, ValueError), "offsets"),
-    ("grouped_gemm", "expected_rows", -4, ValueError, "-4"),
-    ("grouped_gemm", "out", zeros(7, 40), ValueError, "7"),
-    ("route", "logits", zeros(6, 1025), ValueError, "1025"),
-    ("route", "logits", zeros(6, 16, dtype=torch.int32), TypeError, "int32"),
-    ("route", "top_k", 0, ValueError, "0"),
-    ("route", "top_k", -1, ValueError, "-1"),
-    ("route", "top_k", 17, ValueError, "17"),
-    ("route", "top_k", 2.5, TypeError, "float|2.5"),
-    ("route", "scoring", "tanh", ValueError, "tanh"),
-    ("route", "bias", zeros(15), ValueError, "15"),
-    ("route", "num_groups", 5, ValueError, "5"),
-    ("route", "num_groups", 0, ValueError, "0"),
-    ("route", "num_groups", 2**32 + 2, ValueError, "4294967298"),
-    ("route", "top_groups", 2, ValueError, "2"),
-    ("route", "top_groups", 0, ValueError, "0"),
-    ("moe", "x", zeros(6, 256, dtype=E4M3), TypeError, "e4m3"),
-    ("moe", "gate_up", fp8(3, 256, 384, scales=(3, 2, 3)), ValueError, "384"),
-    ("moe", "gate_up", fp8(3, 255, 256, scales=(3, 2, 2)), ValueError, "255"),
-    ("moe", "gate_up", fp8(3, 256, 256, scales=(3, 3, 1, 2)), ValueError, "3, 3, 1, 2"),
-    ("moe", "down", fp8(3, 256, 64, scales=(3, 2, 1)), ValueError, "64"),
-    ("moe", "down", fp8(4, 256, 128, scales=(4, 2, 1)), ValueError, "4"),
-    ("moe", "down", zeros(3, 256, 128, dtype=BF16), TypeError, "bfloat16"),
-    ("moe", "expert_ids", zeros(6, 2), TypeError, "float32"),
-    ("moe", "expert_ids", zeros(5, 2, dtype=torch.int32), ValueError, "5"),
-    ("moe", "expert_weights", zeros(6, 3), ValueError, "6, 3"),
-    ("moe", "gate_up_bias", zeros(3, 128), ValueError, "128"),
-    ("moe", "down_bias", zeros(256), ValueError, "256"),
-    ("moe", "activation", "tanh", ValueError, "tanh"),
-]
-
-
-def assert_refused(function, arguments, name, exception, quoted=""):
-    before = [tensor.clone() for tensor in tensors_in(arguments)]
-    with pytest.raises(exception) as caught:
-        function(**arguments)
-    message = str(caught.value)
-    assert re.search(rf"\b{name}\b", message) and re.search(quoted, message), message
-    assert_same_bits(arguments, before)
-
-
-@pytest.mark.parametrize(
-    ("function", "name", "value", "exception", "quoted"),
-    BAD_ARGUMENTS,
-    ids=[f"{function}-{name}" for function, name, *_ in BAD_ARGUMENTS],
-)
-def test_a_bad_argument(gk, data, function, name, value, exception, quoted):
-    value = torch.utils._pytree.tree_map_only(torch.Tensor, data.put, value)
-    arguments = valid_arguments(data, function) | {name: value}
-    assert_refused(getattr(gk, function), arguments, name, exception, quoted)
-
-
-@pytest.mark.parametrize("function", sorted({function for function, *_ in BAD_ARGUMENTS}))
-def test_the_other_arguments_are_valid(gk, data, function):
-    result = getattr(gk, function)(**valid_arguments(data, function))
-    assert all(tensor.cpu().float().isfinite().all() for tensor in tensors_in(result))
-
-
-@pytest.mark.parametrize(
-    ("function", "name"),
-    [("gemm", "a"), ("gemm", "b"), ("grouped_gemm", "a"), ("grouped_gemm", "b")],
-)
-@pytest.mark.parametrize("part", ["data", "scale"])
-def test_out_overlaps_an_operand(gk, data, function, name, part):
-    arguments = valid_arguments(data, function)
-    operand = gk.Quantized(*arguments[name])
-    shared = getattr(operand, part)
-    size = shared.numel() * shared.element_size()
-    memory = torch.zeros(size + 6 * 40 * 2, dtype=torch.uint8, device=data.device)
-    arguments[name] = operand._replace(
-        **{part: memory[:size].view(shared.dtype).view(shared.shape)}
-    )
-    arguments["out"] = memory[size - 2 : -2].view(BF16).view(6, 40)  # by one element
-    assert_refused(getattr(gk, function), arguments, "out", ValueError)
-
-
-@pytest.mark.parametrize("function", ["gemm", "grouped_gemm"])
-@pytest.mark.parametrize("strides", [(0, 1), (39, 1), (40, 0), (1, 5)], ids=str)
-def test_out_overlaps_itself(gk, data, function, strides):
-    arguments = valid_arguments(data, function)
-    arguments["out"] = arguments["out"].as_strided((6, 40), strides)
-    assert_refused(getattr(gk, function), arguments, "out", ValueError)
-
-
-@pytest.mark.parametrize("name", ["c", "bias"])
-def test_out_overlaps_a_term(gk, data, name):
-    memory = data.normal((7, 40))
-    term = memory[1:] if name == "c" else memory[5]
-    arguments = valid_arguments(data, "gemm") | {"out": memory[:6], name: term}
-    assert_refused(gk.gemm, arguments, "out", ValueError)
-
-
-def test_out_may_lie_just_beside_an_operand(gk, data):
-    memory = data.integers((12, 40))
-    a, b, out = memory[:6], data.integers((40, 40)), memory[6:]
-    assert_exact(gk.gemm(a, b, out=out), a.cpu().double() @ b.cpu().double().t())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("function", "name"),
-    [("gemm", "b"), ("gemm", "out"), ("linear", "x"), ("grouped_gemm", "offsets"), ("moe", "down")],
-)
-def test_tensors_on_two_devices(gk, data, function, name):
-    arguments = valid_arguments(data, function)
-    arguments[name] = torch.utils._pytree.tree_map(torch.Tensor.cpu, arguments[name])
-    assert_refused(getattr(gk, function), arguments, name, ValueError, "(?i)cpu")
-
-
-@pytest.mark.gpu
-def test_fp32_is_refused_where_cuda_has_no_kernel_for_it(gk, data):
-    a, b = data.normal((6, 64), F32), data.normal((2, 40, 64), F32)
-    with pytest.raises(NotImplementedError, match=r"batch_invariant.*float32"):
-        gk.gemm(a, b[0], batch_invariant=True)
-    with pytest.raises(NotImplementedError, match="float32"):
-        gk.grouped_gemm(a, b, data.indices([2, 6]))
-    with pytest.raises(NotImplementedError, match="float32"):
-        gk.moe(*data.layer(6, 64, 32, experts=2, top_k=1, dtype=F32))
+@every_call
+@pytest.mark.parametrize("spoil", [lambda t: t.flatten()[0], lambda t: t[None]], ids=["0", "+1"])
+def test_results_are_made_for_any_rank_so_that_the_core_speaks(gk, data, name, spoil):
+    call = CALLS[name](gk, data)
+    for inputs in with_each_input_spoilt(call, spoil):
+        with contextlib.suppress(ValueError):  # some inputs may have that rank
+            call.function(*inputs)
 
 
 @pytest.mark.parametrize(

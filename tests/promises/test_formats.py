@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from ..support.calls import hold_the_stream
 from ..support.checks import assert_close, assert_same_bits
 from ..support.data import F32
 from ..support.formats import I8, four_bit, integers
-from .calls import hold_the_stream
 from .test_compile import OpRecorder, compiled, fresh_compiler  # noqa: F401
 
 

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from ..support.calls import hold_the_stream, offered
 from ..support.checks import assert_exact, assert_same_bits, check_gemm, check_moe, tensors_in
 from ..support.data import BF16, Data
-from .calls import CALLS, hold_the_stream
 
+CALLS = offered("CALLS")
 every_call = pytest.mark.parametrize("name", CALLS)
 
 
@@ -53,7 +54,7 @@ def test_inference_mode(gk, data, name):
     assert_same_bits(result, call())
 
 
-@pytest.mark.parametrize("name", [n for n in CALLS if not n.startswith(("linear", "route", "moe"))])
+@pytest.mark.parametrize("name", [n for n in CALLS if n not in offered("DIFFERENTIABLE")])
 def test_a_gradient_is_refused_rather_than_lost(gk, data, name):
     call = CALLS[name](gk, data)
     expected = call()

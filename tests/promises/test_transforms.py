@@ -6,35 +6,12 @@ from torch.autograd import forward_ad
 from torch.func import grad, jacfwd, jvp, vmap
 
 from ..support import reference
+from ..support.calls import offered
 from ..support.checks import assert_close, assert_exact, assert_same_bits, assert_untouched
 from ..support.data import BF16, F32
-from ..support.reference import E4M3
-from .calls import CALLS
 
+CALLS, FUNCTIONS_OF_X = offered("CALLS"), offered("FUNCTIONS_OF_X")
 FORWARD, REVERSE = "no forward-mode derivatives", "no gradients inside torch.func"
-
-
-def other_calls(gk, data):
-    """Each is a function of `x`, which is bf16 `[32, 128]`."""
-    plain, (values, scale) = data.normal((32, 128)), data.weight((128, 128))
-    _, gate_up, down, ids, weights = data.layer(32, 128, 64, experts=2, top_k=1)
-    stack, words = (values[None], scale[None]), data.put(torch.zeros(128, 16).int())
-    trained = plain.clone().requires_grad_()
-    return {
-        "linear": lambda x: gk.linear(x, plain),
-        "linear's weight": lambda x: gk.linear(plain, x, compute_dtype=E4M3),
-        "linear in training": lambda x: gk.linear(x, trained),
-        "4-bit": lambda x: gk.linear(x, gk.quantize_packed(plain, "nf4")),
-        "quantize_packed": lambda x: gk.dequantize(gk.quantize_packed(x, "int4")),
-        "from_awq": lambda x: gk.dequantize(gk.from_awq(words, words[:32], x)),
-        "gemm": lambda x: gk.gemm(x, plain),
-        "route": lambda x: gk.route(x, 2)[1],
-        "moe": lambda x: gk.moe(x, gate_up, down, ids, weights),
-        "a custom gate": lambda x: gk.quantize_gated(x, plain, activation=torch.tanh).scale,
-        "matmul_2d": lambda x: gk.matmul_2d(x, values, scale, [128, 128]),
-        "matmul_batched": lambda x: gk.matmul_batched(x, *stack, ids[:, 0], [128, 128]),
-        "deep_gemm's casts": lambda x: gk.deep_gemm.per_token_cast_to_fp8(x, False)[1],
-    }
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if "many" not in name])
@@ -69,7 +46,8 @@ FORWARD_MODES = {
 
 @pytest.mark.parametrize("mode", FORWARD_MODES)
 def test_every_forward_mode_is_refused(gk, data, mode):
-    for function in other_calls(gk, data).values():
+    for make in FUNCTIONS_OF_X.values():
+        function = make(gk, data)
         with pytest.raises(NotImplementedError, match=FORWARD):
             FORWARD_MODES[mode](function, data.normal((32, 128)))
 
@@ -99,7 +77,7 @@ def test_nothing_is_written_before_the_refusal(gk, data):
 
 @pytest.mark.parametrize("name", ["linear", "gemm", "route", "moe"])
 def test_a_gradient_that_a_transform_hides_is_refused(gk, data, name):
-    function, x = other_calls(gk, data)[name], data.normal((32, 128))
+    function, x = FUNCTIONS_OF_X[name](gk, data), data.normal((32, 128))
 
     def inner(x):
         return grad(lambda y: (function(x * 1) * y).sum())(x.new_ones(()))
@@ -116,13 +94,13 @@ def test_a_gradient_that_a_transform_hides_is_refused(gk, data, name):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("name", ["linear", "gemm", "route", "moe", "4-bit"])
 def test_vmap_gives_what_a_loop_gives(gk, data, name):
-    function, xs = other_calls(gk, data)[name], data.normal((3, 32, 128))
+    function, xs = FUNCTIONS_OF_X[name](gk, data), data.normal((3, 32, 128))
     assert_same_bits(vmap(function)(xs), torch.stack([function(x) for x in xs]))
 
 
 @pytest.mark.parametrize("name", ["linear", "linear's weight", "moe", "4-bit"])
 def test_second_derivatives_of_products_are_refused(gk, data, name):
-    function, x = other_calls(gk, data)[name], data.normal((32, 128)).requires_grad_()
+    function, x = FUNCTIONS_OF_X[name](gk, data), data.normal((32, 128)).requires_grad_()
     result = function(x)
     (of_x,) = torch.autograd.grad(result.square().sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="first order"):
@@ -146,7 +124,7 @@ def test_the_second_derivative_of_route(gk, data, scoring):
 @pytest.mark.compile
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_compiled_code_refuses_a_tangent_too(gk, data, backend):
-    function, x = other_calls(gk, data)["linear"], data.normal((32, 128))
+    function, x = FUNCTIONS_OF_X["linear"](gk, data), data.normal((32, 128))
     torch.compiler.reset()
     with pytest.raises(RuntimeError, match=FORWARD):
         torch.compile(lambda x: jvp(function, (x,), (x,)), fullgraph=True, backend=backend)(x)

@@ -240,7 +240,7 @@ def test_a_failure_inside_moe_reaches_the_caller(gk, data, monkeypatch):
     def fail(*arguments):
         raise LookupError("from the gate")
 
-    monkeypatch.setattr(module(gk, "custom"), "apply", fail)
+    monkeypatch.setattr(gk._moe.custom, "apply", fail)
     with pytest.raises(LookupError, match="from the gate"):
         gk.moe(*data.layer(4, 128, 128, 2, 1), activation=swiglu)
 

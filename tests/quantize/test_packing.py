@@ -1,7 +1,11 @@
 """`pack`, `unpack`, `quantize_packed` and `stack_experts`."""
 
+import re
+
 import pytest
 import torch
+
+from tools.manifest import ROOT
 
 from ..promises.test_memory import peak_bytes
 from ..support import reference
@@ -43,14 +47,20 @@ def test_a_row_major_k_by_n_matrix_is_passed_transposed(gk, data):
     assert_equal(result, a @ b / 4, F32)
 
 
+def test_the_package_and_the_header_have_the_formats_of_this_table(gk):
+    header = (ROOT / "gemm-kernels/include/gemm_kernels.h").read_text()
+    codes = dict(re.findall(r"(GK_\w+) = (\d+)", header))
+    ours = {name: row.code for name, row in gk._quantize.formats.FORMATS.items() if row.bits == 4}
+    assert ours == {name: int(codes[row.constant]) for name, row in FOUR_BIT.items()}
+
+
 @pytest.mark.parametrize(
-    ("format", "group_size", "size"),
-    [
-        *[("int4", None, 128), ("int4", -1, None), ("uint4", 32, 32), ("uint4", None, 128)],
-        *[("nf4", None, 64), ("nf4", 128, 128), ("mxfp4", None, 32)],
-    ],
+    ("format", "group_size"),
+    [(name, size) for name, row in FOUR_BIT.items() for size in (None, *row.other_groups)],
 )
-def test_quantize_packed_picks_the_nearest_level(gk, data, format, group_size, size):
+def test_quantize_packed_picks_the_nearest_level(gk, data, format, group_size):
+    row = FOUR_BIT[format]
+    size = None if group_size == -1 else group_size or row.default_group
     for shape, dtype in zip([(9, 256), (2, 5, 203), (1, 1)], FLOATS, strict=True):
         x = torch.randn(shape).to(dtype)
         weight = gk.quantize_packed(data.put(x), format, group_size=group_size).to("cpu")
@@ -59,13 +69,8 @@ def test_quantize_packed_picks_the_nearest_level(gk, data, format, group_size, s
         x, groups = x.double(), x.double().split(size or shape[-1], -1)
         amax = torch.stack([group.abs().amax(-1) for group in groups], -1)
         span = [group.amax(-1).clamp(min=0) - group.amin(-1).clamp(max=0) for group in groups]
-        scale = {
-            "int4": amax / 7,
-            "uint4": torch.stack(span, -1) / 15,
-            "nf4": amax,
-            "mxfp4": 2 ** (amax.log2().floor() - 2),
-        }[format]
-        assert weight.scale.dtype == (E8M0 if format == "mxfp4" else F32)
+        scale = row.scale(amax, torch.stack(span, -1))
+        assert weight.scale.dtype == (E8M0 if row.scale_type == E8M0 else F32)
         torch.testing.assert_close(weight.scale.float(), scale.float())
 
         levels = torch.tensor(list(LEVELS[format]), dtype=torch.float64)

@@ -1,5 +1,6 @@
 """Integer and packed operands, each with the values that it stands for. NumPy does the packing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from . import reference
 from .checks import assert_exact
-from .data import E8M0, F32
+from .data import BF16, E8M0, F16, F32
 
 I8, U8, I32 = torch.int8, torch.uint8, torch.int32
 RANGES = {
@@ -17,7 +18,6 @@ RANGES = {
     "uint4": (0, 15),
     "binary": (0, 1),
 }
-FOUR_BIT = ["int4", "uint4", "nf4", "mxfp4"]
 E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 NF4 = [
     *[-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635],
@@ -25,7 +25,30 @@ NF4 = [
     *[0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941],
     *[0.7229568362236023, 1.0],
 ]
-LEVELS = {"int4": [*range(8), *range(-8, 0)], "uint4": range(16), "nf4": NF4, "mxfp4": E2M1}
+
+
+@dataclass
+class Format:
+    constant: str  # in gemm_kernels.h
+    levels: list
+    scale_type: torch.dtype  # as checkpoints have it
+    # What `quantize_packed` does: its scale for a group's amax and span, and its sizes of groups.
+    scale: Callable
+    default_group: int
+    other_groups: tuple = ()
+
+
+FOUR_BIT = {
+    "int4": Format(
+        "GK_INT4", [*range(8), *range(-8, 0)], BF16, lambda amax, _: amax / 7, 128, (-1,)
+    ),
+    "uint4": Format("GK_UINT4", [*range(16)], F16, lambda _, span: span / 15, 128, (32,)),
+    "nf4": Format("GK_NF4", NF4, F32, lambda amax, _: amax, 64, (128,)),
+    "mxfp4": Format(
+        "GK_FLOAT4_E2M1", E2M1, E8M0, lambda amax, _: 2 ** (amax.log2().floor() - 2), 32
+    ),
+}
+LEVELS = {name: format.levels for name, format in FOUR_BIT.items()}
 
 
 @dataclass
@@ -74,7 +97,7 @@ def four_bit(gk, data, shape, format, block=(1, 32), layout="contiguous", shuffl
     values = torch.tensor(list(LEVELS[format]), dtype=F32)[codes]
     scale = 0.5 + torch.rand(reference.scale_shape(shape, block))
     scale = scale * 2 / (max(LEVELS[format]) * max(shape[-1], 1) ** 0.5)
-    scale = scale.to({"mxfp4": E8M0, "nf4": F32, "int4": torch.bfloat16}.get(format, torch.float16))
+    scale = scale.to(FOUR_BIT[format].scale_type)
     zero_point = order = None
     if format == "uint4":
         zero_point = torch.randint(16, scale.shape, dtype=U8)

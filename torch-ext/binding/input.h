@@ -5,19 +5,19 @@
 
 namespace gk::binding {
 
-// How a tensor's bytes hold packed elements. _packed.py writes it.
+// How a tensor's bytes hold packed elements. _quantize/packed.py writes it.
 struct Packing {
-  int64_t bits;  // 0 if they are not packed
+  int64_t bits = 0;  // 0 if they are not packed
 
-  gk_dtype type() const { return bits & 15; }
-  int axis_from_end() const { return bits >> 4 & 1; }
-  int padding() const { return bits >> 5 & 7; }  // unused elements at the end of that axis
-  int per_byte() const { return type() == GK_BINARY ? 8 : 2; }
+  gk_dtype type() const { return bits & 0xffff; }
+  int per_byte() const { return bits >> 16 & 15; }
+  int axis_from_end() const { return bits >> 20 & 1; }
+  int padding() const { return bits >> 21; }  // unused elements at the end of that axis
 };
 
 class Input {
  public:
-  Input(const View& data, const View& scale, Packing packing, const View& zero_point = {},
+  Input(const View& data, const View& scale, Packing packing = {}, const View& zero_point = {},
         const View& order = {})
       : data_(packing.bits == 0 ? data : in_elements(data, packing)),
         scale_(scale),
@@ -27,7 +27,6 @@ class Input {
 
   operator const gk_operand*() const { return &fields_; }
   const View& data() const { return data_; }
-  bool has_scale() const { return fields_.scale != nullptr; }
 
  private:
   View in_elements(const View& bytes, Packing packing) {

@@ -10,19 +10,15 @@
 
 namespace gk::binding {
 
-// An op's small choices, in one integer because each argument costs host time. _modes.py packs it.
+// An op's small choices, in one integer because each argument costs host time. _base/modes.py
+// packs it, and keeps the lowest byte for the type of the result.
 struct Mode {
   int64_t bits;
 
-  gk_dtype out_type() const { return bits & 0xff; }      // 0 for the op's default
-  int32_t function() const { return bits >> 8 & 0xff; }  // a gk_activation or a gk_scoring
+  int32_t function() const { return bits >> 8 & 0xff; }  // such as a gk_activation
   bool batch_invariant() const { return bits >> 16 & 1; }
   bool plan_only() const { return bits >> 17 & 1; }  // run nothing, and fill `last_plans`
-  bool variant() const { return bits >> 18 & 1; }    // the op's own switch
-  gk_group_score group_score() const { return bits >> 19 & 1; }
-  bool high_floor() const { return bits >> 24 & 1; }  // quantize with DeepGEMM's least amax
-  Packing first_packing() const { return {bits >> 32 & 0xff}; }   // of a, or gate_up
-  Packing second_packing() const { return {bits >> 40 & 0xff}; }  // of b, weight, down or q
+  bool has(int own_switch) const { return bits >> (18 + own_switch) & 1; }
 };
 
 struct Settings {
@@ -63,7 +59,7 @@ struct Workspace {
   static void* get(void* user_data, size_t size) noexcept {
     auto& self = *static_cast<Workspace*>(user_data);
     try {
-      self.memory = allocate(Layout(size), aoti_torch_dtype_uint8(), self.neighbour);
+      self.memory = allocate(Layout(size), GK_UINT8, self.neighbour);
       return self.memory->data_ptr();
     } catch (...) {
       self.failure = std::current_exception();

@@ -1,10 +1,9 @@
-// Torch's tensors as the C ABI's views, and new tensors for results.
+// Torch's tensors as the C ABI's views, and new tensors for copies and scratch memory.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -24,21 +23,42 @@ using MaybeTensor = std::optional<Tensor>;
 // A torch type that the core lacks travels as this plus torch's code, and the core refuses it.
 inline constexpr gk_dtype kForeignTypes = 1000;
 
-// Torch's codes, indexed by gk_dtype.
-inline const auto kTorchTypes = [] {
-  std::array<int32_t, GK_UINT8 + 1> codes{-1};
-  codes[GK_FLOAT32] = aoti_torch_dtype_float32();
-  codes[GK_FLOAT16] = aoti_torch_dtype_float16();
-  codes[GK_BFLOAT16] = aoti_torch_dtype_bfloat16();
-  codes[GK_FLOAT8_E4M3] = aoti_torch_dtype_float8_e4m3fn();
-  codes[GK_FLOAT8_E5M2] = aoti_torch_dtype_float8_e5m2();
-  codes[GK_FLOAT8_E8M0] = torch_dtype_float8_e8m0fnu();
-  codes[GK_INT32] = aoti_torch_dtype_int32();
-  codes[GK_INT64] = aoti_torch_dtype_int64();
-  codes[GK_INT8] = aoti_torch_dtype_int8();
-  codes[GK_UINT8] = aoti_torch_dtype_uint8();
-  return codes;
-}();
+struct TorchType {
+  gk_dtype ours;
+  int32_t theirs;
+};
+
+// The core's types that torch has too.
+inline const TorchType kTorchTypes[] = {
+    {GK_FLOAT32, aoti_torch_dtype_float32()},
+    {GK_FLOAT16, aoti_torch_dtype_float16()},
+    {GK_BFLOAT16, aoti_torch_dtype_bfloat16()},
+    {GK_FLOAT8_E4M3, aoti_torch_dtype_float8_e4m3fn()},
+    {GK_FLOAT8_E5M2, aoti_torch_dtype_float8_e5m2()},
+    {GK_FLOAT8_E8M0, torch_dtype_float8_e8m0fnu()},
+    {GK_INT32, aoti_torch_dtype_int32()},
+    {GK_INT64, aoti_torch_dtype_int64()},
+    {GK_INT8, aoti_torch_dtype_int8()},
+    {GK_UINT8, aoti_torch_dtype_uint8()},
+};
+
+inline gk_dtype our_type(int32_t theirs) {
+  for (const TorchType& type : kTorchTypes) {
+    if (type.theirs == theirs) return type.ours;
+  }
+  return kForeignTypes + theirs;
+}
+
+inline int32_t torch_type(gk_dtype ours) {
+  for (const TorchType& type : kTorchTypes) {
+    if (type.ours == ours) return type.theirs;
+  }
+  return ours - kForeignTypes;
+}
+
+inline const int32_t kTorchStrided = aoti_torch_layout_strided();
+inline const int32_t kTorchCpu = aoti_torch_device_type_cpu();
+inline const int32_t kTorchCuda = aoti_torch_device_type_cuda();
 
 // Borrows from the tensor, which must outlive it.
 class View {
@@ -53,9 +73,6 @@ class View {
 
   operator const gk_tensor*() const { return view_.struct_size ? &view_ : nullptr; }
   const gk_tensor* operator->() const { return &view_; }
-
-  // Results are made before the core has checked any rank, so a missing axis has size 0.
-  int64_t size(int axis) const { return axis >= 0 && axis < view_.rank ? view_.sizes[axis] : 0; }
 
   // Whether all axes but the last can be walked with one stride.
   bool has_even_rows() const {
@@ -75,12 +92,12 @@ class View {
     if (!defined) raise("TypeError", name + std::string(" is None, but must be a tensor"));
     int32_t layout, type, device_type;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor, &layout));
-    if (layout != aoti_torch_layout_strided()) {
+    if (layout != kTorchStrided) {
       raise("TypeError", name + std::string(" is not a dense tensor; call to_dense() on it"));
     }
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor, &device_type));
-    const bool on_cuda = device_type == aoti_torch_device_type_cuda();
-    if (!on_cuda && device_type != aoti_torch_device_type_cpu()) {
+    const bool on_cuda = device_type == kTorchCuda;
+    if (!on_cuda && device_type != kTorchCpu) {
       raise("ValueError", name + std::string(" must be on the CPU or a CUDA device, and is not"));
     }
     int64_t rank, *sizes, *strides;
@@ -94,9 +111,8 @@ class View {
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor, &type));
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(tensor, &view_.data));
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor, &view_.device_index));
-    const auto known = std::find(kTorchTypes.begin(), kTorchTypes.end(), type);
     view_.struct_size = sizeof view_;
-    view_.dtype = known == kTorchTypes.end() ? kForeignTypes + type : known - kTorchTypes.begin();
+    view_.dtype = our_type(type);
     view_.device_type = on_cuda ? GK_CUDA : GK_CPU;
     view_.rank = rank;
     view_.sizes = sizes;
@@ -106,42 +122,28 @@ class View {
   gk_tensor view_{};
 };
 
-// The sizes and strides of a tensor still to be made. Row-major unless told otherwise.
+// The sizes and strides of a row-major tensor still to be made.
 struct Layout {
   int rank;
   int64_t sizes[GK_MAX_RANK], strides[GK_MAX_RANK];
 
   explicit Layout(int64_t length) : rank(1), sizes{length}, strides{1} {}
-  Layout(int64_t batches, int64_t rows, int64_t cols) : rank(3), sizes{batches, rows, cols} {
-    pack(rank);
-  }
   explicit Layout(const View& model) : rank(model->rank) {
     std::copy_n(model->sizes, rank, sizes);
-    pack(rank);
-  }
-  Layout(const View& model, int64_t last_size) : rank(model->rank) {
-    std::copy_n(model->sizes, rank, sizes);
-    if (rank > 0) sizes[rank - 1] = last_size;
-    pack(rank);
-  }
-
-  // Lays the first `axes` axes out row-major. Any axis after them is the slowest.
-  void pack(int axes) {
     uint64_t stride = 1;  // may wrap for sizes that torch then refuses
-    for (int axis = axes - 1; axis >= 0; --axis) {
+    for (int axis = rank - 1; axis >= 0; --axis) {
       strides[axis] = stride;
       stride *= std::max<int64_t>(sizes[axis], 1);
     }
-    std::fill(strides + axes, strides + rank, stride);
   }
 };
 
-inline Tensor allocate(const Layout& layout, int32_t torch_type, const View& neighbour) {
-  const int32_t device_type = neighbour->device_type == GK_CUDA ? aoti_torch_device_type_cuda()
-                                                                : aoti_torch_device_type_cpu();
+inline Tensor allocate(const Layout& layout, gk_dtype type, const View& neighbour) {
+  const int32_t device_type = neighbour->device_type == GK_CUDA ? kTorchCuda : kTorchCpu;
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(layout.rank, layout.sizes, layout.strides, torch_type, device_type,
-                               neighbour->device_index, &handle) != AOTI_TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(layout.rank, layout.sizes, layout.strides, torch_type(type),
+                               device_type, neighbour->device_index,
+                               &handle) != AOTI_TORCH_SUCCESS) {
     std::string sizes;
     for (int axis = 0; axis < layout.rank; ++axis) {
       sizes += (axis ? ", " : "") + std::to_string(layout.sizes[axis]);
@@ -152,10 +154,6 @@ inline Tensor allocate(const Layout& layout, int32_t torch_type, const View& nei
   return Tensor(handle);
 }
 
-inline int32_t torch_type_of(const View& view) {
-  return view->dtype >= kForeignTypes ? view->dtype - kForeignTypes : kTorchTypes[view->dtype];
-}
-
 // A tensor whose leading axes are rows. The core would take uneven rows in several passes, each of
 // which reads all the weights, so a copy is cheaper.
 class Rows {
@@ -163,7 +161,7 @@ class Rows {
   template <class Given>
   Rows(const char* name, const Given& tensor, bool may_copy = true) : view_(name, tensor) {
     if (!may_copy || view_.has_even_rows()) return;
-    copy_ = allocate(Layout(view_), torch_type_of(view_), view_);
+    copy_ = allocate(Layout(view_), view_->dtype, view_);
     TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy_->get(), MaybeTensor(tensor)->get(), 0));
     view_ = View(name, copy_);
   }
@@ -174,9 +172,5 @@ class Rows {
   MaybeTensor copy_;
   View view_;
 };
-
-inline gk_operand operand(const View& data, const View& scale) {
-  return {sizeof(gk_operand), data, scale, 0, 0, nullptr, nullptr};
-}
 
 }  // namespace gk::binding

@@ -1,6 +1,6 @@
 """Low-precision matrix products and mixture-of-experts layers."""
 
-from . import _fakes, _tuning, deep_gemm, layers, pickled  # noqa: F401
+from . import _tuning, deep_gemm, layers, pickled  # noqa: F401
 from ._base.settings import configure
 from ._gemm.dense import gemm, linear
 from ._gemm.einsum import einsum

@@ -5,12 +5,14 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any
 
+from torch import Tensor
+
 from ._base.modes import PLAN_ONLY
 from ._base.settings import changed
 from ._gemm.planning import last_plans, plan
 from ._moe.layer import run_moe
 from ._ops import ops
-from ._quantize.quantized import Operand
+from ._quantize.operand import Operand, parts_of
 
 
 def forced(text: str | None) -> AbstractContextManager[Any]:
@@ -24,7 +26,10 @@ def candidates(a: Operand, b: Operand, **keywords: Any) -> list[str]:
     return last_plans()[1]
 
 
-def moe_plans(*arguments: Any, **keywords: Any) -> tuple[list[str], list[str]]:
+def moe_plans(
+    x: Tensor, gate_up: Operand, down: Operand, *arguments: Any, **keywords: Any
+) -> tuple[list[str], list[str]]:
     """The plans of `moe` with these arguments, and every plan that its products could have."""
-    run_moe(PLAN_ONLY, *arguments, **keywords)
+    experts = parts_of("gate_up", gate_up), parts_of("down", down)
+    run_moe(PLAN_ONLY, x, *experts, *arguments, **keywords)
     return last_plans()

@@ -70,10 +70,11 @@ def _one_after_another(operand: Scaled, ks: list[int]) -> Scaled:
 
 
 def weight_gradients(bench: Bench, case: Grouped) -> Iterator[Row]:
-    native, counts = bench.gk._gemm.transposed, case.counts()
+    cast, counts = bench.gk._quantize.transposed.quantize_transposed, case.counts()
+    multiply = bench.gk._gemm.k_grouped.k_grouped_gemm
     offsets = torch.tensor(counts).cumsum(0).int().to(bench.device)
     (a, _, ends), (b, _, _) = (
-        native.quantize_transposed(bench.values((sum(counts), width), torch.bfloat16), offsets)
+        cast(bench.values((sum(counts), width), torch.bfloat16), offsets)
         for width in (case.n, case.k)
     )
     ks = [peers.round_up(count, _BLOCK) for count in counts]
@@ -96,7 +97,7 @@ def weight_gradients(bench: Bench, case: Grouped) -> Iterator[Row]:
         return Contender(run, check_and_clear)
 
     contenders = {
-        OURS: Contender(lambda call: native.k_grouped_gemm(a, b, ends, torch.bfloat16), check),
+        OURS: Contender(lambda call: multiply(a, b, ends, torch.bfloat16), check),
         f"{OURS} added to fp32": through(bench.gk.deep_gemm),
         **peers.with_each_pdl_setting("DeepGEMM/", lambda: through(peers.deep_gemm())),
     }

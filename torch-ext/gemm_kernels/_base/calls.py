@@ -11,11 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from .._ops import ops
 from .errors import translated
 from .modes import FP8_TYPES
+from .op import Op, register_fake
 from .transforms import refuse_hidden_derivatives
+
+register_fake("refuse_backward", lambda gradient: gradient.new_empty((), dtype=torch.float32))
 
 
 class _NoBackward(torch.autograd.Function):
@@ -27,17 +33,48 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        refusal = run(ops.refuse_backward.default, gradient)
+        refusal = run_raw(ops.refuse_backward.default, gradient)
         return (None, *[refusal.to(dtype).expand(shape) for shape, dtype in ctx.forms])
 
 
-def run(op: Callable[..., Any], *arguments: object) -> Any:
-    """Runs an op unseen by autograd."""
+def run_raw(op: Callable[..., Any], *arguments: object) -> Any:
+    """Runs an op of torch's dispatcher, unseen by autograd."""
     refuse_hidden_derivatives(arguments)
     try:
         return op(*arguments)
     except RuntimeError as error:
         raise translated(error) from None
+
+
+def call(op: Op, arguments: tuple[Any, ...], *, unseen: bool = False) -> Any:
+    """Makes an op's results and runs it. Each step here costs every call host time.
+
+    The results refuse a gradient to any argument that requires one, unless the call is to be
+    `unseen` by autograd.
+    """
+    if (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()  # another tracer
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        results = run_raw(op.functional, *arguments)
+    else:
+        try:
+            try:
+                results = op.results(*arguments)
+            except (AttributeError, TypeError, NotImplementedError):
+                # Some argument is no dense tensor. The op names it before it reads its results.
+                op.write(*[None] * op.outputs, *arguments)
+                raise
+            op.write_eagerly(*((results,) if op.outputs == 1 else results) + arguments)
+        except RuntimeError as error:
+            raise translated(error) from None
+    if not unseen and is_grad_enabled() and any_requires_grad(arguments):
+        if op.outputs > 1:
+            return tuple(without_backward(part, arguments) for part in results)
+        return without_backward(results, arguments)
+    return results
 
 
 def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,11 +83,10 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def any_requires_grad(*values: object) -> bool:
-    for value in values:  # noqa: SIM110, since a generator costs host time
-        if isinstance(value, Tensor) and value.requires_grad:
-            return True
-    return False
+def any_requires_grad(values: tuple[Any, ...]) -> bool:
+    if not is_dynamo_compiling():
+        return _any_requires_grad(*values)
+    return any([isinstance(value, Tensor) and value.requires_grad for value in values])
 
 
 def without_backward(result: Tensor, inputs: Iterable[object]) -> Tensor:
@@ -71,31 +107,17 @@ def differentiable(
     return without_backward(function.apply(options, *tensors), (*frozen, *fp8))
 
 
-def call(op: Callable[..., Any], *arguments: object) -> Any:
-    """Runs an op that returns a tensor or a tuple of them."""
-    result = run(op, *arguments)
-    if is_grad_enabled():
-        for value in arguments:
-            if isinstance(value, Tensor) and value.requires_grad:
-                if isinstance(result, tuple):
-                    return tuple(without_backward(part, arguments) for part in result)
-                return without_backward(result, arguments)
-    return result
-
-
-def call_into(op: Callable[..., Any], out: Tensor, out_dtype: object, *arguments: object) -> Tensor:
-    """Runs an op that writes its first argument."""
+def call_into(op: Op, out: Tensor, out_dtype: object, arguments: tuple[Any, ...]) -> Tensor:
+    """Like `call`, with the caller's tensor for the result."""
     if not isinstance(out, Tensor):
         raise TypeError(f"out has type {type(out).__name__}, but must be a tensor or None")
     if out_dtype is not None and out_dtype != out.dtype:
         raise TypeError(f"out_dtype is {out_dtype}, but out has dtype {out.dtype}; leave one out")
     if out.requires_grad and out.is_leaf and is_grad_enabled():
         raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
-    run(op, out, *arguments)
+    run_raw(op.write, out, *arguments)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)  # a graph that saved the old values must know
-    if is_grad_enabled():
-        for value in (out, *arguments):
-            if isinstance(value, Tensor) and value.requires_grad:
-                return out.copy_(without_backward(out.detach(), (out, *arguments)))
+    if is_grad_enabled() and any_requires_grad((out, *arguments)):
+        return out.copy_(without_backward(out.detach(), (out, *arguments)))
     return out

@@ -22,6 +22,7 @@ _CLASSES: dict[str, type[Exception]] = {
 _SCHEMA_MISMATCH = (
     r"Expected a value of type '(.+?)' for argument '(\w+)' but instead found type '(.+?)'"
 )
+_NO_MEMORY = "DefaultCPUAllocator|Storage size calculation overflowed"
 _WANTED = {"Tensor": "a tensor", "Optional[Tensor]": "a tensor or None", "float": "a number"}
 
 
@@ -30,6 +31,8 @@ def translated(error: RuntimeError) -> Exception:
     label, _, message = str(error).partition(": ")
     if label in _CLASSES:
         return _CLASSES[label](message)
+    if re.search(_NO_MEMORY, str(error)):
+        return torch.OutOfMemoryError(f"out of memory: {error}")
     mismatch = re.search(_SCHEMA_MISMATCH, str(error))
     if mismatch is None:
         return error

@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 Codes = dict[Any, int]
+_Choice = TypeVar("_Choice")
 
-TYPE_MASK = 0xFF
+TYPE_MASK = 0xFF  # of the result; 0 for the op's default
+FUNCTION_SHIFT = 8  # of a byte with the code of an activation or the like
 BATCH_INVARIANT = 1 << 16
 PLAN_ONLY = 1 << 17
-VARIANT = 1 << 18  # the op's own switch
-HIGH_FLOOR = 1 << 24  # quantize with DeepGEMM's least amax
-FIRST_PACKING = 32  # the shift of the byte that tells how a, or gate_up, is packed
-SECOND_PACKING = 40  # likewise for b, weight, down or q
 
 # The codes are those of gemm_kernels.h.
 PLAIN_TYPES: Codes = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 FP8_TYPES: Codes = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 QUANTIZED_TYPES: Codes = {**FP8_TYPES, torch.int8: 9}
 OUT_TYPES = {None: 0, **PLAIN_TYPES, **QUANTIZED_TYPES, torch.uint8: 10, torch.int32: 7}
-GATES: Codes = {"relu": 1 << 8, "gelu": 2 << 8, "gelu_tanh": 3 << 8, "silu": 4 << 8}
+DTYPES = {code: dtype for dtype, code in OUT_TYPES.items()}
+
+
+def switch(number: int) -> int:
+    """A bit whose meaning the op chooses."""
+    return 1 << 18 + number
+
+
+def functions(codes: Codes) -> Codes:
+    return {name: code << FUNCTION_SHIFT for name, code in codes.items()}
+
+
+GATES = functions({"relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4})
 ACTIVATIONS = {None: 0, **GATES}
-SCORINGS = {"softmax": 0, "sigmoid": 1 << 8, "sqrt_softplus": 2 << 8, None: 3 << 8}
-GROUP_SCORES: Codes = {"top_two": 0, "max": 1 << 19}
 
 
-def choose(name: str, value: object, table: Codes, error: type[Exception] = ValueError) -> int:
-    """The code for `value`, or an error that lists the choices."""
+def choose(
+    name: str, value: object, table: dict[Any, _Choice], error: type[Exception] = ValueError
+) -> _Choice:
+    """The entry for `value`, or an error that lists the choices."""
     try:
         return table[value]
     except (KeyError, TypeError):

@@ -8,18 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .._base.calls import any_requires_grad, call, call_into, differentiable, run
-from .._base.modes import SECOND_PACKING, as_float, product_mode
-from .._ops import ops
+from .._base.calls import any_requires_grad, call, call_into, differentiable
+from .._base.modes import DTYPES, TYPE_MASK, as_float, product_mode
+from .._base.op import Op
 from .._quantize.activations import activation_gradient
-from .._quantize.packed import from_parts, parts_of
-from .._quantize.quantized import Operand, product_arguments, split, split_weight
+from .._quantize.operand import Operand, Parts, packed_parts, split
+from .._quantize.packed import Packed, shape_in_elements
+from .._quantize.quantized import in_compute_type
 from .gradients import as_rows, product_gradients
+from .products import FRESH, GEMM, GEMM_FUSED, operands_of, product_shape
 
-_gemm = ops.gemm.default
-_gemm_fused = ops.gemm_fused.default
-_gemm_out = ops.gemm_out.default
-_linear = ops.linear.default
+
+def _linear_result(x: Tensor, weight: Tensor, scale: Any, mode: int, bias: Any) -> Tensor:
+    return x.new_empty(size=product_shape(x.shape, weight.shape))
+
+
+def _general_result(
+    x: Tensor, weight: Tensor, scale: Any, points: Any, order: Any, packing: int, mode: int, *_: Any
+) -> Tensor:
+    shape = product_shape(x.shape, shape_in_elements(weight, packing))
+    return x.new_empty(size=shape, dtype=DTYPES[mode & TYPE_MASK])
+
+
+_LINEAR = Op("linear", _linear_result)  # with few arguments, like `GEMM`
+_GENERAL_LINEAR = Op("general_linear", _general_result)
 
 
 def _factor(name: str, value: Any, a: Operand) -> float:
@@ -56,15 +68,19 @@ def gemm(
     """
     if type(alpha) is not float or type(beta) is not float:
         alpha, beta = _factor("alpha", alpha, a), _factor("beta", beta, a)
-    mode = product_mode(activation, out_dtype, batch_invariant)
-    operands, packing = product_arguments(a, b, mode)
-    result: Tensor
-    if out is not None:
-        result = call_into(_gemm_out, out, out_dtype, *operands, bias, c, alpha, beta, *packing)
-    elif bias is None and c is None and alpha == 1.0 and not packing:
-        result = call(_gemm, *operands)
+    mode = FRESH if out is None else 0
+    if activation is not None or out_dtype is not None or batch_invariant:
+        mode += product_mode(activation, out_dtype, batch_invariant)
+    left, a_scale = split("a", a)
+    right, b_scale = split("b", b)
+    arguments: tuple[Any, ...]
+    if c is not None or alpha != 1.0 or isinstance(left, Packed) or isinstance(right, Packed):
+        op, arguments = GEMM_FUSED, (*operands_of(a, b), mode, bias, c, alpha, beta)
     else:
-        result = call(_gemm_fused, *operands, bias, c, alpha, beta, *packing)
+        op, arguments = GEMM, (left, a_scale, right, b_scale, mode, bias)
+    if out is not None:
+        return call_into(op, out, out_dtype, arguments)
+    result: Tensor = call(op, arguments)
     return result
 
 
@@ -75,13 +91,13 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, options: tuple[Any, ...], *tensors: Any) -> Tensor:
         mode, activation, compute_dtype, ctx.packing = options
         x, weight, bias, scale, input_scale, zero_point, order = tensors
-        data, used_scale = split_weight("weight", (weight, scale), compute_dtype)
-        result: Tensor = run(
-            _linear, x, data, used_scale, mode, bias, input_scale, zero_point, order
-        )
+        given = Parts(weight, scale, zero_point, order, ctx.packing)
+        used = in_compute_type("weight", given, compute_dtype)
+        result: Tensor = call(_GENERAL_LINEAR, (x, *used, mode, bias, input_scale), unseen=True)
         needs_x = weight.requires_grad or activation is not None or input_scale is not None
         ctx.save_for_backward(x if needs_x else None, *tensors[1:])
         ctx.activation, ctx.compute_dtype = activation, compute_dtype
+        data = used.data
         ctx.largest = (torch.finfo if data.is_floating_point() else torch.iinfo)(data.dtype).max
         return result
 
@@ -89,12 +105,14 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, scale, input_scale, zero_point, order = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[1:4]
+        given = Parts(weight, scale, zero_point, order, ctx.packing)
         if ctx.activation is not None:
-            data, used_scale = split_weight("weight", (weight, scale), ctx.compute_dtype)
+            used = in_compute_type("weight", given, ctx.compute_dtype)
             # The activation may have brought back a sum that overflows fp16.
             dtype = torch.float32 if x.dtype == torch.float16 else x.dtype
-            mode = product_mode(None, dtype, False) + (ctx.packing << SECOND_PACKING)
-            sums = call(_linear, x, data, used_scale, mode, bias, input_scale, zero_point, order)
+            sums = call(
+                _GENERAL_LINEAR, (x, *used, product_mode(None, dtype, False), bias, input_scale)
+            )
             gradient = activation_gradient(ctx.activation, gradient.to(dtype), sums).to(x.dtype)
         if input_scale is not None:
             limit = (ctx.largest * input_scale.float().abs()).reshape(())
@@ -105,7 +123,7 @@ class _Linear(torch.autograd.Function):
         of_x, of_weight = product_gradients(
             rows,
             as_rows(x) if wants_weight else None,
-            from_parts(weight, scale, zero_point, order, ctx.packing),
+            given.pair(),
             in_fp8=ctx.compute_dtype is not None,
             wants_input=wants_x,
         )
@@ -134,16 +152,24 @@ def linear(
     `compute_dtype=torch.float8_e4m3fn` quantises a plain weight first, on every call. `x`, `bias`
     and a plain weight can have gradients.
     """
-    mode = product_mode(activation, None, batch_invariant)
-    data, scale, zero_point, order, packing = parts_of("weight", *split("weight", weight))
-    if packing:
-        mode += packing << SECOND_PACKING
-        split_weight("weight", weight, compute_dtype)  # which refuses any
-    if is_grad_enabled() and any_requires_grad(x, data, bias, scale, input_scale):
+    mode = 0
+    if activation is not None or batch_invariant:
+        mode = product_mode(activation, None, batch_invariant)
+    data, scale = split("weight", weight)
+    zero_point, order, packing = None, None, 0
+    if isinstance(data, Packed):
+        data, scale, zero_point, order, packing = packed_parts("weight", data, scale)
+    if is_grad_enabled() and any_requires_grad((x, data, bias, scale, input_scale)):
         options = (mode, activation, compute_dtype, packing)
         tensors = (x, data, bias, scale, input_scale, zero_point, order)
         return differentiable(_Linear, options, tensors, frozen=(scale, input_scale))
     if compute_dtype is not None:
-        data, scale = split_weight("weight", weight, compute_dtype)
-    result: Tensor = run(_linear, x, data, scale, mode, bias, input_scale, zero_point, order)
+        given = Parts(data, scale, zero_point, order, packing)
+        data, scale, *_ = in_compute_type("weight", given, compute_dtype)
+    result: Tensor
+    if packing or input_scale is not None:
+        arguments = (x, data, scale, zero_point, order, packing, mode, bias, input_scale)
+        result = call(_GENERAL_LINEAR, arguments, unseen=True)
+    else:
+        result = call(_LINEAR, (x, data, scale, mode, bias), unseen=True)
     return result

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from .._base import modes
 from .._base.calls import call
-from .._ops import ops
+from .._quantize.operand import Operand, split
 from .._quantize.packed import require_tensor, with_unit_axes
-from .._quantize.quantized import Operand, block_count, quantize, split
+from .._quantize.quantized import block_count, quantize
 from .pattern import Axes, Side, read_pattern
+from .products import BATCHED_GEMM, ROWS_FIRST
 
-_batched_gemm = ops.batched_gemm.default
-_ROWS_FIRST = modes.VARIANT
 _BLOCKS = (128, 64, 32)
 _WHOLE = 0  # as a block: one scale for all of an axis
 
@@ -204,7 +203,7 @@ def einsum(
         else:
             operands.extend(factor.merged())
     mode = modes.product_mode(None, out_dtype, batch_invariant)
-    result: Tensor = call(_batched_gemm, *operands, mode + _ROWS_FIRST if rows_first else mode)
+    result: Tensor = call(BATCHED_GEMM, (*operands, mode + ROWS_FIRST if rows_first else mode))
 
     if not len(a_side.batch) == len(a_side.rows) == len(b_side.rows) == 1:
         sizes = [first.data.shape[axis] for axis in a_side.batch + a_side.rows]

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from .._base import modes
 from .._base.calls import call
-from .._ops import ops
+from .._quantize.operand import Operand, split
 from .._quantize.packed import Packed, with_unit_axes
-from .._quantize.quantized import Operand, dequantize, quantize, split
+from .._quantize.quantized import dequantize, quantize
+from .._quantize.transposed import quantize_transposed
 from .fp16 import balanced_rows, scaled_int8, scaled_rows
 from .grouped import grouped_gemm
-from .transposed import k_grouped_gemm, padded_transposes, quantize_transposed
-
-_gemm = ops.gemm.default
+from .k_grouped import k_grouped_gemm, padded_transposes
+from .products import FRESH, GEMM
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def _multiply(a: Operand, b: Operand, dtype: torch.dtype, offsets: Tensor | None
     if offsets is not None:
         return grouped_gemm(a, b, offsets, out_dtype=dtype)
     mode = modes.product_mode(None, dtype, False)
-    result: Tensor = call(_gemm, *split("a", a), *split("b", b), mode)
+    result: Tensor = call(GEMM, (*split("a", a), *split("b", b), mode + FRESH, None))
     return result
 
 

@@ -6,13 +6,9 @@ import torch
 from torch import Tensor
 
 from .._base.calls import call, call_into
-from .._base.modes import VARIANT, product_mode, require_count
-from .._ops import ops
-from .._quantize.quantized import Operand, product_arguments
-
-_grouped_gemm = ops.grouped_gemm.default
-_grouped_gemm_out = ops.grouped_gemm_out.default
-_ZERO_UNUSED = VARIANT
+from .._base.modes import product_mode, require_count
+from .._quantize.operand import Operand
+from .products import FRESH, GROUPED_GEMM, operands_of
 
 
 def rows_hint(expected_rows: int | None) -> int:
@@ -39,10 +35,9 @@ def grouped_gemm(
     in use in each matrix of `a` `[G, M, K]`. Unused rows are zero in a new result and untouched in
     `out`. `expected_rows`, the usual size of a group, only helps the planner.
     """
-    mode = product_mode(None, out_dtype, batch_invariant) + (_ZERO_UNUSED if out is None else 0)
-    operands, packing = product_arguments(a, b, mode)
-    groups = (offsets, counts, rows_hint(expected_rows), *packing)
+    mode = product_mode(None, out_dtype, batch_invariant) + (FRESH if out is None else 0)
+    arguments = (*operands_of(a, b), mode, offsets, counts, rows_hint(expected_rows))
     if out is not None:
-        return call_into(_grouped_gemm_out, out, out_dtype, *operands, *groups)
-    result: Tensor = call(_grouped_gemm, *operands, *groups)
+        return call_into(GROUPED_GEMM, out, out_dtype, arguments)
+    result: Tensor = call(GROUPED_GEMM, arguments)
     return result

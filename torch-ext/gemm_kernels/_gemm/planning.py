@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from .._base import modes
-from .._base.calls import call
+from .._base.calls import call, run_raw
 from .._ops import ops
-from .._quantize.quantized import Operand, product_arguments
+from .._quantize.operand import Operand
 from .grouped import rows_hint
+from .products import FRESH, GEMM_FUSED, GROUPED_GEMM, operands_of
 
 
 def last_plans() -> tuple[list[str], list[str]]:
@@ -41,21 +42,19 @@ def plan(
     mode = modes.product_mode(activation, out_dtype, batch_invariant) + modes.PLAN_ONLY
     rest: tuple[object, ...]
     if offsets is None and counts is None:
-        fresh, into = ops.gemm_fused, ops.gemm_out
+        op = GEMM_FUSED
         rest = (bias, c, modes.as_float("alpha", alpha), modes.as_float("beta", beta))
     elif bias is None and activation is None and c is None and alpha == 1.0:
-        fresh, into = ops.grouped_gemm, ops.grouped_gemm_out
+        op = GROUPED_GEMM
         rest = (offsets, counts, rows_hint(expected_rows))
-        mode += modes.VARIANT if out is None else 0
     else:
         raise ValueError("bias, activation, c and alpha cannot go with offsets or counts")
-    operands, packing = product_arguments(a, b, mode)
-    arguments = (*operands, *rest, *packing)
+    arguments = (*operands_of(a, b), mode + FRESH if out is None else mode, *rest)
     if any(isinstance(value, Tensor) and value.is_meta for value in (out, *arguments)):
         raise ValueError("a, b or another tensor is on the meta device; plans need a real device")
     with torch.no_grad():
         if out is None:
-            call(fresh, *arguments)
+            call(op, arguments, unseen=True)
         else:
-            call(into, out, *arguments)
+            run_raw(op.write, out, *arguments)
     return "\n".join(last_plans()[0])

@@ -8,7 +8,8 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, is_grad_enabled
 
-from .._quantize.quantized import BLOCK_SIDES, Operand, block_count
+from .._quantize.operand import Operand
+from .._quantize.quantized import BLOCK_SIDES, block_count
 
 # A checkpoint's `weight_block_size`: rows and columns, or None for one scale per matrix.
 BlockSize = Optional[Sequence[int]]

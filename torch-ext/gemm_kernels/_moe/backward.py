@@ -18,8 +18,9 @@ from .._base import modes
 from .._gemm.gradients import as_rows, input_gradient, plain_weight_gradient, product_gradients
 from .._gemm.grouped import grouped_gemm
 from .._quantize.activations import Activation, slopes_of
-from .._quantize.packed import Packed, from_parts
-from .._quantize.quantized import Operand, quantize_for, split_weight
+from .._quantize.operand import Operand, Parts
+from .._quantize.packed import Packed
+from .._quantize.quantized import in_compute_type, quantize_for
 
 
 class Layer(NamedTuple):
@@ -39,11 +40,11 @@ class Layer(NamedTuple):
     down_zero_point: Tensor | None
     down_order: Tensor | None
 
-    def operands(self, packings: tuple[int, int]) -> tuple[Operand, Operand]:
+    def experts(self, packings: tuple[int, int]) -> tuple[Parts, Parts]:
         """`gate_up` and `down`, as the caller gave them."""
         first = (self.gate_up, self.gate_up_scale, self.gate_up_zero_point, self.gate_up_order)
         second = (self.down, self.down_scale, self.down_zero_point, self.down_order)
-        return from_parts(*first, packings[0]), from_parts(*second, packings[1])
+        return Parts(*first, packings[0]), Parts(*second, packings[1])
 
 
 class Settings(NamedTuple):
@@ -115,7 +116,8 @@ def _as_input_of(x: Tensor, data: Any, scale: Tensor | None) -> Operand:
 def _gate_and_up(
     layer: Layer, settings: Settings, slots: _Slots, x: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
-    whole = split_weight("gate_up", layer.operands(settings.packings)[0], settings.compute_dtype)
+    given = layer.experts(settings.packings)[0]
+    whole = in_compute_type("gate_up", given, settings.compute_dtype).pair()
     rows = _as_input_of(x, *whole)
     weights = _halves_quantized_apart(layer, settings.interleaved) or [whole]
     parts = [grouped_gemm(rows, weight, slots.offsets, out_dtype=dtype) for weight in weights]
@@ -133,7 +135,7 @@ def moe_gradients(
     wants_x, wants_gate_up, wants_down, wants_weights, wants_first_bias, wants_second_bias = wanted
     of_x = of_gate_up = of_weights = of_first_bias = of_second_bias = None
     in_fp8 = settings.compute_dtype is not None
-    first, second = layer.operands(settings.packings)
+    first, second = [parts.pair() for parts in layer.experts(settings.packings)]
     slots = _Slots(layer.expert_ids, layer.down.shape[0])
     for_fp16 = layer.x.dtype == torch.float16
     dtype = torch.float32 if for_fp16 else layer.x.dtype

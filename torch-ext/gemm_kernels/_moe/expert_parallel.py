@@ -11,8 +11,8 @@ from torch import Tensor
 from .._base.calls import without_backward
 from .._base.modes import PLAIN_TYPES, PLAN_ONLY
 from .._quantize.activations import Activation
-from .._quantize.packed import parts_of
-from .._quantize.quantized import Operand, split, split_weight
+from .._quantize.operand import Operand, parts_of
+from .._quantize.quantized import in_compute_type
 from .layer import run_moe
 
 _TERMS = "experts per rank, hidden size, top_k and dtype of x"
@@ -76,14 +76,15 @@ def expert_parallel_moe(
 
     with torch.no_grad():
         try:
-            first = split_weight("gate_up", gate_up, compute_dtype)
-            second = split_weight("down", down, compute_dtype)
+            given = parts_of("gate_up", gate_up), parts_of("down", down)
+            first = in_compute_type("gate_up", given[0], compute_dtype)
+            second = in_compute_type("down", given[1], compute_dtype)
             run_moe(PLAN_ONLY, x, first, second, expert_ids, expert_weights, *options)
         except (TypeError, ValueError, NotImplementedError):
             if isinstance(x, Tensor):  # which tells the device to use for telling the others
                 _agree(x.new_zeros(ranks, dtype=torch.int64), None, group)
             raise
-        share, hidden, top_k = first[0].shape[0], x.shape[-1], expert_ids.shape[-1]
+        share, hidden, top_k = first.data.shape[0], x.shape[-1], expert_ids.shape[-1]
         count = x.shape[:-1].numel()
         ids = expert_ids.reshape(count, top_k).long()
 
@@ -114,6 +115,5 @@ def expert_parallel_moe(
 
     if not torch.is_grad_enabled():
         return result
-    first = parts_of("gate_up", *split("gate_up", gate_up))
-    second = parts_of("down", *split("down", down))
-    return without_backward(result, (x, expert_weights, *first, *second, gate_up_bias, down_bias))
+    inputs = (x, expert_weights, *given[0], *given[1], gate_up_bias, down_bias)
+    return without_backward(result, inputs)

@@ -8,23 +8,34 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .._base import modes
-from .._base.calls import any_requires_grad, differentiable, run
-from .._ops import ops
+from .._base.calls import any_requires_grad, call, differentiable
+from .._base.op import Op
 from .._quantize.activations import Activation, GatedActivation, gating_of
-from .._quantize.custom import moe_custom
-from .._quantize.packed import parts_of
-from .._quantize.quantized import Operand, split, split_weight
+from .._quantize.custom import formula_op
+from .._quantize.operand import Operand, Parts, parts_of
+from .._quantize.quantized import in_compute_type
 from .backward import Layer, Settings, moe_gradients
+from .custom import moe_by_formula
 
-_moe = ops.moe.default
-_INTERLEAVED = modes.VARIANT
+_INTERLEAVED = modes.switch(0)
+
+
+def _result(x: Tensor, *arguments: Any) -> Tensor:
+    """The mode follows the experts and the routing."""
+    mode = arguments[2 * len(Parts._fields) + 2]
+    return x.new_empty(size=x.shape, dtype=modes.DTYPES[mode & modes.TYPE_MASK])
+
+
+_GENERAL = Op("general_moe", _result)
+_CUSTOM = formula_op("moe_custom", _GENERAL, moe_by_formula)
+_USUAL = Op("moe", lambda x, *_: x.new_empty(size=x.shape))  # few arguments cost less host time
 
 
 def run_moe(
     mode: int,
     x: Tensor,
-    gate_up: Operand,
-    down: Operand,
+    gate_up: Parts,
+    down: Parts,
     expert_ids: Tensor,
     expert_weights: Tensor,
     activation: Activation = "silu",
@@ -38,12 +49,19 @@ def run_moe(
     bits, *gating = gating_of(activation)
     mode += bits + (_INTERLEAVED if interleaved else 0)
     mode += modes.BATCH_INVARIANT if batch_invariant else 0
-    first = parts_of("gate_up", *split_weight("gate_up", gate_up, compute_dtype))
-    second = parts_of("down", *split_weight("down", down, compute_dtype))
-    mode += (first[4] << modes.FIRST_PACKING) + (second[4] << modes.SECOND_PACKING)
-    rest = (gate_up_bias, down_bias, *first[2:4], *second[2:4], *gating)
-    op = moe_custom if callable(activation) else _moe
-    result: Tensor = run(op, x, *first[:2], *second[:2], expert_ids, expert_weights, mode, *rest)
+    if compute_dtype is not None:
+        gate_up = in_compute_type("gate_up", gate_up, compute_dtype)
+        down = in_compute_type("down", down, compute_dtype)
+    result: Tensor
+    has_terms = gate_up_bias is not None or down_bias is not None or gating[0] is not None
+    if has_terms or gate_up.packing or down.packing or mode & modes.TYPE_MASK:
+        rest = (expert_ids, expert_weights, mode, gate_up_bias, down_bias, *gating)
+        result = call(
+            _CUSTOM if callable(activation) else _GENERAL, (x, *gate_up, *down, *rest), unseen=True
+        )
+    else:
+        experts = gate_up.data, gate_up.scale, down.data, down.scale
+        result = call(_USUAL, (x, *experts, expert_ids, expert_weights, mode), unseen=True)
     return result
 
 
@@ -55,7 +73,7 @@ class _Moe(torch.autograd.Function):
         result = run_moe(
             0,
             layer.x,
-            *layer.operands(packings),
+            *layer.experts(packings),
             layer.expert_ids,
             layer.expert_weights,
             activation,
@@ -98,15 +116,26 @@ def moe(
     `down` is `[E, H, I]`. `expert_ids` and `expert_weights` are `[..., top_k]`, and an id outside
     `[0, E)` adds nothing. The result has `x`'s shape and type.
     """
-    biases = (gate_up_bias, down_bias)
+    first, second = parts_of("gate_up", gate_up), parts_of("down", down)
     if is_grad_enabled():
-        first = parts_of("gate_up", *split("gate_up", gate_up))
-        second = parts_of("down", *split("down", down))
-        scales = (first[1], second[1])
-        layer = (x, first[0], second[0], expert_weights, *biases, *scales, expert_ids)
-        if any_requires_grad(*layer):
-            packings = (first[4], second[4])
+        biases, scales = (gate_up_bias, down_bias), (first.scale, second.scale)
+        layer = (x, first.data, second.data, expert_weights, *biases, *scales, expert_ids)
+        if any_requires_grad(layer):
+            packings = (first.packing, second.packing)
             options = (activation, interleaved, compute_dtype, batch_invariant, packings)
-            return differentiable(_Moe, options, (*layer, *first[2:4], *second[2:4]), scales)
-    tensors = (x, gate_up, down, expert_ids, expert_weights)
-    return run_moe(0, *tensors, activation, interleaved, *biases, compute_dtype, batch_invariant)
+            terms = (first.zero_point, first.order, second.zero_point, second.order)
+            return differentiable(_Moe, options, (*layer, *terms), scales)
+    return run_moe(
+        0,
+        x,
+        first,
+        second,
+        expert_ids,
+        expert_weights,
+        activation,
+        interleaved,
+        gate_up_bias,
+        down_bias,
+        compute_dtype,
+        batch_invariant,
+    )

@@ -9,12 +9,24 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled
 
 from .._base import modes
-from .._base.calls import any_requires_grad, run
+from .._base.calls import any_requires_grad, call
+from .._base.op import Op
 from .._base.transforms import refuse_hidden_derivatives
-from .._ops import ops
 
-_route = ops.route.default
-_NORMALIZE = modes.VARIANT
+_NORMALIZE = modes.switch(0)
+_GROUP_SCORES = {"top_two": 0, "max": modes.switch(1)}
+_SCORINGS = modes.functions({"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2, None: 3})
+
+
+def _results(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = [*logits.shape]
+    shape[-1:] = [top_k]
+    return logits.new_empty(size=shape, dtype=torch.int32), logits.new_empty(
+        size=shape, dtype=torch.float32
+    )
+
+
+_ROUTE = Op("route", _results)
 
 
 def _logit_gradients(
@@ -47,7 +59,7 @@ class _Route(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, arguments: tuple[Any, ...], scoring: str | None, normalize: bool
     ) -> tuple[Tensor, Tensor]:
-        ids, weights = run(_route, logits, *arguments)
+        ids, weights = call(_ROUTE, (logits, *arguments), unseen=True)
         ctx.mark_non_differentiable(ids)
         ctx.save_for_backward(logits, ids)
         ctx.scoring, ctx.normalize, ctx.scale = scoring, normalize, arguments[-1]
@@ -84,12 +96,12 @@ def route(
     modes.require_count("top_k", top_k, most=32)  # the results are made before the core checks
     modes.require_count("num_groups", num_groups)
     modes.require_count("top_groups", top_groups)
-    mode = modes.choose("scoring", scoring, modes.SCORINGS) + (_NORMALIZE if normalize else 0)
-    mode += modes.choose("group_score", group_score, modes.GROUP_SCORES)
+    mode = modes.choose("scoring", scoring, _SCORINGS) + (_NORMALIZE if normalize else 0)
+    mode += modes.choose("group_score", group_score, _GROUP_SCORES)
     arguments = (top_k, mode, bias, num_groups, top_groups, modes.as_float("scale", scale))
-    if is_grad_enabled() and any_requires_grad(logits):
+    if is_grad_enabled() and any_requires_grad((logits,)):
         refuse_hidden_derivatives((logits,))
         ids, weights = _Route.apply(logits, arguments, scoring, normalize)
     else:
-        ids, weights = run(_route, logits, *arguments)
+        ids, weights = call(_ROUTE, (logits, *arguments), unseen=True)
     return ids, weights

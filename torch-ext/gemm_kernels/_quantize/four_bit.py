@@ -13,64 +13,26 @@ from torch import Tensor
 
 from .._base import modes
 from .._base.transforms import refuse_hidden_derivatives
+from .formats import FORMATS, WHOLE_ROW
 from .packed import Packed, column_major, pack, require_tensor, unpack
 from .quantized import dequantize
 
-_AMAX_FLOOR = 1e-30
-_DEFAULT_GROUPS = {"int4": 128, "uint4": 128, "nf4": 64, "mxfp4": 32}
-_WHOLE_ROW = -1
-_GROUPS = {32: 32, 64: 64, 128: 128, _WHOLE_ROW: _WHOLE_ROW}
-_E8M0_NAN = 255
+_ROUNDED = {name: row for name, row in FORMATS.items() if row.round is not None}
 # Rounding a piece takes up to 32 bytes for each of its elements.
 _PIECES, _SMALLEST_PIECE = 32, 1024
 
 
 def _levels(format: str, device: torch.device) -> Tensor:
-    """The values of the 16 codes, as the core has them."""
     return dequantize(pack(torch.arange(16, device=device), format), torch.float32)
-
-
-def _nearest(x: Tensor, levels: Tensor) -> Tensor:
-    """The index of the nearest of some rising levels. A tie goes to the even index."""
-    middles = (levels[:-1] + levels[1:]) / 2
-    below = torch.bucketize(x, middles, out_int32=True)
-    return torch.where(
-        below % 2 == 0, below, torch.bucketize(x, middles, out_int32=True, right=True)
-    )
-
-
-def _divided(x: Tensor, divisor: int) -> Tensor:
-    """On CUDA, torch would turn a division by a Python number into a multiplication."""
-    return x / torch.full_like(x, divisor)
-
-
-def _quantize_groups(groups: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The elements, and a scale and maybe a zero point for each run along the last axis."""
-    if format == "uint4":
-        low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
-        scale = (_divided(high, 15) - _divided(low, 15)).clamp(min=_AMAX_FLOOR / 15)
-        zero_point = (-low / scale).round().nan_to_num(0)
-        return (groups / scale).round() + zero_point, scale, zero_point.to(torch.uint8)
-
-    amax = groups.abs().amax(-1, True).clamp(min=_AMAX_FLOOR)
-    if format == "int4":
-        scale = _divided(amax, 7)
-        return (groups / scale).round(), scale, None
-    levels = _levels(format, groups.device)
-    if format == "nf4":
-        return _nearest(groups / amax, levels), amax, None
-
-    # The largest power of two in e2m1 is 4, so the scale lies two exponents below the group's.
-    exponent = torch.where(amax.isfinite(), (amax.view(torch.int32) >> 23) - 2, _E8M0_NAN)
-    magnitudes = _nearest(groups.abs() / (exponent << 23).view(torch.float32), levels[:8])
-    return magnitudes + 8 * (groups < 0), exponent.to(torch.uint8).view(torch.float8_e8m0fnu), None
 
 
 def _quantize_piece(weight: Tensor, format: str, size: int) -> Packed:
     depth = weight.shape[-1]
     padded = F.pad(weight.float(), (0, -depth % size)).contiguous()
     groups = padded.unflatten(-1, (padded.shape[-1] // size, size))
-    elements, scale, zero_point = _quantize_groups(groups, format)
+    round_groups = FORMATS[format].round
+    assert round_groups is not None
+    elements, scale, zero_point = round_groups(groups, lambda: _levels(format, weight.device))
     return pack(
         elements.nan_to_num(0).to(torch.int8).flatten(-2)[..., :depth],
         format,
@@ -96,20 +58,22 @@ def _as_stored(terms: Tensor) -> Tensor:
 
 
 def quantize_packed(weight: Tensor, format: str, *, group_size: int | None = None) -> Packed:
-    """Rounds `weight`, `[N, K]` or `[E, N, K]`, to `"int4"`, `"uint4"`, `"nf4"` or `"mxfp4"`.
+    """Rounds `weight`, `[N, K]` or `[E, N, K]`, to a 4-bit format, such as `"int4"` or `"nf4"`.
 
     Each `group_size` elements of a row share a scale: 32, 64, 128, or -1 for the whole row. The
-    default is 128 for integers, 64 for NF4, and 32 for MXFP4, which takes no other.
+    default is the format's usual one: 128 for integers, 64 for NF4, and 32 for MXFP4, which takes
+    no other.
     """
     require_tensor("weight", weight, tuple(modes.PLAIN_TYPES))
-    size = modes.choose("format", format, _DEFAULT_GROUPS)
+    row = modes.choose("format", format, _ROUNDED)
+    size = row.default_group
     if group_size is not None:
-        size = modes.choose("group_size", group_size, {32: 32} if format == "mxfp4" else _GROUPS)
+        size = modes.choose("group_size", group_size, {group: group for group in row.groups})
     if weight.dim() not in (2, 3):
         raise ValueError(f"weight has shape {list(weight.shape)}, but must be [N, K] or [E, N, K]")
     refuse_hidden_derivatives((weight,))
     weight, depth = weight.detach(), weight.shape[-1]
-    size = max(depth, 1) if size == _WHOLE_ROW else size
+    size = max(depth, 1) if size == WHOLE_ROW else size
     whole = _quantize_piece(weight[..., :0, :], format, size)  # for its types and widths
     data, scale, zero_point = (
         None if part is None else part.new_empty((*weight.shape[:-1], part.shape[-1]))

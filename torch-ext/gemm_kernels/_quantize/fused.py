@@ -9,17 +9,29 @@ from torch import Tensor
 
 from .._base import modes
 from .._base.calls import call
-from .._ops import ops
+from .._base.op import Op
 from .activations import Activation, gating_of
-from .custom import quantize_custom
-from .quantized import Quantized, require_pair
+from .custom import formula_op, quantize_by_formula
+from .quantized import POWER_OF_TWO, Quantized, new_quantized, require_pair
 
-_quantize_gated = ops.quantize_gated.default
-_quantize_norm = ops.quantize_norm.default
-_SUBTRACT_MEAN = 1 << 8
+_SUBTRACT_MEAN = modes.switch(1)
 _ROW_BLOCKS = {32: 32, 64: 64, 128: 128, None: -1}
 
 Block = tuple[Optional[int], Optional[int]]
+
+
+def _quantized_rows(x: Tensor, mode: int, block_cols: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return new_quantized(x, mode, 1, block_cols)
+
+
+def _rows_and_sum(x: Tensor, mode: int, block_cols: int, *_: Any) -> tuple[Tensor, ...]:
+    return (*new_quantized(x, mode, 1, block_cols), x.new_empty(size=x.shape))
+
+
+_GATED = Op("quantize_gated", _quantized_rows)
+_CUSTOM = formula_op("quantize_custom", _GATED, quantize_by_formula)
+_NORM = Op("quantize_norm", _quantized_rows)
+_NORM_OF_SUM = Op("quantize_norm_of_sum", _rows_and_sum)
 
 
 def _format(dtype: torch.dtype, block: Block, power_of_two: bool) -> tuple[int, int]:
@@ -28,7 +40,7 @@ def _format(dtype: torch.dtype, block: Block, power_of_two: bool) -> tuple[int, 
     if block[0] != 1:
         raise ValueError(f"block[0] is {block[0]!r}, but must be 1: each row has its own scales")
     mode = modes.choose("dtype", dtype, modes.FP8_TYPES, TypeError)
-    mode += modes.VARIANT if power_of_two else 0
+    mode += POWER_OF_TWO if power_of_two else 0
     return mode, modes.choose("block[1]", block[1], _ROW_BLOCKS)
 
 
@@ -47,13 +59,15 @@ def quantize_gated(
     """
     mode, block_cols = _format(dtype, block, power_of_two)
     bits, *gating = gating_of(activation)
-    op = quantize_custom if callable(activation) else _quantize_gated
-    return Quantized(*call(op, gate, mode + bits, block_cols, up, *gating))
+    op = _CUSTOM if callable(activation) else _GATED
+    return Quantized(*call(op, (gate, mode + bits, block_cols, up, *gating)))
 
 
 def _norm(x: Tensor, bits: int, form: tuple[int, int], residual: Any, *terms: Any) -> Any:
-    data, scale, total = call(_quantize_norm, x, form[0] + bits, form[1], residual, *terms)
-    return Quantized(data, scale) if residual is None else (Quantized(data, scale), total)
+    if residual is None:
+        return Quantized(*call(_NORM, (x, form[0] + bits, form[1], *terms)))
+    data, scale, total = call(_NORM_OF_SUM, (x, form[0] + bits, form[1], *terms, residual))
+    return Quantized(data, scale), total
 
 
 @overload

@@ -1,4 +1,4 @@
-"""Operands with several elements to a byte: packing them, and taking them apart for an op."""
+"""Operands with several elements to a byte: packing and unpacking them."""
 
 from __future__ import annotations
 
@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from .._base import modes
+from .formats import FORMATS
 
-# The codes are those of gemm_kernels.h.
-_FORMATS: modes.Codes = {"int4": 11, "uint4": 12, "binary": 13, "nf4": 14, "mxfp4": 15}
-_FORMAT_OF_CODE = {code: name for name, code in _FORMATS.items()}
-_AXES: modes.Codes = {-1: 0, -2: 1 << 4}
-_PADDING_SHIFT = 5
+# The fields of a packing, after the format's code.
+_PER_BYTE_SHIFT, _ALONG_ROWS, _PADDING_SHIFT = 16, 1 << 20, 21
+_AXES: modes.Codes = {-1: 0, -2: _ALONG_ROWS}
+_PACKINGS = {name: row.code + (8 // row.bits << _PER_BYTE_SHIFT) for name, row in FORMATS.items()}
+_NAMES = {packing: name for name, packing in _PACKINGS.items()}
 _WHOLE_NUMBERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-
-
-def _per_byte(format: str) -> int:
-    return 8 if format == "binary" else 2
 
 
 def require_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None = None) -> None:
@@ -65,11 +62,11 @@ class Packed:
 
     def __post_init__(self) -> None:
         require_tensor("data", self.data, (torch.uint8,))
-        modes.choose("format", self.format, _FORMATS)
+        per_byte = 8 // modes.choose("format", self.format, FORMATS).bits
         modes.choose("axis", self.axis, _AXES)
         if self.data.dim() < -self.axis:
             raise ValueError(f"data has shape {list(self.data.shape)}, so no axis {self.axis}")
-        most = _per_byte(self.format) - 1 if self.data.shape[self.axis] > 0 else 0
+        most = per_byte - 1 if self.data.shape[self.axis] > 0 else 0
         modes.require_count("padding", self.padding, least=0, most=most)
         for name in ("scale", "zero_point", "order"):
             if getattr(self, name) is not None:
@@ -81,7 +78,7 @@ class Packed:
     @property
     def shape(self) -> torch.Size:
         """In elements."""
-        return torch.Size(shape_in_elements(self.data, _packing_of(self)))
+        return torch.Size(shape_in_elements(self.data, packing_of(self)))
 
     def t(self) -> Packed:
         """A view with the last two axes swapped."""
@@ -111,16 +108,16 @@ def pack(
 ) -> Packed:
     """Packs integers along their last axis. Those outside the format's range saturate.
 
-    For `"nf4"` and `"mxfp4"` they are the codes, 0 to 15.
+    For formats whose values are not integers, such as `"nf4"`, they are the codes, 0 to 15.
     """
     require_tensor("values", values, _WHOLE_NUMBERS)
-    modes.choose("format", format, _FORMATS)
+    row = modes.choose("format", format, FORMATS)
     if values.dim() == 0:
         raise ValueError("values has shape [], but must be [..., K]")
-    per_byte = _per_byte(format)
-    bits, padding = 8 // per_byte, -values.shape[-1] % per_byte
-    mask = (1 << bits) - 1
-    least, most = (-8, 7) if format == "int4" else (0, mask)
+    bits, per_byte = row.bits, 8 // row.bits
+    padding, mask = -values.shape[-1] % per_byte, (1 << bits) - 1
+    least = -(1 << bits - 1) if row.is_signed else 0
+    most = least + mask
     data = values.new_zeros(
         (*values.shape[:-1], -(-values.shape[-1] // per_byte)), dtype=torch.uint8
     )
@@ -140,23 +137,24 @@ def unpack(packed: Packed) -> Tensor:
     """
     if not isinstance(packed, Packed):
         raise TypeError(f"packed has type {type(packed).__name__}, but must be a Packed")
-    bits = 8 // _per_byte(packed.format)
+    row = FORMATS[packed.format]
+    bits, sign = row.bits, 1 << row.bits - 1
     data = packed.data.transpose(packed.axis, -1)
     places = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     codes = torch.stack(places, dim=-1).flatten(-2)[..., : packed.shape[packed.axis]]
     codes = codes.transpose(packed.axis, -1)
-    return (codes.view(torch.int8) ^ 8) - 8 if packed.format == "int4" else codes
+    return (codes.view(torch.int8) ^ sign) - sign if row.is_signed else codes
 
 
-def _packing_of(packed: Packed) -> int:
-    """The byte that `Packing` in binding/input.h reads."""
-    return _FORMATS[packed.format] + _AXES[packed.axis] + (packed.padding << _PADDING_SHIFT)
+def packing_of(packed: Packed) -> int:
+    """The format, the axis and the padding, as `Packing` in binding/input.h reads them."""
+    return _PACKINGS[packed.format] + _AXES[packed.axis] + (packed.padding << _PADDING_SHIFT)
 
 
-def _form_of(packing: int) -> tuple[str, int, int]:
-    """The format, the axis and the padding."""
-    axis = -2 if packing & _AXES[-2] else -1
-    return _FORMAT_OF_CODE[packing & 15], axis, packing >> _PADDING_SHIFT
+def form_of(packing: int) -> tuple[str, int, int]:
+    """Undoes `packing_of`."""
+    axis = -2 if packing & _ALONG_ROWS else -1
+    return _NAMES[packing % _ALONG_ROWS], axis, packing >> _PADDING_SHIFT
 
 
 def column_major(terms: Tensor) -> Tensor:
@@ -164,29 +162,9 @@ def column_major(terms: Tensor) -> Tensor:
     return terms.mT.contiguous().mT
 
 
-def shape_in_elements(data: Tensor, packing: int) -> list[int]:
-    shape = list(data.shape)
-    if packing:
-        format, axis, padding = _form_of(packing)
-        shape[axis] = shape[axis] * _per_byte(format) - padding
-    return shape
-
-
-def parts_of(name: str, data: Any, scale: Any) -> tuple[Any, Any, Any, Any, int]:
-    """Of what `split` gave: the data, scale, zero point, order and packing that an op takes."""
-    if not isinstance(data, Packed):
-        return data, scale, None, None, 0
-    if scale is not None:
-        raise TypeError(f"{name} pairs a Packed with a scale; give the scale to the Packed itself")
-    packed, data = data, data.data
-    if data.stride(packed.axis) != 1:
-        data = data.transpose(packed.axis, -1).contiguous().transpose(packed.axis, -1)
-    return data, packed.scale, packed.zero_point, packed.order, _packing_of(packed)
-
-
-def from_parts(data: Tensor, scale: Any, zero_point: Any, order: Any, packing: int) -> Any:
-    """Undoes `parts_of`."""
+def shape_in_elements(data: Tensor, packing: int) -> Sequence[int]:
     if not packing:
-        return data, scale
-    format, axis, padding = _form_of(packing)
-    return Packed(data, format, scale, zero_point, order, axis, padding), None
+        return data.shape
+    shape, axis = [*data.shape], -2 if packing & _ALONG_ROWS else -1
+    shape[axis] = shape[axis] * (packing >> _PER_BYTE_SHIFT & 15) - (packing >> _PADDING_SHIFT)
+    return shape

@@ -1,19 +1,22 @@
-"""FP8 and int8 operands: making them, undoing them, and taking them apart for an op."""
+"""FP8 and int8 operands: making them, and undoing them."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Optional, Union
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base import modes
 from .._base.calls import call
-from .._ops import ops
-from .packed import Packed, parts_of, with_unit_axes
+from .._base.modes import DTYPES, TYPE_MASK
+from .._base.op import Op
+from .operand import Operand, Parts, parts_of
+from .packed import form_of, shape_in_elements, with_unit_axes
 
-_quantize = ops.quantize.default
-_dequantize = ops.dequantize.default
+POWER_OF_TWO = modes.switch(0)
+HIGH_FLOOR = modes.switch(1)  # `QUANTIZE` takes DeepGEMM's least amax
 BLOCK_SIDES = (1, 32, 64, 128)
 _BLOCKS: modes.Codes = {**{side: side for side in BLOCK_SIDES}, None: -1}
 
@@ -25,57 +28,64 @@ class Quantized(NamedTuple):
     scale: Tensor
 
 
-Operand = Union[Tensor, Packed, tuple[Tensor, Optional[Tensor]]]
+def block_count(size: int, side: int) -> int:
+    return (size + side - 1) // side
 
 
-def split(name: str, operand: Any) -> Any:
-    """The data and the scale, which may be None. The op checks that they are tensors."""
-    if not isinstance(operand, (tuple, list)):
-        return operand, None
-    if len(operand) != 2:
-        raise TypeError(
-            f"{name} is a {type(operand).__name__} of length {len(operand)}, "
-            "but must be a tensor or a (data, scale) pair"
-        )
-    return operand
+def _blocks_along(size: int, side: int) -> int:
+    return (size + side - 1) // side if side > 0 else int(bool(size > 0))
 
 
-def product_arguments(a: Any, b: Any, mode: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """What a product's op takes first, and what it takes last if an operand is packed."""
-    (a, a_scale), (b, b_scale) = split("a", a), split("b", b)
-    if not isinstance(a, Packed) and not isinstance(b, Packed):
-        return (a, a_scale, b, b_scale, mode), ()
-    a, a_scale, a_zero_point, a_order, first = parts_of("a", a, a_scale)
-    b, b_scale, zero_point, order, second = parts_of("b", b, b_scale)
-    if a_zero_point is not None or a_order is not None:
-        raise TypeError("a has a zero_point or an order, but only 4-bit weights, as b, take one")
-    mode += (first << modes.FIRST_PACKING) + (second << modes.SECOND_PACKING)
-    return (a, a_scale, b, b_scale, mode), (zero_point, order)
+def new_quantized(
+    x: Tensor, mode: int, block_rows: int, block_cols: int, shape: Sequence[int] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Room for the data and the scales of `x`, or of another `shape` on its device."""
+    counts = [*(x.shape if shape is None else shape)]
+    data = x.new_empty(size=counts, dtype=DTYPES[mode & TYPE_MASK])
+    if len(counts) < 2:
+        counts = [_blocks_along(size, block_cols) for size in counts]
+        return data, x.new_empty(size=counts, dtype=torch.float32)
+    counts[-1] = _blocks_along(counts[-1], block_cols)
+    if block_rows != 1:
+        counts[-2] = _blocks_along(counts[-2], block_rows)
+    if block_rows != 1 or counts[-1] <= 1:
+        return data, x.new_empty(size=counts, dtype=torch.float32)
+    # A product reads the scales of many rows for one block of K, so those lie side by side.
+    strides = [1, counts[-2]]
+    for count in counts[-3::-1]:
+        strides = [strides[-1], *strides[:-1], strides[-1] * count]
+    return data, x.new_empty_strided(counts, strides, dtype=torch.float32)
 
 
-def split_weight(name: str, weight: Any, compute_dtype: object) -> Any:
-    """Like `split`, but quantises a plain weight if `compute_dtype` asks for that."""
-    data, scale = split(name, weight)
+def _dequantized(
+    q: Tensor, scale: Any, zero_point: Any, order: Any, packing: int, mode: int
+) -> Tensor:
+    return q.new_empty(size=shape_in_elements(q, packing), dtype=DTYPES[mode & TYPE_MASK])
+
+
+QUANTIZE = Op("quantize", new_quantized)
+_DEQUANTIZE = Op("dequantize", _dequantized)
+
+
+def in_compute_type(name: str, weight: Parts, compute_dtype: object) -> Parts:
+    """Quantises a plain weight if `compute_dtype` asks for that."""
     if compute_dtype is None:
-        return data, scale
+        return weight
     if compute_dtype != torch.float8_e4m3fn:
         raise TypeError(
             f"compute_dtype is {compute_dtype!r}, but must be torch.float8_e4m3fn or None"
         )
-    form = data.format if isinstance(data, Packed) else getattr(data, "dtype", None)
-    if isinstance(data, Packed) or form in (torch.float8_e5m2, torch.int8):
+    data = weight.data
+    form = form_of(weight.packing)[0] if weight.packing else getattr(data, "dtype", None)
+    if weight.packing or form in (torch.float8_e5m2, torch.int8):
         raise TypeError(
             f"compute_dtype is {compute_dtype}, but {name} is already {form}; pass None"
         )
     if not isinstance(data, Tensor) or data.dim() < 2:
-        return data, scale  # for the op to refuse by its name
-    if scale is None and data.dtype in modes.PLAIN_TYPES:
-        return quantize(data, block=(128, 128))
-    return data, scale
-
-
-def block_count(size: int, side: int) -> int:
-    return (size + side - 1) // side
+        return weight  # for the op to refuse by its name
+    if weight.scale is None and data.dtype in modes.PLAIN_TYPES:
+        return parts_of(name, quantize(data, block=(128, 128)))
+    return weight
 
 
 def require_pair(block: object) -> None:
@@ -100,11 +110,13 @@ def quantize(
     require_pair(block)
     mode = modes.choose("dtype", dtype, modes.QUANTIZED_TYPES, TypeError)
     data, scale = call(
-        _quantize,
-        x,
-        mode + modes.VARIANT if power_of_two else mode,
-        modes.choose("block[0]", block[0], _BLOCKS),
-        modes.choose("block[1]", block[1], _BLOCKS),
+        QUANTIZE,
+        (
+            x,
+            mode + POWER_OF_TWO if power_of_two else mode,
+            modes.choose("block[0]", block[0], _BLOCKS),
+            modes.choose("block[1]", block[1], _BLOCKS),
+        ),
     )
     return Quantized(data, scale)
 
@@ -123,7 +135,5 @@ def quantize_for(x: Tensor, data: Tensor, scale: Tensor | None) -> Quantized:
 def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values that `q` stands for, computed in fp32 and rounded to `dtype`."""
     mode = modes.choose("dtype", dtype, modes.PLAIN_TYPES, TypeError)
-    data, scale, zero_point, order, packing = parts_of("q", *split("q", q))
-    mode += packing << modes.SECOND_PACKING
-    result: Tensor = call(_dequantize, data, scale, mode, zero_point, order)
+    result: Tensor = call(_DEQUANTIZE, (*parts_of("q", q), mode))
     return result

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .._base.modes import FP8_TYPES, PLAIN_TYPES
+from .._quantize.operand import split
 from .._quantize.packed import require_tensor, with_unit_axes
-from .._quantize.quantized import block_count, split
+from .._quantize.quantized import block_count
 
 Pair = tuple[Tensor, Optional[Tensor]]
 Recipe = Optional[Sequence[int]]

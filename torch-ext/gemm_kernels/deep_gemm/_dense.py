@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._gemm.dense import gemm
-from .._quantize.quantized import Operand
+from .._quantize.operand import Operand
 from ._arguments import BF16, FP8, PLAIN, Pair, Recipe, named, operand, require_recipe, tensor
 
 Product = Callable[..., None]

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._base.modes import choose
 from .._gemm.dense import gemm
 from .._gemm.grouped import grouped_gemm
-from .._quantize.quantized import Operand
+from .._quantize.operand import Operand
 from ._arguments import BF16, FP8, Pair, Recipe, operand, product, require_recipe, tensor
 
 # Whether each head's matrix is transposed.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._quantize.quantized import Operand
+from .._quantize.operand import Operand
 from ._arguments import FP8, operand
 from ._dense import fp8_gemm_nt
 from ._k_grouped import k_grouped_fp8_gemm_nt_contiguous

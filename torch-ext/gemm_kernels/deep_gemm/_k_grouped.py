@@ -10,15 +10,14 @@ from .._base.calls import call_into
 from .._base.errors import UnsupportedError
 from .._base.modes import require_count
 from .._gemm.dense import gemm
-from .._ops import ops
-from .._quantize.quantized import Operand
+from .._gemm.products import K_GROUPED_GEMM_IN_SERIES
+from .._quantize.operand import Operand
 from ._arguments import BF16, FP8, PLAIN, Pair, operand, product, require_block, tensor
 from .utils.math import ceil_div
 
 Sizes = Sequence[int]
 
 _BLOCK = 128
-_in_series = ops.k_grouped_gemm_in_series.default
 
 
 def _require_sizes(ks: Sizes | None, d: Tensor, c: Tensor | None, use_psum_layout: bool) -> Sizes:
@@ -96,7 +95,7 @@ def _multiply(
     if layout == "nt" and _is_series(a, b, d, ks, recipe) and (c is None or c.dtype in PLAIN):
         a = _as_one_matrix("a", a, d.shape[1], ks, (recipe[0], _BLOCK))
         b = _as_one_matrix("b", b, d.shape[2], ks, (recipe[1], _BLOCK))
-        call_into(_in_series, d, None, *a, *b, 0, list(ks), c)
+        call_into(K_GROUPED_GEMM_IN_SERIES, d, None, (*a, *b, 0, list(ks), c))
         return
     take_apart = _one_after_another if layout == "nt" else _side_by_side
     lefts = take_apart("a", a, d.shape[1], ks, (recipe[0], recipe[2]))

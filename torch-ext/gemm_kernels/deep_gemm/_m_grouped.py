@@ -7,13 +7,11 @@ from torch import Tensor
 from .._base.calls import call_into
 from .._base.modes import require_count
 from .._gemm.grouped import grouped_gemm
-from .._ops import ops
-from .._quantize.quantized import Operand
+from .._gemm.products import GROUPED_GEMM_IN_RUNS
+from .._quantize.operand import Operand
 from ._arguments import BF16, FP8, Pair, Recipe, operand, product, require_recipe, tensor
 from .utils.layout import get_mk_alignment_for_contiguous_layout
 from .utils.math import align
-
-_in_runs = ops.grouped_gemm_in_runs.default
 
 
 def _contiguous(
@@ -22,7 +20,7 @@ def _contiguous(
     alignment = get_mk_alignment_for_contiguous_layout()
     d, layout = tensor("d", d), tensor("grouped_layout", layout)
     if not is_psum:
-        call_into(_in_runs, d, None, *a, *b, 0, layout, alignment)
+        call_into(GROUPED_GEMM_IN_RUNS, d, None, (*a, *b, 0, layout, alignment))
         return
     if expected_m is not None:
         require_count("expected_m_for_psum_layout", expected_m, least=0)

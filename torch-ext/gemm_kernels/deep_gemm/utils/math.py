@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._base import modes
-from ..._base.calls import run
+from ..._base.calls import call
 from ..._base.transforms import refuse_hidden_derivatives
-from ..._ops import ops
+from ..._quantize.quantized import HIGH_FLOOR, POWER_OF_TWO, QUANTIZE
 from .._arguments import tensor
 
 _Size = TypeVar("_Size", int, Tensor)
-_quantize = ops.quantize.default
 _GRANULARITIES = {32: 32, 64: 64, 128: 128}
 _WHOLE_AXIS = -1
 _MANTISSA_BITS = 23
@@ -50,10 +49,12 @@ def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:
 
 
 def _cast(x: Tensor, use_ue8m0: bool, block_rows: int, block_cols: int) -> tuple[Tensor, Tensor]:
-    mode = modes.FP8_TYPES[torch.float8_e4m3fn] + modes.HIGH_FLOOR
-    mode += modes.VARIANT if use_ue8m0 else 0
+    mode = modes.FP8_TYPES[torch.float8_e4m3fn] + HIGH_FLOOR
+    mode += POWER_OF_TWO if use_ue8m0 else 0
     refuse_hidden_derivatives((x,))
-    data, scale = run(_quantize, tensor("x", x, 2).detach(), mode, block_rows, block_cols)
+    data, scale = call(
+        QUANTIZE, (tensor("x", x, 2).detach(), mode, block_rows, block_cols), unseen=True
+    )
     return data, scale.contiguous()
 
 

@@ -1,0 +1,67 @@
+"""Ways to round groups of weights, which lie along the last axis, to a packed format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_AMAX_FLOOR = 1e-30
+_E8M0_NAN = 255
+
+# Gives the values of the format's codes, as the core has them.
+Levels = Callable[[], Tensor]
+
+
+class Rounded(NamedTuple):
+    elements: Tensor
+    scale: Tensor
+    zero_point: Tensor | None = None
+
+
+def _nearest(x: Tensor, levels: Tensor) -> Tensor:
+    """The index of the nearest of some rising levels. A tie goes to the even index."""
+    middles = (levels[:-1] + levels[1:]) / 2
+    below = torch.bucketize(x, middles, out_int32=True)
+    return torch.where(
+        below % 2 == 0, below, torch.bucketize(x, middles, out_int32=True, right=True)
+    )
+
+
+def _divided(x: Tensor, divisor: int) -> Tensor:
+    """On CUDA, torch would turn a division by a Python number into a multiplication."""
+    return x / torch.full_like(x, divisor)
+
+
+def _amax(groups: Tensor) -> Tensor:
+    return groups.abs().amax(-1, True).clamp(min=_AMAX_FLOOR)
+
+
+def to_int4(groups: Tensor, _: Levels) -> Rounded:
+    scale = _divided(_amax(groups), 7)
+    return Rounded((groups / scale).round(), scale)
+
+
+def to_uint4(groups: Tensor, _: Levels) -> Rounded:
+    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    scale = (_divided(high, 15) - _divided(low, 15)).clamp(min=_AMAX_FLOOR / 15)
+    zero_point = (-low / scale).round().nan_to_num(0)
+    return Rounded((groups / scale).round() + zero_point, scale, zero_point.to(torch.uint8))
+
+
+def to_rising_levels(groups: Tensor, levels: Levels) -> Rounded:
+    """The fp32 scale takes the largest level to the group's largest magnitude."""
+    values = levels()
+    scale = _amax(groups) / values.abs().amax()
+    return Rounded(_nearest(groups / scale, values), scale)
+
+
+def to_mxfp4(groups: Tensor, levels: Levels) -> Rounded:
+    amax = _amax(groups)
+    # The largest power of two in e2m1 is 4, so the scale lies two exponents below the group's.
+    exponent = torch.where(amax.isfinite(), (amax.view(torch.int32) >> 23) - 2, _E8M0_NAN)
+    magnitudes = _nearest(groups.abs() / (exponent << 23).view(torch.float32), levels()[:8])
+    scale = exponent.to(torch.uint8).view(torch.float8_e8m0fnu)
+    return Rounded(magnitudes + 8 * (groups < 0), scale)
