@@ -7,7 +7,7 @@ from pathlib import Path
 from tools.capabilities import VARIABLE
 from tools.families import left_out_by
 from tools.manifest import ROOT, Manifest
-from tools.toolchain import find_toolchain
+from tools.toolchain import find_cuda, find_toolchain
 from tools.variant import Variant
 
 from ..c_library import (
@@ -38,6 +38,8 @@ def test_it_finds_nvcc_and_installs_a_cuda_library(tmp_path, from_scratch):
         prefix = install_with_cmake(tmp_path)
     else:
         options = ["-DGEMM_KERNELS_CAPABILITIES=9.0a", "-DCMAKE_CXX_FLAGS_RELEASE=-O0"]
+        if find_cuda().version >= (13, 0):
+            options.append("-DCMAKE_CUDA_FLAGS_RELEASE=--Ofast-compile=max")
         prefix = install_with_cmake(tmp_path, *options, left_out=left_out_by(["quantize"]))
     assert b"sm_90a" in (prefix / "lib" / "libgemm_kernels.so").read_bytes()
     check_linkage(prefix)
