@@ -131,7 +131,8 @@ def test_inductor_takes_results_as_they_are(gk, data, format):
     x = data.normal((5, 96))
     result, (code,) = run_and_get_code(function, x)
     assert_same_bits(result, gk.quantize(gk.linear(x, weight)))
-    assert not re.search(r"= empty_strided|\.copy_\(|cpp_fused|triton_poi", code)
+    assert not re.search(r"\.copy_\(|cpp_fused|triton_poi", code)
+    assert code.count("= empty_strided") <= 3  # one for each result
 
 
 def check_one_graph_serves(model, backend):

@@ -12,11 +12,13 @@ from .support import Planner
 CORE = Path(__file__).parents[3] / "gemm-kernels"
 
 
-@pytest.fixture(scope="session")
-def planner(tmp_path_factory):
-    library = tmp_path_factory.mktemp("planner") / "probe.so"
+def compile_probe(folder):
     sources = [*Path(__file__).parent.glob("*.cpp"), *(CORE / "ops/gemm/plan").glob("*.cpp")]
     sources.append(CORE / "ops/gemm/cuda/request.cpp")
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{CORE}", "-o", library]
+    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{CORE}", "-o", folder / "probe.so"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources], check=True)
-    return Planner(ctypes.CDLL(str(library)))
+
+
+@pytest.fixture(scope="session")
+def planner(made_once):
+    return Planner(ctypes.CDLL(str(made_once("planner", compile_probe) / "probe.so")))

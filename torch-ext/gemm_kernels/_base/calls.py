@@ -46,18 +46,28 @@ def run_raw(op: Callable[..., Any], *arguments: object) -> Any:
         raise translated(error) from None
 
 
+def _compiler_can_write(arguments: tuple[Any, ...]) -> bool:
+    """Inductor fails on an op that writes beside types that Triton lacks: e8m0, FP8 before 8.9."""
+    first = arguments[0]
+    return (
+        isinstance(first, Tensor)
+        and (not first.is_cuda or torch.cuda.get_device_capability(first.device) >= (8, 9))
+        and not any([isinstance(t, Tensor) and t.dtype == torch.float8_e8m0fnu for t in arguments])
+    )
+
+
 def call(op: Op, arguments: tuple[Any, ...], *, unseen: bool = False) -> Any:
     """Makes an op's results and runs it. Each step here costs every call host time.
 
     The results refuse a gradient to any argument that requires one, unless the call is to be
     `unseen` by autograd.
     """
-    if (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack()  # another tracer
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    ):
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        results = run_raw(op.functional, *arguments)
+    elif is_dynamo_compiling() and _compiler_can_write(arguments):
+        results = op.results(*arguments)  # the graph then makes them, with no call into Python
+        op.write(*(results if op.outputs > 1 else (results,)), *arguments)
+    elif is_dynamo_compiling() or _len_torch_dispatch_stack():  # or another tracer
         results = run_raw(op.functional, *arguments)
     else:
         try:

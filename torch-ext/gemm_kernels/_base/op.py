@@ -18,8 +18,8 @@ class Op:
     has checked anything, so it must take tensors of any rank. Every eager call pays for it, and
     `new_empty` is a third quicker when `size` is passed by name.
 
-    `functional`, the op `NAME`, does both. Graphs and `torch.func` get that one: `vmap` cannot loop
-    over an op that writes, and inductor fails on one beside types that Triton lacks, such as e8m0.
+    `functional`, the op `NAME`, does both. It is slower, and serves where an op may not write, as
+    under `vmap`.
     """
 
     def __init__(self, name: str, results: Callable[..., Any] | None = None) -> None:
