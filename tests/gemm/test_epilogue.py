@@ -87,6 +87,7 @@ def test_c_may_be_out(gk, data, m, exact_operands, out_dtype, layout, beta):
     assert_gaps_untouched(c)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
 @pytest.mark.parametrize("alpha", [1.0, 0.5])
 def test_adding_in_place_keeps_subnormal_values(gk, data, dtype, alpha):

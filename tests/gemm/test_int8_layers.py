@@ -67,6 +67,7 @@ def test_a_value_that_is_not_finite_stays_in_its_row(gk, data, value, block):
     assert_same_bits(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("k", [256, 131, 8200])
 @pytest.mark.parametrize("block", [(1, None), (1, 128)], ids=str)
 @pytest.mark.parametrize("dtype", [I8, reference.E4M3, reference.E5M2], ids=str)

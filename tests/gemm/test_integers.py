@@ -56,6 +56,7 @@ def test_sums_beyond_fp32_keep_every_bit(gk, data, a_format, b_format, m):
     assert_equal(gk.gemm(a.operand, b.operand), expected)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("a_format", "b_format", "k"),
     [("uint8", "uint8", 70_001), ("uint8", "int8", 70_000), ("int8", "int8", 140_000)],
@@ -80,6 +81,7 @@ def test_a_sum_beyond_int32_does_not_wrap(gk, data, a_format, b_format, k):
     assert_close(result, reference.grouped_gemm(a.values, stack.values, [1, 4]), 1e-6)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("alpha", "beta", "addend"),
     [
@@ -97,18 +99,21 @@ def test_int32_factors_keep_every_bit(gk, data, alpha, beta, addend):
     assert gk.gemm(a, b, c=c, alpha=alpha, beta=beta).item() == alpha * total + beta * addend
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("alpha", [0.1, 1 + 2.0**-28])
 def test_a_fraction_of_a_large_sum_is_rounded_once(gk, data, alpha):
     a = data.put(torch.full((1, 30_000), 255, dtype=U8))
     assert gk.gemm(a, a, alpha=alpha).item() == round(alpha * 255 * 255 * 30_000)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 def test_an_activation_leaves_a_large_int32_as_it_is(gk, data, activation):
     one, bias = data.put(torch.ones(1, 1, dtype=I8)), data.indices([2**30])
     assert gk.gemm(one, one, bias=bias, activation=activation).item() == 2**30 + 1
 
 
+@pytest.mark.memcheck
 def test_a_factor_that_float64_cannot_hold_is_refused(gk, data):
     one = data.put(torch.ones(1, 1, dtype=I8))
     with pytest.raises(ValueError, match="alpha is 9007199254740993, which float64 cannot hold"):

@@ -60,6 +60,7 @@ def casts(kind):
     return kind in ("fp8", "int8", "compute_dtype")
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize(("tokens", "inner"), [(5, 64), (200, 75)])
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("kind", KINDS)
@@ -74,6 +75,7 @@ def test_the_result(gk, data, kind, sizes, tokens, inner):
     assert_close(result, expected, FP8_LAYER if casts(kind) else MOE_TOLERANCE / 10)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("inner", [64, 75])
 @pytest.mark.parametrize("kind", ["fp16", "4-bit"])
 def test_the_result_of_a_custom_activation(gk, data, kind, inner):

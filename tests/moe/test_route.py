@@ -60,6 +60,7 @@ def test_gates_of_real_models(gk, data, model):
     check_route(gk, logits[:1], top_k, **options)
 
 
+@pytest.mark.memcheck
 @pytest.mark.parametrize("group_score", ["top_two", "max"])
 @pytest.mark.parametrize("seed", range(50))
 def test_any_size_scoring_and_layout(gk, data, seed, group_score):
@@ -136,6 +137,7 @@ def test_a_group_counts_by_its_two_best(gk, data):
     assert check_route(gk, logits, 2, scoring=None, num_groups=3)[0].tolist() == [[4, 5]]
 
 
+@pytest.mark.memcheck
 def test_a_group_may_count_by_its_best(gk, data):
     logits = data.put(torch.tensor([[5.0, 5, -9, -9, 9, 0, 0, torch.nan, 4, 4, 4, 4]]))
     ids, _ = check_route(gk, logits, 2, scoring=None, num_groups=3, group_score="max")
