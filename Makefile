@@ -37,7 +37,7 @@ C_SOURCES = $(shell find $(wildcard gemm-kernels torch-ext examples tests benchm
 
 demo: $(SETUP)
 	$(PYTHON) -m tools.demo $(strip $(BUILD_OPTIONS))
-	PYTHONPATH=. $(PYTHON) examples/demo.py $(ARGS)
+	$(PYTHON) examples/demo.py $(ARGS)
 
 build: $(SETUP)
 	$(BUILD)

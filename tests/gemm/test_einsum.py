@@ -142,7 +142,7 @@ def test_the_per_head_product_copies_nothing(gk, data, dtype):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         gk.einsum(a, b, PER_HEAD)
     names = [event.name.split("::")[-1] for event in profile.events()]
-    assert names.count("batched_gemm") == 1 and not {"copy_", "clone"} & set(names)
+    assert names.count("batched_gemm_out") == 1 and not {"copy_", "clone"} & set(names)
 
 
 @pytest.mark.gpu

@@ -25,7 +25,8 @@ def gemm_writer(gk, data, target, value):
     if not target.is_floating_point():
         return torch_writer(gk, data, target, value)
     width = next(width for width in (256, 64, 16, 8, 4, 2, 1) if target.numel() % width == 0)
-    out, c = target.view(-1, width), value.view(-1, width).float()
+    width = width if target.is_contiguous() else target.shape[-1]
+    out, c = target.view(-1, width), value.reshape(-1, width).float()
     one = torch.ones(1, 1, device=data.device)
     a, b = (torch.zeros(rows, 2048, dtype=E4M3, device=data.device) for rows in out.shape)
     return lambda: gk.gemm((a, one), (b, one), c=c, out=out)
