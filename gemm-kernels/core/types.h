@@ -11,7 +11,7 @@ namespace gk {
 // included, so that a new operation does not recompile every kernel.
 // clang-format off
 enum class DType : int32_t {
-  none, f32, f16, bf16, e4m3, e5m2, e8m0, i32, i64, i8, u8, i4, u4, b1, nf4, e2m1,
+  none, f32, f16, bf16, e4m3, e5m2, e8m0, i32, i64, i8, u8, i4, u4, b1, nf4, e2m1, fp4,
 };
 // clang-format on
 
@@ -38,6 +38,9 @@ inline constexpr Levels kNf4Levels = {-1.0f,        -0.6961928f,  -0.52507305f, 
                                       0.44070983f,  0.562617f,    0.72295684f,   1.0f};
 inline constexpr Levels kE2m1Levels = {0.0f,  0.5f,  1.0f,  1.5f,  2.0f,  3.0f,  4.0f,  6.0f,
                                        -0.0f, -0.5f, -1.0f, -1.5f, -2.0f, -3.0f, -4.0f, -6.0f};
+inline constexpr Levels kFp4Levels = {
+    0.0f, 1.0f / 192,  2.0f / 3,  1.0f,  1.0f / 3,  0.5f,  1.0f / 6,  0.25f,
+    0.0f, -1.0f / 192, -2.0f / 3, -1.0f, -1.0f / 3, -0.5f, -1.0f / 6, -0.25f};
 
 struct TypeRow {
   DType type;
@@ -72,6 +75,7 @@ inline constexpr TypeRow kTypes[] = {
     {DType::b1, "binary", 1, TypeKind::binary, kSigns},
     {DType::nf4, "nf4", 4, TypeKind::levels, kNf4Levels},
     {DType::e2m1, "mxfp4", 4, TypeKind::levels, kE2m1Levels},
+    {DType::fp4, "fp4", 4, TypeKind::levels, kFp4Levels},
 };
 
 inline constexpr int kTypeCount = std::size(kTypes);

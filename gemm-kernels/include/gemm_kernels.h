@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 /* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
-#define GK_ABI_VERSION 4
+#define GK_ABI_VERSION 5
 
 typedef int32_t gk_status;
 enum {
@@ -55,8 +55,9 @@ enum {
   GK_INT4 = 11,
   GK_UINT4 = 12,
   GK_BINARY = 13,
-  GK_NF4 = 14,        /* an index into the 16 values of 4-bit NormalFloat */
-  GK_FLOAT4_E2M1 = 15 /* with an e8m0 scale for each 32, this is MXFP4 */
+  GK_NF4 = 14,         /* an index into the 16 values of 4-bit NormalFloat */
+  GK_FLOAT4_E2M1 = 15, /* with an e8m0 scale for each 32, this is MXFP4 */
+  GK_FP4 = 16          /* an index into the 16 values of bitsandbytes' FP4 */
 };
 
 typedef int32_t gk_device_type;

@@ -25,6 +25,7 @@ NF4 = [
     *[0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941],
     *[0.7229568362236023, 1.0],
 ]
+FP4 = [sign * size / 12 + 0.0 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 
 
 @dataclass
@@ -47,6 +48,7 @@ FOUR_BIT = {
     "mxfp4": Format(
         "GK_FLOAT4_E2M1", E2M1, E8M0, lambda amax, _: 2 ** (amax.log2().floor() - 2), 32
     ),
+    "fp4": Format("GK_FP4", FP4, F32, lambda amax, _: amax, 64),
 }
 LEVELS = {name: format.levels for name, format in FOUR_BIT.items()}
 

@@ -26,6 +26,7 @@ FORMATS = {
     "int4": Format(11, 4, rounding.to_int4, is_signed=True),
     "uint4": Format(12, 4, rounding.to_uint4),
     "binary": Format(13, 1),
-    "nf4": Format(14, 4, rounding.to_rising_levels, default_group=64),
+    "nf4": Format(14, 4, rounding.to_levels, default_group=64),
     "mxfp4": Format(15, 4, rounding.to_mxfp4, default_group=32, groups=(32,)),
+    "fp4": Format(16, 4, rounding.to_levels, default_group=64),
 }

@@ -51,11 +51,11 @@ def to_uint4(groups: Tensor, _: Levels) -> Rounded:
     return Rounded((groups / scale).round() + zero_point, scale, zero_point.to(torch.uint8))
 
 
-def to_rising_levels(groups: Tensor, levels: Levels) -> Rounded:
+def to_levels(groups: Tensor, levels: Levels) -> Rounded:
     """The fp32 scale takes the largest level to the group's largest magnitude."""
-    values = levels()
+    values, codes = levels().sort(stable=True)
     scale = _amax(groups) / values.abs().amax()
-    return Rounded(_nearest(groups / scale, values), scale)
+    return Rounded(codes.byte()[_nearest(groups / scale, values)], scale)
 
 
 def to_mxfp4(groups: Tensor, levels: Levels) -> Rounded:
