@@ -128,8 +128,16 @@ int main(void) {
 
   gk_tensor a_data = matrix(GK_FLOAT8_E4M3, a_sizes), a_scale = matrix(GK_FLOAT32, a_blocks);
   gk_tensor b_data = matrix(GK_FLOAT8_E4M3, b_sizes), b_scale = matrix(GK_FLOAT32, b_blocks);
-  const gk_operand fp8_a = {sizeof fp8_a, &a_data, &a_scale, 1, BLOCK, NULL, NULL};
-  const gk_operand fp8_b = {sizeof fp8_b, &b_data, &b_scale, BLOCK, BLOCK, NULL, NULL};
+  const gk_operand fp8_a = {.struct_size = sizeof fp8_a,
+                            .data = &a_data,
+                            .scale = &a_scale,
+                            .block_rows = 1,
+                            .block_cols = BLOCK};
+  const gk_operand fp8_b = {.struct_size = sizeof fp8_b,
+                            .data = &b_data,
+                            .scale = &b_scale,
+                            .block_rows = BLOCK,
+                            .block_cols = BLOCK};
   quantize(&a, &fp8_a);
   quantize(&b, &fp8_b);
   gemm(&fp8_a, &fp8_b, NULL, &out);

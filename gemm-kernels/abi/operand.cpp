@@ -1,20 +1,29 @@
 #include "abi/operand.h"
 
+#include <span>
+
 #include "abi/sized_struct.h"
 
 namespace gk::api {
 namespace {
 
-constexpr int kShifts[] = {0, 5, 6, 7};
 constexpr int kNoFit = -1;
 
-int32_t read_block(const char* name, const char* field, int32_t block) {
+using Shifts = std::span<const int>;
+
+// log2 of the blocks that data of this type may have.
+Shifts shifts_for(DType type) {
+  static constexpr int kUsual[] = {0, 5, 6, 7}, kOfPackedWeights[] = {0, 4, 5, 6, 7};
+  return is_packed_weight(type) ? Shifts(kOfPackedWeights) : Shifts(kUsual);
+}
+
+int32_t read_block(const View& data, const char* field, int32_t block) {
   if (block == 0 || block == GK_WHOLE_AXIS) return block;
-  for (const int shift : kShifts) {
+  for (const int shift : shifts_for(data.type)) {
     if (block == 1 << shift) return block;
   }
-  bad_value(name, " has ", field, " ", block,
-            ", but a block must be 1, 32, 64, 128 or the whole axis");
+  bad_value(data.name, " has ", field, " ", block, ", but a block must be 1, ",
+            is_packed_weight(data.type) ? "16, " : "", "32, 64, 128 or the whole axis");
 }
 
 int64_t blocks_along(int64_t size, int shift) {
@@ -22,10 +31,10 @@ int64_t blocks_along(int64_t size, int shift) {
 }
 
 // Two blocks give the same count only if it is 0 or 1, and then they mean the same.
-int shift_for(int64_t size, int64_t count, int32_t stated) {
+int shift_for(int64_t size, int64_t count, int32_t stated, Shifts shifts) {
   if (size == 0 && count <= 1) return kWholeAxis;
   if (count == 1 && (stated == 0 || stated == GK_WHOLE_AXIS)) return kWholeAxis;
-  for (const int shift : kShifts) {
+  for (const int shift : shifts) {
     if ((stated == 0 || stated == 1 << shift) && blocks_along(size, shift) == count) {
       return count == 1 ? kWholeAxis : shift;
     }
@@ -33,11 +42,11 @@ int shift_for(int64_t size, int64_t count, int32_t stated) {
   return kNoFit;
 }
 
-std::string counts_for(int64_t size, int32_t stated) {
+std::string counts_for(int64_t size, int32_t stated, Shifts shifts) {
   if (stated == GK_WHOLE_AXIS) return "1";
   if (stated != 0) return text(ceil_div<int64_t>(size, stated));
   std::string list;
-  for (const int shift : kShifts) {
+  for (const int shift : shifts) {
     const int64_t count = blocks_along(size, shift);
     if (count > 1) list += text(count, " (block ", 1 << shift, "), ");
   }
@@ -45,11 +54,12 @@ std::string counts_for(int64_t size, int32_t stated) {
 }
 
 [[noreturn]] void bad_scale(const OperandView& operand, const Shape& values) {
+  const Shifts shifts = shifts_for(operand.data.type);
   std::string advice = text("it needs ", values.rank, values.rank == 1 ? " axis" : " axes");
   if (values.rank > 2) advice += ", with the data's leading sizes";
   if (values.rank > 1)
-    advice += "; along the rows " + counts_for(values.last(1), operand.stated_rows);
-  advice += "; along the last axis " + counts_for(values.last(0), operand.stated_cols);
+    advice += "; along the rows " + counts_for(values.last(1), operand.stated_rows, shifts);
+  advice += "; along the last axis " + counts_for(values.last(0), operand.stated_cols, shifts);
   bad_value(operand.scale.name, " has shape ", operand.scale.shape.text(),
             ", which does not fit data of shape ", values.text(),
             ". Unless it is a single element, ", advice);
@@ -58,16 +68,20 @@ std::string counts_for(int64_t size, int32_t stated) {
 void read_packing(Reader& reader, OperandNames names, const gk_operand& fields,
                   OperandView& operand) {
   const View& data = operand.data;
-  if (names.order == nullptr || !is_four_bit(data.type)) {
+  if (names.order == nullptr || !is_packed_weight(data.type)) {
     bad_type(names.data, " has dtype ", name_of(data.type), " and ",
-             fields.zero_point ? "a zero_point" : "an order", ", but only 4-bit weights take one");
+             fields.zero_point ? "a zero_point"
+             : fields.order    ? "an order"
+                               : "a global_scale",
+             ", but only packed weights take one");
   }
   operand.zero_point = reader.optional(names.zero_point, fields.zero_point, DType::u8);
   operand.order = reader.optional(names.order, fields.order, DType::i32);
+  operand.global_scale = reader.optional(names.global_scale, fields.global_scale, DType::f32);
   if (!operand.zero_point.present()) return;
-  if (data.type != DType::u4) {
+  if (data.type != DType::u4 && data.type != DType::packed_u8) {
     bad_type(names.data, " has dtype ", name_of(data.type), " and a zero_point, but only uint4 ",
-             "takes one");
+             "and packed uint8 take one");
   }
   if (!operand.scale.present()) bad_value(names.zero_point, " needs ", names.scale, " beside it");
 }
@@ -75,7 +89,7 @@ void read_packing(Reader& reader, OperandNames names, const gk_operand& fields,
 void require_packing_shapes(const OperandView& operand) {
   const Shape& shape = operand.data.shape;
   if (shape.rank != 2)
-    require_rank(operand.data, 3, "[N, K] or [G, N, K], with zero_point or order");
+    require_rank(operand.data, 3, "[N, K] or [G, N, K], with zero_point, order or global_scale");
   require_shape(operand.zero_point, operand.scale.shape, "the scale's shape", {&operand.scale});
   const bool stacked = shape.rank == 3;
   require_shape(operand.order, stacked ? Shape{shape.sizes[0], shape.last()} : Shape{shape.last()},
@@ -97,6 +111,15 @@ void restore_unit_axes(View& terms, const Shape& values) {
   }
 }
 
+void require_global_scale_shape(const View& scale, const Shape& values) {
+  if (!scale.present() || scale.elements == 1) return;
+  Shape for_rows = values.with_last(1), for_matrices = for_rows;
+  for_matrices.sizes[values.rank - 2] = 1;
+  if (scale.shape == for_rows || scale.shape == for_matrices) return;
+  bad_value(scale.name, " has shape ", scale.shape.text(), ", but must be a single element, ",
+            for_matrices.text(), " or ", for_rows.text(), ", for data of shape ", values.text());
+}
+
 Scales scales_of(const View& view, int row_shift, int col_shift) {
   // Empty data may have an empty scale, which a back end must not read.
   if (view.elements == 0) return {};
@@ -107,7 +130,11 @@ Scales scales_of(const View& view, int row_shift, int col_shift) {
 }  // namespace
 
 void OperandView::find_block(const Shape& values) {
-  if (zero_point.present() || order.present()) require_packing_shapes(*this);
+  if (has_packing()) {
+    require_packing_shapes(*this);
+    restore_unit_axes(global_scale, values);
+    require_global_scale_shape(global_scale, values);
+  }
   if (!scale.present()) return;
   restore_unit_axes(scale, values);
   restore_unit_axes(zero_point, values);
@@ -117,8 +144,9 @@ void OperandView::find_block(const Shape& values) {
       if (scale.shape.last(from_end) != values.last(from_end)) bad_scale(*this, values);
     }
   }
-  row_shift = shift_for(values.last(1), scale.shape.last(1), stated_rows);
-  col_shift = shift_for(values.last(0), scale.shape.last(0), stated_cols);
+  const Shifts shifts = shifts_for(data.type);
+  row_shift = shift_for(values.last(1), scale.shape.last(1), stated_rows, shifts);
+  col_shift = shift_for(values.last(0), scale.shape.last(0), stated_cols, shifts);
   if (row_shift == kNoFit || col_shift == kNoFit) bad_scale(*this, values);
 }
 
@@ -127,21 +155,24 @@ Operand OperandView::operand() const {
 }
 
 Packing OperandView::packing() const {
-  return {scales_of(zero_point, row_shift, col_shift), order.row_per_batch()};
+  return {scales_of(zero_point, row_shift, col_shift), order.row_per_batch(),
+          scales_of(global_scale, 0, kWholeAxis)};
 }
 
 OperandView read_operand(Reader& reader, OperandNames names, const gk_operand* given,
                          Types data_types, Types scale_types) {
   const gk_operand fields = read_struct(names.data, given);
-  OperandView operand{reader.required(names.data, fields.data, data_types),
-                      reader.optional(names.scale, fields.scale, scale_types),
-                      read_block(names.data, "block_rows", fields.block_rows),
-                      read_block(names.data, "block_cols", fields.block_cols)};
+  const View data = reader.required(names.data, fields.data, data_types);
+  if (names.order && is_packed_weight(data.type)) scale_types = scale_types | DType::e4m3;
+  OperandView operand{data, reader.optional(names.scale, fields.scale, scale_types),
+                      read_block(data, "block_rows", fields.block_rows),
+                      read_block(data, "block_cols", fields.block_cols)};
   if (operand.scale.present() && (kPlainFloats | DType::b1).has(operand.data.type)) {
     bad_type(names.data, " has dtype ", name_of(operand.data.type),
              " and a scale, but only 8-bit and 4-bit data takes one");
   }
-  if (fields.zero_point || fields.order) read_packing(reader, names, fields, operand);
+  if (fields.zero_point || fields.order || fields.global_scale)
+    read_packing(reader, names, fields, operand);
   return operand;
 }
 
@@ -150,13 +181,13 @@ void require_matching_types(const View& second, const View& first) {
     return firsts.has(first.type) && seconds.has(second.type);
   };
   if (second.type == first.type || are(kFp8, kFp8) || are(kIntegers, kIntegers) ||
-      are(kPlainFloats, kFourBit)) {
+      are(kPlainFloats, kPackedWeights)) {
     return;
   }
   bad_type(second.name, " has dtype ", name_of(second.type), " and ", first.name, " has ",
            name_of(first.type),
            ", but they must both be FP8, both be integers or have the same dtype",
-           is_four_bit(second.type) ? "; 4-bit weights also go with plain floats" : "");
+           is_packed_weight(second.type) ? "; packed weights go with plain floats" : "");
 }
 
 Types result_types(const View& a) {
@@ -170,10 +201,14 @@ Types bias_types(const View& a) {
 void require_product_types(const OperandView& a, const OperandView& b, const View& out) {
   require_matching_types(b.data, a.data);
   if (!is_integer(a.data.type)) return;
-  for (const View* part : {&b.zero_point, &b.order}) {
+  for (const View* part : {&b.zero_point, &b.order, &b.global_scale}) {
     if (!part->present()) continue;
     bad_type(part->name, " is given, so a must be plain floats, but it has dtype ",
              name_of(a.data.type));
+  }
+  if (b.scale.type == DType::e4m3) {
+    bad_type(b.scale.name, " has dtype ", name_of(b.scale.type),
+             ", so a must be plain floats, but it has dtype ", name_of(a.data.type));
   }
   for (const View* scale : {&a.scale, &b.scale}) {
     if (out.type != DType::i32 || !scale->present()) continue;

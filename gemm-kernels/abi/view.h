@@ -48,7 +48,8 @@ inline constexpr Types kFp8 = Types::of(TypeKind::fp8);
 inline constexpr Types kFloats = kPlainFloats | kFp8;
 inline constexpr Types kByteIntegers = Types(DType::i8) | DType::u8;
 inline constexpr Types kIntegers = Types::of(TypeKind::integer);
-inline constexpr Types kFourBit = Types::where([](const TypeRow& row) { return row.is_four_bit; });
+inline constexpr Types kPackedWeights =
+    Types::where([](const TypeRow& row) { return row.is_packed_weight; });
 inline constexpr Types kScaleTypes = kPlainFloats | DType::e8m0;
 inline constexpr Types kIndexTypes = Types(DType::i32) | DType::i64;
 

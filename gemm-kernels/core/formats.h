@@ -16,6 +16,9 @@ GK_HOST_DEVICE constexpr bool is_four_bit(DType type) {
   return TypeColumn<&TypeRow::is_four_bit>::of(type);
 }
 
+// The weights that plain floats meet as they are.
+constexpr bool is_packed_weight(DType type) { return type_row(type).is_packed_weight; }
+
 // log2 of the elements in a byte.
 GK_HOST_DEVICE constexpr int packing_shift(DType type) {
   return TypeColumn<&TypeRow::packing_shift>::of(type);

@@ -27,7 +27,7 @@ inline constexpr int kWholeAxis = 62;
 struct Scales {
   void* data = nullptr;
   DType type = DType::none;
-  int row_shift = kWholeAxis, col_shift = kWholeAxis;  // log2 of the block: 0, 5, 6 or 7
+  int row_shift = kWholeAxis, col_shift = kWholeAxis;  // log2 of the block: 0, or 4 to 7
   int64_t batch_stride = 0, row_stride = 0, col_stride = 0;
   // A gate or up view takes every `row_step`th row, from `first_row` on, of what was quantised.
   int64_t first_row = 0, row_step = 1;
@@ -46,10 +46,11 @@ struct Operand {
   Scales scales;
 };
 
-// What 4-bit weights may have beside their scales. Both follow the data's columns.
+// What packed weights may have beside their scales. The first two follow the data's columns.
 struct Packing {
   Scales zero_points;  // u8, in the scales' blocks: subtracted before the scale is applied
   Matrix order;        // [G, 1, K], i32: the data's column for each of the matrix's; may be wrong
+  Scales global_scales = {};  // f32, in blocks of one row, whose strides may be 0
 };
 
 }  // namespace gk

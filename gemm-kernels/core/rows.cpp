@@ -77,6 +77,7 @@ const std::array<float, 256>& table_of() {
 
 void load_strided(const void* data, DType type, int64_t first, int64_t stride, int64_t count,
                   float* values) {
+  type = type_row(type).element;
   const auto read = [&](const auto* elements, auto decode) {
     for (int64_t i = 0; i < count; ++i) values[i] = decode(elements[first + i * stride]);
   };
@@ -137,6 +138,12 @@ void load(const Operand& operand, const Packing& packing, const Run& run, float*
     values[i] -= zero_point_at(packing.zero_points, run.batch, run.row, col);
     if (operand.scales.present()) values[i] *= load_scale(operand.scales, run.batch, run.row, col);
   }
+}
+
+void apply_global_scale(const Packing& packing, const Run& run, float* values) {
+  if (!packing.global_scales.present()) return;
+  const float scale = load_scale(packing.global_scales, run.batch, run.row, 0);
+  for (int64_t i = 0; i < run.count; ++i) values[i] *= scale;
 }
 
 void load(const Matrix& matrix, const Run& run, double* values) {

@@ -12,7 +12,9 @@ struct Run {
 
 void load(const Matrix& matrix, const Run& run, float* values);
 void load(const Operand& operand, const Run& run, float* values);  // times their scales
+// Leaves out the global scale, so that a product can round its weights first.
 void load(const Operand& operand, const Packing& packing, const Run& run, float* values);
+void apply_global_scale(const Packing& packing, const Run& run, float* values);
 void load(const Matrix& matrix, const Run& run, double* values);  // which hold any int32
 float load_scale(const Scales& scales, int64_t batch, int64_t row, int64_t col);
 int64_t load_index(const Matrix& indices, int64_t row, int64_t col);

@@ -12,6 +12,7 @@ namespace gk {
 // clang-format off
 enum class DType : int32_t {
   none, f32, f16, bf16, e4m3, e5m2, e8m0, i32, i64, i8, u8, i4, u4, b1, nf4, e2m1, fp4,
+  nvfp4, packed_i8, packed_u8, packed_e4m3,
 };
 // clang-format on
 
@@ -24,6 +25,7 @@ enum class TypeKind {
   integer,       // an operand of a product with whole-number sums
   binary,        // likewise, where the product counts differing bits
   levels,        // an index into a list of values
+  weight_byte,   // another type's byte, in a weight that meets plain floats
 };
 
 // What each code of a packed type stands for.
@@ -48,11 +50,13 @@ struct TypeRow {
   int bits;
   TypeKind kind;
   Levels levels = {};
+  DType element = type;  // for a `weight_byte`, that other type
 
   // These follow from the above.
   bool is_fp8 = kind == TypeKind::fp8;
   bool is_integer = kind == TypeKind::integer || kind == TypeKind::binary;
-  bool is_packed = bits < 8;
+  bool is_packed = bits < 8 || kind == TypeKind::weight_byte;
+  bool is_packed_weight = is_packed && kind != TypeKind::binary;
   bool is_four_bit = bits == 4;
   int bytes = (bits + 7) / 8;
   int packing_shift = (bits <= 4) + (bits <= 2) + (bits <= 1);
@@ -76,6 +80,10 @@ inline constexpr TypeRow kTypes[] = {
     {DType::nf4, "nf4", 4, TypeKind::levels, kNf4Levels},
     {DType::e2m1, "mxfp4", 4, TypeKind::levels, kE2m1Levels},
     {DType::fp4, "fp4", 4, TypeKind::levels, kFp4Levels},
+    {DType::nvfp4, "nvfp4", 4, TypeKind::levels, kE2m1Levels},
+    {DType::packed_i8, "packed int8", 8, TypeKind::weight_byte, {}, DType::i8},
+    {DType::packed_u8, "packed uint8", 8, TypeKind::weight_byte, {}, DType::u8},
+    {DType::packed_e4m3, "packed e4m3", 8, TypeKind::weight_byte, {}, DType::e4m3},
 };
 
 inline constexpr int kTypeCount = std::size(kTypes);

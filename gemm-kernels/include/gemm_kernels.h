@@ -57,7 +57,12 @@ enum {
   GK_BINARY = 13,
   GK_NF4 = 14,         /* an index into the 16 values of 4-bit NormalFloat */
   GK_FLOAT4_E2M1 = 15, /* with an e8m0 scale for each 32, this is MXFP4 */
-  GK_FP4 = 16          /* an index into the 16 values of bitsandbytes' FP4 */
+  GK_FP4 = 16,         /* an index into the 16 values of bitsandbytes' FP4 */
+  GK_NVFP4 = 17,       /* e2m1 again, usually with an e4m3 scale for each 16 and a global scale */
+  /* Weights of one byte that, like 4-bit ones, meet plain floats as those are. */
+  GK_PACKED_INT8 = 18,
+  GK_PACKED_UINT8 = 19,
+  GK_PACKED_E4M3 = 20
 };
 
 typedef int32_t gk_device_type;
@@ -91,18 +96,24 @@ typedef struct gk_tensor {
  * `scale` has the data's sizes, with the last two divided by the block and rounded up, or it is a
  * single element for the whole tensor. Its type is float32, float16, bfloat16 or e8m0.
  * A scale for each row may leave out the last axis, and one for each matrix the last two.
- * A block is 1, 32, 64, 128 or GK_WHOLE_AXIS; 0 means the one that fits the scale's sizes. */
+ * A block is 1, 32, 64, 128 or GK_WHOLE_AXIS; 0 means the one that fits the scale's sizes.
+ *
+ * Packed weights are all packed types but binary. They also take blocks of 16 and, beside plain
+ * floats, e4m3 scales. */
 typedef struct gk_operand {
   size_t struct_size;
   const gk_tensor* data;
   const gk_tensor* scale;
   int32_t block_rows;
   int32_t block_cols;
-  /* The rest is optional, and for 4-bit weights [N, K] or [G, N, K] beside plain floats. */
-  const gk_tensor* zero_point; /* uint8, of the scale's sizes: uint4 (data - zero_point) * scale */
+  /* The rest is optional, and for packed weights [N, K] or [G, N, K] beside plain floats. */
+  const gk_tensor* zero_point; /* uint8, of the scale's sizes: unsigned (data - it) * scale */
   /* [K] or [G, K], int32: the matrix's column k is column order[k] of the above, clamped to those
    * that exist. It is usually a permutation. */
   const gk_tensor* order;
+  /* float32: one element, or one for each matrix or row. It multiplies all of the above; in a
+   * product, by multiplying the fp32 sums. */
+  const gk_tensor* global_scale;
 } gk_operand;
 
 /* How to run. Each call takes NULL for all the defaults. */
@@ -168,7 +179,7 @@ GK_API gk_status gk_quantize_transposed(const gk_quantize_transposed_args* args,
 /* out = data * scale */
 typedef struct gk_dequantize_args {
   size_t struct_size;
-  const gk_operand* q;  /* [..., K]: FP8, int8, uint8 or 4-bit */
+  const gk_operand* q;  /* [..., K]: FP8, int8, uint8 or packed weights */
   const gk_tensor* out; /* q's sizes: float32, float16 or bfloat16 */
 } gk_dequantize_args;
 
@@ -179,7 +190,7 @@ GK_API gk_status gk_dequantize(const gk_dequantize_args* args, const gk_options*
 
 /* out = activation(alpha * a @ b.T + beta * c + bias)
  * `a` and `b` are both FP8, both integers of 8 or 4 bits, both binary, or of one plain float type;
- * or `a` is plain floats and `b` is 4-bit. Strides carry any transposition.
+ * or `a` is plain floats and `b` packed weights. Strides carry any transposition.
  *
  * Integers sum exactly, and binary operands give popcount(a xor b). With either, `out` and `c` may
  * also be int8, uint8 or int32, and `bias` int32. An int32 `out` needs operands without scales. */
@@ -210,7 +221,7 @@ GK_API gk_status gk_gemm(const gk_gemm_args* args, const gk_options* options, vo
 typedef struct gk_linear_args {
   size_t struct_size;
   const gk_tensor* x;           /* [..., K]: float32, float16 or bfloat16 */
-  const gk_operand* weight;     /* [N, K]: FP8, int8, 4-bit, or x's type */
+  const gk_operand* weight;     /* [N, K]: FP8, int8, packed weights, or x's type */
   const gk_tensor* out;         /* [..., N]: plain floats or FP8 */
   const gk_tensor* bias;        /* [N], optional */
   const gk_tensor* input_scale; /* one element, optional: quantise all of x with this scale */
@@ -354,7 +365,7 @@ GK_API gk_status gk_quantize_norm(const gk_quantize_norm_args* args, const gk_op
                                   void* workspace, size_t workspace_size, void* stream);
 
 /* out[t] = the sum over slots s of expert_weights[t, s] * expert(expert_ids[t, s])(x[t])
- * An id outside [0, E) adds nothing. The experts are both FP8, both int8, both 4-bit, or both of
+ * An id outside [0, E) adds nothing. The experts are both FP8, both int8, both packed, or both of
  * x's type. Where the halves of an 8-bit gate_up were quantised apart, its scale is [E, 2, i, h]
  * and the blocks start anew in each half. */
 typedef struct gk_moe_args {

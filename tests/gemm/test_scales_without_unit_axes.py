@@ -9,7 +9,7 @@ from ..promises.test_gradients import gradients
 from ..support import reference
 from ..support.checks import MOE_TOLERANCE, assert_close, assert_exact, expect
 from ..support.data import BF16, F32
-from ..support.formats import four_bit
+from ..support.formats import packed_weights
 from ..support.reference import E4M3
 
 ROWS = (1, None)
@@ -72,7 +72,7 @@ def test_einsum_and_deep_gemm(gk, data, n, k):
 @sizes
 @pytest.mark.parametrize("format", ["int4", "uint4"])
 def test_4_bit_weights(gk, data, format, n, k):
-    known, x = four_bit(gk, data, (n, k), format, ROWS), data.normal((5, k))
+    known, x = packed_weights(gk, data, (n, k), format, ROWS), data.normal((5, k))
     scale, points = known.operand.scale, known.operand.zero_point
     weight = replace(
         known.operand, scale=scale[:, 0], zero_point=None if points is None else points[:, 0]

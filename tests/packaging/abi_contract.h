@@ -75,6 +75,8 @@ class Call {
     sizes.back() = (sizes.back() + 127) / 128;
     tensor(operand->scale, GK_FLOAT32, sizes);
     tensor(operand->zero_point, GK_UINT8, sizes);
+    sizes.back() = 1;
+    tensor(operand->global_scale, GK_FLOAT32, sizes);
   }
 
   template <class Args>

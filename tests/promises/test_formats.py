@@ -6,13 +6,13 @@ import torch
 from ..support.calls import hold_the_stream
 from ..support.checks import assert_close, assert_same_bits
 from ..support.data import F32
-from ..support.formats import I8, four_bit, integers
+from ..support.formats import I8, integers, packed_weights
 from .test_compile import OpRecorder, compiled, fresh_compiler  # noqa: F401
 
 
 def four_bit_experts(gk, data):
     shapes = [(4, 128, 96), (4, 96, 64)]
-    return [four_bit(gk, data, shape, "uint4", shuffled=True).operand for shape in shapes]
+    return [packed_weights(gk, data, shape, "uint4", shuffled=True).operand for shape in shapes]
 
 
 def int8_experts(gk, data):
@@ -22,10 +22,17 @@ def int8_experts(gk, data):
 
 def layers(gk, data):
     """Functions of `x` [9, 96] and some weights."""
-    weight = four_bit(gk, data, (41, 96), "uint4", layout="transposed", shuffled=True).operand
+    weight = packed_weights(gk, data, (41, 96), "uint4", layout="transposed", shuffled=True).operand
     int8 = integers(gk, data, (40, 96), "int8", block=(1, None)).operand
     routing, bias = data.routing(9, 4, 2), data.normal([41])
+    nvfp4 = packed_weights(gk, data, (41, 96), "nvfp4", (1, 16)).operand
+    mixed = [
+        packed_weights(gk, data, shape, format).operand
+        for shape, format in [((4, 128, 96), "nvfp4"), ((4, 96, 64), "uint8")]
+    ]
     return {
+        "nvfp4 linear": (gk.linear, nvfp4),
+        "nvfp4 and 8-bit moe": (lambda x, *w: gk.moe(x, *w, *routing), *mixed),
         "4-bit linear": (lambda x, w: gk.linear(x, w, bias, activation="silu"), weight),
         "int8 linear": (gk.linear, int8),
         "4-bit moe": (lambda x, *w: gk.moe(x, *w, *routing), *four_bit_experts(gk, data)),
@@ -57,7 +64,14 @@ def calls(gk, data):
     }
 
 
-LAYERS = ["4-bit linear", "int8 linear", "4-bit moe", "int8 moe"]
+LAYERS = [
+    "4-bit linear",
+    "int8 linear",
+    "4-bit moe",
+    "int8 moe",
+    "nvfp4 linear",
+    "nvfp4 and 8-bit moe",
+]
 CALLS = [*LAYERS, "int8", "scaled int8", "binary", "grouped int4", "grouped 4-bit", "dequantize"]
 
 
@@ -122,7 +136,7 @@ def test_x_gets_the_gradient_that_plain_weights_would_give(gk, data, name):
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("name", ["4-bit linear", "4-bit moe"])
+@pytest.mark.parametrize("name", ["4-bit linear", "4-bit moe", "nvfp4 and 8-bit moe"])
 def test_a_compiled_backward_pass(gk, data, name):
     (function, *weights), x = layers(gk, data)[name], data.normal((9, 96)).requires_grad_()
     ours, eager = (
@@ -132,7 +146,7 @@ def test_a_compiled_backward_pass(gk, data, name):
 
 
 def test_a_scale_is_refused_a_gradient(gk, data):
-    weight = four_bit(gk, data, (40, 96), "nf4").operand
+    weight = packed_weights(gk, data, (40, 96), "nf4").operand
     weight.scale.requires_grad_()
     result = gk.linear(data.normal((9, 96), F32), weight)
     with pytest.raises(NotImplementedError, match="scales"):

@@ -66,6 +66,15 @@ WRONG_TYPES = {
     r"b has dtype binary and a scale": lambda m: m.spoilt(format="binary", zero_point=None),
     r"b has dtype nf4 and a zero_point": lambda m: m.spoilt(format="nf4"),
     r"b.zero_point has dtype float32": lambda m: m.spoilt(zero_point=m.scale),
+    r"b.global_scale has dtype bfloat16": lambda m: m.spoilt(global_scale=m.x[0, 0]),
+    r"b.global_scale is given, so a must be plain": lambda m: m.gemm(
+        m.a, m.gk.pack(m.b, "int4", global_scale=m.scale[0, 0])
+    ),
+    r"b.scale has dtype float8_e4m3fn, so a must be plain": lambda m: m.gemm(
+        m.a, m.gk.pack(m.b, "int4", scale=m.scale.to(E4M3))
+    ),
+    r"b has dtype packed int8 and a has int8": lambda m: m.gemm(m.a, m.gk.Packed(m.b, "int8")),
+    r"b has dtype packed int8 and a zero_point": lambda m: m.spoilt(data=m.b, format="int8"),
     r"b.order has dtype int64": lambda m: m.spoilt(order=m.order.long()),
     r"b pairs a Packed with a scale": lambda m: m.gemm(m.x, (m.weight, m.scale)),
     r"out has dtype int32.*b.scale": lambda m: m.gk.gemm(m.a, (m.b, m.scale), out_dtype=I32),
@@ -102,6 +111,11 @@ WRONG_VALUES = {
         scale=m.of(40, 3, dtype=F32), zero_point=None
     ),
     r"b.zero_point has shape \[40, 1\]": lambda m: m.spoilt(zero_point=m.points[:, :1]),
+    r"b.global_scale has shape \[40, 2\]": lambda m: m.spoilt(global_scale=m.scale),
+    r"global_scale has a value for each row": lambda m: replace(
+        m.weight, global_scale=m.scale[:, 0]
+    ).t(),
+    r"bits is 3": lambda m: m.gptq(bits=3),
     r"b.zero_point needs b.scale": lambda m: m.spoilt(scale=None),
     r"b.order has shape \[63\]": lambda m: m.spoilt(order=m.order[1:]),
     r"out overlaps b;": lambda m: m.gk.gemm(
@@ -131,7 +145,7 @@ WRONG_VALUES = {
     r"pass group_size": lambda m: m.gptq(qweight=m.of(24, 40, dtype=I32)),
     r"scales has shape \[2, 40\].*\[1, 40\]": lambda m: m.awq(group_size=64),
     r"scales has shape \[2, 40\].*\[2, 320\]": lambda m: m.awq(qweight=m.of(8, 40, dtype=I32)),
-    r"quant_state has quant_type 'fp4'": lambda m: m.nf4({"quant_type": "fp4"}),
+    r"quant_state has quant_type 'af4'": lambda m: m.nf4({"quant_type": "af4"}),
     r"quant_state must hold a JSON object": lambda m: m.nf4(quant_state=m.points[0]),
     r"nested_absmax.*pass both": lambda m: m.nf4({"nested_offset": 0.5}),
     r"weight has 1248 bytes": lambda m: m.nf4(weight=m.bytes[1:]),
@@ -157,7 +171,7 @@ def test_the_other_arguments_are_valid(gk, data):
 def test_fp32_is_refused_where_cuda_has_no_kernel_for_it(gk, data):
     maker = Maker(gk, data)
     maker.x = maker.x.float()
-    with pytest.raises(NotImplementedError, match="float32 x with 4-bit experts"):
+    with pytest.raises(NotImplementedError, match="float32 x with packed experts"):
         maker.moe()
     with pytest.raises(NotImplementedError, match=r"batch_invariant.*float32"):
         maker.gemm(maker.x, maker.weight, batch_invariant=True)

@@ -62,7 +62,7 @@ def group_indices(kind, depth, group_size):
 @has_auto_gptq
 @pytest.mark.parametrize("with_g_idx", [False, True])
 @pytest.mark.parametrize(
-    ("group_size", "scales"), [(16, 512), (32, 16), (128, 4), (256, 4), (-1, 1)]
+    ("group_size", "scales"), [(8, 512), (16, 32), (32, 16), (128, 4), (256, 4), (-1, 1)]
 )
 def test_gptq_against_auto_gptq(gk, data, group_size, scales, with_g_idx):
     layer = filled(dequantizers.auto_gptq("qlinear_cuda_old")(4, group_size, 512, N, bias=False))
@@ -89,8 +89,29 @@ def test_gptq_as_auto_gptq_packs_it(gk, data, depth, kind):
     assert_exact(gk.dequantize(weight, F16), source.weight.data)
 
 
-def words_of(nibbles):
-    return (nibbles.unflatten(-1, (-1, 8)) << 4 * torch.arange(8)).sum(-1)
+@has_auto_gptq
+@pytest.mark.parametrize("kind", ["in order", "activation order"])
+@pytest.mark.parametrize(("depth", "group_size"), [(256, 32), (576, 128), (576, -1)])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_of_each_width(gk, data, bits, depth, group_size, kind):
+    layer = filled(dequantizers.auto_gptq("qlinear_cuda")(bits, group_size, depth, N, bias=False))
+    layer.g_idx = group_indices(kind, depth, layer.group_size)
+    layer.qzeros &= 0x77777777  # this layer does not wrap a zero point after adding its one
+    options = {"bits": bits, "group_size": group_size, "quantizer": "auto_gptq"}
+    weight = import_gptq(gk, data, layer, kind != "in order", **options)
+    assert weight.format == f"uint{bits}" and weight.scale.shape == (N, len(layer.scales))
+    assert_stands_for(gk, data, weight, weight_of(layer))
+
+
+def words_of(codes, bits=4):
+    return (codes.unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1)
+
+
+def test_8_bit_zero_points_of_0_borrow_as_gptqmodel_packs_them(gk, data):
+    codes, zeros = torch.randint(256, (N, 64)), torch.randint(3, (1, N))
+    tensors = words_of(codes, 8).T.int(), (words_of(zeros, 8) - 0x01010101).int(), torch.ones(1, N)
+    weight = gk.from_gptq(*data.put(tensors), bits=8, quantizer="gptqmodel")
+    assert_exact(gk.dequantize(weight, F32), codes - zeros.T)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +149,18 @@ def test_awq_against_auto_awq(gk, data, group_size, dtype):
     assert_stands_for(gk, data, gk.from_awq(*data.put(tensors)), expected)
 
 
+@pytest.mark.parametrize(("depth", "group_size"), [(576, 128), (576, -1), (75, 32), (0, 32)])
+def test_awq_with_a_partial_group(gk, data, depth, group_size):
+    groups = torch.arange(depth) // (group_size if group_size > 0 else depth)
+    count = len(groups.unique())
+    qweight, qzeros, scales = words(depth, N // 8), words(count, N // 8), torch.rand(count, N)
+    weight = gk.from_awq(*data.put((qweight, qzeros, scales)), group_size=group_size)
+    assert weight.shape == (N, depth)
+    if depth:
+        expected = dequantizers.auto_awq()(qweight, qzeros[groups], scales[groups], 4, 1).t()
+        assert_exact(gk.dequantize(weight, F32), expected)
+
+
 def test_imported_experts_have_column_major_scales(gk, data):
     tensors = [(words(256, N // 8), words(2, N // 8), torch.rand(2, N).half()) for _ in range(4)]
     halves = [gk.from_awq(*data.put(parts)) for parts in tensors]
@@ -143,7 +176,7 @@ def test_imported_experts_have_column_major_scales(gk, data):
 
 
 @pytest.mark.raw_memory
-def test_an_import_takes_less_than_twice_the_memory_of_16_bit_weights(gk, data):
+def test_an_import_takes_less_memory_than_16_bit_weights(gk, data):
     size = 512
     terms = data.put((words(4, size // 8), torch.rand(4, size).half()))
     g_idx = data.put(group_indices("activation order", size, 128))
@@ -160,7 +193,7 @@ def test_an_import_takes_less_than_twice_the_memory_of_16_bit_weights(gk, data):
         peak_bytes(gk.from_awq, data.put(words(size, size // 8)), *terms),
         peak_bytes(gk.from_nf4, *data.put(nf4)),
     ]
-    assert max(peaks) < 4 * size * size
+    assert max(peaks) < 2 * size * size
 
 
 @pytest.fixture
@@ -176,23 +209,25 @@ def import_nf4(gk, data, stored, state):
     return gk.from_nf4(
         data.put(stored),
         saved["absmax"],
-        saved["quant_state.bitsandbytes__nf4"],
+        saved[f"quant_state.bitsandbytes__{state.quant_type}"],
         nested_absmax=saved.get("nested_absmax"),
         nested_quant_map=saved.get("nested_quant_map"),
     )
 
 
+@pytest.mark.parametrize("format", ["nf4", "fp4"])
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize(
     ("shape", "blocksize", "storage"),
     [
         *[((N, 512), 64, torch.uint8), ((N, 512), 256, BF16)],
         *[((N, 96), 64, torch.uint8), ((7, 75), 64, torch.uint8)],  # blocks that span rows
+        *[((8, 80), 64, torch.uint8), ((8, 75), 64, torch.uint8), ((5, 1), 64, torch.uint8)],
     ],
     ids=str,
 )
-def test_nf4_against_bitsandbytes(gk, data, theirs, shape, blocksize, storage, nested):
-    options = {"compress_statistics": nested, "quant_type": "nf4", "quant_storage": storage}
+def test_nf4_against_bitsandbytes(gk, data, theirs, shape, blocksize, storage, nested, format):
+    options = {"compress_statistics": nested, "quant_type": format, "quant_storage": storage}
     stored, state = theirs.quantize_4bit(torch.randn(shape), blocksize=blocksize, **options)
     weight = import_nf4(gk, data, stored, state)
     # As one row, since their AVX-512 code takes the wrong scales for blocks that span rows.

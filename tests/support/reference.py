@@ -48,7 +48,7 @@ def block_of(size: int, scales: int) -> int | None:
     """The block that `scales` scales along an axis of `size` elements stand for."""
     if scales == 1:
         return None
-    return next(block for block in (1, 32, 64, 128) if block_count(size, block) == scales)
+    return next(block for block in (1, 16, 32, 64, 128) if block_count(size, block) == scales)
 
 
 def spread(scale: Tensor, shape: Sequence[int]) -> Tensor:

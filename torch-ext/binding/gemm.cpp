@@ -10,15 +10,18 @@ namespace {
 constexpr int kFresh = 0;
 
 Input input_b(const Tensor& b, const MaybeTensor& scale, const MaybeTensor& zero_point = {},
-              const MaybeTensor& order = {}, int64_t packing = 0) {
-  return {
-      {"b", b}, {"b.scale", scale}, {packing}, {"b.zero_point", zero_point}, {"b.order", order}};
+              const MaybeTensor& order = {}, const MaybeTensor& global_scale = {},
+              int64_t packing = 0) {
+  return {{"b", b},           {"b.scale", scale},
+          {packing},          {"b.zero_point", zero_point},
+          {"b.order", order}, {"b.global_scale", global_scale}};
 }
 
 void gemm_fused(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, int64_t a_packing,
                 const Tensor& b, const MaybeTensor& b_scale, const MaybeTensor& b_zero_point,
-                const MaybeTensor& b_order, int64_t b_packing, int64_t flags,
-                const MaybeTensor& bias, const MaybeTensor& c, double alpha, double beta) {
+                const MaybeTensor& b_order, const MaybeTensor& b_global_scale, int64_t b_packing,
+                int64_t flags, const MaybeTensor& bias, const MaybeTensor& c, double alpha,
+                double beta) {
   const Mode mode{flags};
   const Packing packing{a_packing};
   // A copy would hide from the core any overlap with the caller's `out`.
@@ -28,7 +31,7 @@ void gemm_fused(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, 
   const Input left(data.view(), scale.view(), packing);
   invoke(gk_gemm, gk_gemm_workspace_size,
          {.a = left,
-          .b = input_b(b, b_scale, b_zero_point, b_order, b_packing),
+          .b = input_b(b, b_scale, b_zero_point, b_order, b_global_scale, b_packing),
           .out = View("out", out),
           .bias = View("bias", bias),
           .c = View("c", c),
@@ -41,19 +44,20 @@ void gemm_fused(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, 
 // The usual call, with few arguments, since each costs host time.
 void gemm(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
           const MaybeTensor& b_scale, int64_t flags, const MaybeTensor& bias) {
-  gemm_fused(out, a, a_scale, 0, b, b_scale, {}, {}, 0, flags, bias, {}, 1.0, 1.0);
+  gemm_fused(out, a, a_scale, 0, b, b_scale, {}, {}, {}, 0, flags, bias, {}, 1.0, 1.0);
 }
 
 void general_linear(const Tensor& out, const Tensor& x, const Tensor& weight,
                     const MaybeTensor& scale, const MaybeTensor& zero_point,
-                    const MaybeTensor& order, int64_t packing, int64_t flags,
-                    const MaybeTensor& bias, const MaybeTensor& input_scale) {
+                    const MaybeTensor& order, const MaybeTensor& global_scale, int64_t packing,
+                    int64_t flags, const MaybeTensor& bias, const MaybeTensor& input_scale) {
   const Mode mode{flags};
   const Rows rows("x", x);
   invoke(gk_linear, gk_linear_workspace_size,
          {.x = rows.view(),
           .weight = Input({"weight", weight}, {"weight.scale", scale}, {packing},
-                          {"weight.zero_point", zero_point}, {"weight.order", order}),
+                          {"weight.zero_point", zero_point}, {"weight.order", order},
+                          {"weight.global_scale", global_scale}),
           .out = View("out", out),
           .bias = View("bias", bias),
           .input_scale = View("input_scale", input_scale),
@@ -63,7 +67,7 @@ void general_linear(const Tensor& out, const Tensor& x, const Tensor& weight,
 
 void linear(const Tensor& out, const Tensor& x, const Tensor& weight, const MaybeTensor& scale,
             int64_t flags, const MaybeTensor& bias) {
-  general_linear(out, x, weight, scale, {}, {}, 0, flags, bias, {});
+  general_linear(out, x, weight, scale, {}, {}, {}, 0, flags, bias, {});
 }
 
 void batched_gemm(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, const Tensor& b,
@@ -75,13 +79,14 @@ void batched_gemm(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale
 
 void grouped_gemm(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, int64_t a_packing,
                   const Tensor& b, const MaybeTensor& b_scale, const MaybeTensor& b_zero_point,
-                  const MaybeTensor& b_order, int64_t b_packing, int64_t flags,
-                  const MaybeTensor& offsets, const MaybeTensor& counts, int64_t expected_rows) {
+                  const MaybeTensor& b_order, const MaybeTensor& b_global_scale, int64_t b_packing,
+                  int64_t flags, const MaybeTensor& offsets, const MaybeTensor& counts,
+                  int64_t expected_rows) {
   const Mode mode{flags};
   const Input left({"a", a}, {"a.scale", a_scale}, {a_packing});
   invoke(gk_grouped_gemm, gk_grouped_gemm_workspace_size,
          {.a = left,
-          .b = input_b(b, b_scale, b_zero_point, b_order, b_packing),
+          .b = input_b(b, b_scale, b_zero_point, b_order, b_global_scale, b_packing),
           .out = View("out", out),
           .offsets = View("offsets", offsets),
           .counts = View("counts", counts),

@@ -18,11 +18,12 @@ struct Packing {
 class Input {
  public:
   Input(const View& data, const View& scale, Packing packing = {}, const View& zero_point = {},
-        const View& order = {})
+        const View& order = {}, const View& global_scale = {})
       : data_(packing.bits == 0 ? data : in_elements(data, packing)),
         scale_(scale),
         zero_point_(zero_point),
-        order_(order) {}
+        order_(order),
+        global_scale_(global_scale) {}
   Input(const Input&) = delete;
 
   operator const gk_operand*() const { return &fields_; }
@@ -32,10 +33,12 @@ class Input {
   View in_elements(const View& bytes, Packing packing) {
     gk_tensor view = *static_cast<const gk_tensor*>(bytes);
     const int packed = view.rank - 1 - packing.axis_from_end();
-    if (view.dtype != GK_UINT8 || packed < 0 ||
+    const bool has_bytes =
+        view.dtype == GK_UINT8 || view.dtype == GK_INT8 || view.dtype == GK_FLOAT8_E4M3;
+    if (!has_bytes || packed < 0 ||
         (view.sizes[packed] > 1 && view.strides[packed] != 1 &&
          std::count(view.sizes, view.sizes + view.rank, 0) == 0)) {
-      raise("ValueError", "packed data must be uint8, with a stride of 1 along its packed axis");
+      raise("ValueError", "packed data must be bytes, with a stride of 1 along its packed axis");
     }
     for (int axis = 0; axis < view.rank; ++axis) {
       sizes_[axis] = view.sizes[axis];
@@ -50,8 +53,8 @@ class Input {
   }
 
   int64_t sizes_[GK_MAX_RANK], strides_[GK_MAX_RANK];
-  const View data_, scale_, zero_point_, order_;
-  const gk_operand fields_{sizeof fields_, data_, scale_, 0, 0, zero_point_, order_};
+  const View data_, scale_, zero_point_, order_, global_scale_;
+  const gk_operand fields_{sizeof fields_, data_, scale_, 0, 0, zero_point_, order_, global_scale_};
 };
 
 }  // namespace gk::binding

@@ -21,5 +21,7 @@
 // Pieces of schemas. The mode is called `flags` there, as the compiler keeps `mode` for itself.
 #define GK_PAIR(name) "Tensor " name ", Tensor? " name "_scale"
 // The fields of `Parts` in _quantize/operand.py.
-#define GK_PARTS(name) \
-  GK_PAIR(name) ", Tensor? " name "_zero_point, Tensor? " name "_order, int " name "_packing"
+#define GK_PARTS(name)                                                   \
+  GK_PAIR(name)                                                          \
+  ", Tensor? " name "_zero_point, Tensor? " name "_order, Tensor? " name \
+  "_global_scale, int " name "_packing"

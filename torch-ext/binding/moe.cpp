@@ -45,18 +45,21 @@ void set_activation(gk_moe_args& args, Callback callback) {
 template <class Activation, class Given>
 void moe(const Tensor& out, const Tensor& x, const Tensor& gate_up,
          const MaybeTensor& gate_up_scale, const MaybeTensor& gate_up_zero_point,
-         const MaybeTensor& gate_up_order, int64_t gate_up_packing, const Tensor& down,
-         const MaybeTensor& down_scale, const MaybeTensor& down_zero_point,
-         const MaybeTensor& down_order, int64_t down_packing, const Tensor& expert_ids,
+         const MaybeTensor& gate_up_order, const MaybeTensor& gate_up_global_scale,
+         int64_t gate_up_packing, const Tensor& down, const MaybeTensor& down_scale,
+         const MaybeTensor& down_zero_point, const MaybeTensor& down_order,
+         const MaybeTensor& down_global_scale, int64_t down_packing, const Tensor& expert_ids,
          const Tensor& expert_weights, int64_t flags, const MaybeTensor& gate_up_bias,
          const MaybeTensor& down_bias, Given given) {
   const Mode mode{flags};
   const Rows tokens("x", x), ids("expert_ids", expert_ids),
       weights("expert_weights", expert_weights);
   const Input first({"gate_up", gate_up}, {"gate_up.scale", gate_up_scale}, {gate_up_packing},
-                    {"gate_up.zero_point", gate_up_zero_point}, {"gate_up.order", gate_up_order});
+                    {"gate_up.zero_point", gate_up_zero_point}, {"gate_up.order", gate_up_order},
+                    {"gate_up.global_scale", gate_up_global_scale});
   const Input second({"down", down}, {"down.scale", down_scale}, {down_packing},
-                     {"down.zero_point", down_zero_point}, {"down.order", down_order});
+                     {"down.zero_point", down_zero_point}, {"down.order", down_order},
+                     {"down.global_scale", down_global_scale});
   const View result("out", out), first_bias("gate_up_bias", gate_up_bias),
       second_bias("down_bias", down_bias);
   gk_moe_args args{.x = tokens.view(),
@@ -77,8 +80,8 @@ void moe(const Tensor& out, const Tensor& x, const Tensor& gate_up,
 void usual_moe(const Tensor& out, const Tensor& x, const Tensor& gate_up,
                const MaybeTensor& gate_up_scale, const Tensor& down, const MaybeTensor& down_scale,
                const Tensor& expert_ids, const Tensor& expert_weights, int64_t flags) {
-  moe<Gate, const GateNumbers&>(out, x, gate_up, gate_up_scale, {}, {}, 0, down, down_scale, {}, {},
-                                0, expert_ids, expert_weights, flags, {}, {}, {});
+  moe<Gate, const GateNumbers&>(out, x, gate_up, gate_up_scale, {}, {}, {}, 0, down, down_scale, {},
+                                {}, {}, 0, expert_ids, expert_weights, flags, {}, {}, {});
 }
 
 }  // namespace

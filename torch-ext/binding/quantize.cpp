@@ -99,10 +99,10 @@ void quantize_norm_of_sum(const Tensor& data, const Tensor& scale, const Tensor&
 }
 
 void dequantize(const Tensor& out, const Tensor& q, const MaybeTensor& scale,
-                const MaybeTensor& zero_point, const MaybeTensor& order, int64_t packing,
-                int64_t flags) {
+                const MaybeTensor& zero_point, const MaybeTensor& order,
+                const MaybeTensor& global_scale, int64_t packing, int64_t flags) {
   const Input input({"q", q}, {"q.scale", scale}, {packing}, {"q.zero_point", zero_point},
-                    {"q.order", order});
+                    {"q.order", order}, {"q.global_scale", global_scale});
   invoke(gk_dequantize, gk_dequantize_workspace_size, {.q = input, .out = View("out", out)},
          {flags}, input.data());
 }

@@ -117,8 +117,8 @@ class Multiplier {
     if (in_integers_) return load(operand.values, run, values);
     load(operand, packing, run, values);
     const DType a_type = problem_.a.values.type;
-    if (is_four_bit(operand.values.type) && !is_integer(a_type))
-      round_to(a_type, run.count, values);
+    if (is_packed(operand.values.type) && !is_integer(a_type)) round_to(a_type, run.count, values);
+    apply_global_scale(packing, run, values);
   }
 
   void move_to_integer_sums(int64_t rows, int64_t cols) {

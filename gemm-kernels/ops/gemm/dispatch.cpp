@@ -28,25 +28,29 @@ bool has_nothing_to_sum(const GemmProblem& problem) {
 }
 
 // The only packed operands that a kernel reads as they are.
-bool can_stream_four_bit(const GemmProblem& problem, const Options& options) {
+bool can_stream_packed(const GemmProblem& problem, const Options& options) {
   const Matrix& b = problem.b.values;
-  const bool has_aligned_rows =
-      b.col_stride == 1 && reinterpret_cast<uintptr_t>(b.data) % 16 == 0 &&
-      (b.rows == 1 || b.row_stride % 32 == 0) && (b.batches == 1 || b.batch_stride % 32 == 0);
+  const int per_load = 16 << packing_shift(b.type);
+  const bool has_aligned_rows = b.col_stride == 1 &&
+                                reinterpret_cast<uintptr_t>(b.data) % 16 == 0 &&
+                                (b.rows == 1 || b.row_stride % per_load == 0) &&
+                                (b.batches == 1 || b.batch_stride % per_load == 0);
   const Scales& scales = problem.b.scales;
-  const bool has_groups_in_rows =
-      scales.col_shift >= 5 && (scales.row_shift == 0 || scales.row_shift == kWholeAxis);
-  return is_four_bit(b.type) && has_aligned_rows && has_groups_in_rows &&
-         plan::streams_four_bit(request_for(problem, std::nullopt, false, options));
+  const bool has_plain_rows = scales.row_shift == 0 || scales.row_shift == kWholeAxis;
+  const bool scales_suit = scales.col_shift >= 4 && (has_plain_rows || !is_four_bit(b.type));
+  return is_packed_weight(b.type) && has_aligned_rows && scales_suit &&
+         plan::streams_packed(request_for(problem, std::nullopt, false, options));
 }
 
-// Tensor cores add 32 products before a scale can be applied. Of integers, only int8 has a kernel
-// for scales that change along K.
+// Tensor cores add 32 products before a scale can be applied, and no kernel takes blocks of 16
+// rows. Of integers, only int8 has a kernel for scales that change along K.
 bool needs_scalar_gemm(const GemmProblem& problem) {
   const Operand &a = problem.a, &b = problem.b;
-  const auto scales_each_element = [](const Scales& s) { return s.present() && s.col_shift == 0; };
+  const auto are_too_fine = [](const Scales& s) {
+    return s.present() && (s.col_shift < 5 || s.row_shift == 4);
+  };
   const bool is_unsigned = a.values.type == DType::u8 || b.values.type == DType::u8;
-  return scales_each_element(a.scales) || scales_each_element(b.scales) ||
+  return are_too_fine(a.scales) || are_too_fine(b.scales) ||
          (is_unsigned && !sums_in_integers(problem));
 }
 
@@ -81,6 +85,7 @@ bool takes_cublaslt(const GemmProblem& problem, const Options& options) {
   if (problem.a.values.type == DType::f32) return true;  // no fast kernel of ours multiplies it
   if (size_of(problem.a.values.type) == 1 || is_grouped(problem) || options.batch_invariant)
     return false;
+  if (problem.b.scales.present()) return false;  // the global scales of decoded weights
   if (options.forced_plan) return std::string_view(options.forced_plan) == cublaslt::kPlanName;
   if (is_batch_of_few_rows(problem) || adds_in_place(problem)) return false;
   return cublaslt::fuses_epilogue(problem);  // ours fuses any, which beats a second pass
@@ -144,7 +149,7 @@ void run_on_tensor_cores(const GemmProblem& problem, Call& call) {
 Path path_of(const GemmProblem& problem, const Call& call) {
   if (has_nothing_to_sum(problem)) return Path::epilogue_only;
   if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type))
-    return can_stream_four_bit(problem, call.options) ? Path::tensor_cores : Path::widened;
+    return can_stream_packed(problem, call.options) ? Path::tensor_cores : Path::widened;
   if (needs_scalar_gemm(problem)) return Path::scalar;
   if (may_overflow_int32(problem)) return Path::in_parts;
   if (needs_second_pass(problem)) return Path::two_passes;

@@ -8,7 +8,8 @@
 namespace gk {
 
 // out = activation(alpha * a @ b.T + bias + beta * c)
-// Beside plain floats, a 4-bit `b` is rounded to their type. Integers sum exactly.
+// Beside plain floats, a packed `b` is rounded to their type, before its global scale is applied.
+// Integers sum exactly.
 struct GemmProblem {
   Operand a;    // [., M, K]
   Operand b;    // [G, N, K]

@@ -38,7 +38,7 @@ void require_supported(const MoeProblem& problem) {
     refuse("no float32 gate_up and down; use bfloat16, float16 or FP8");
   }
   if (is_packed(problem.down.values.type) && problem.x.type == DType::f32) {
-    refuse("no float32 x with 4-bit experts; use bfloat16 or float16");
+    refuse("no float32 x with packed experts; use bfloat16 or float16");
   }
   require_at_most(problem.down.values.batches, kMaxMoeExperts, "experts");
   require_at_most(problem.ids.cols, kMaxMoeTopK, "expert_ids per token");
@@ -183,14 +183,13 @@ void moe(const MoeProblem& problem, Call& call) {
   if (slots == 0 || problem.down.values.batches == 0)
     return sum_slots(problem, {}, nullptr, false, call);
   require_supported(problem);
-  const bool four_bit = is_packed(problem.down.values.type);
-  if (four_bit && !can_stream_experts(problem, slots, call))
-    return moe(widened(problem, call), call);
+  const bool packed = is_packed(problem.down.values.type);
+  if (packed && !can_stream_experts(problem, slots, call)) return moe(widened(problem, call), call);
 
   // The first products are done with the tokens before the last one writes its results.
   const Matrix results =
       take_matrix(expert_output_type(problem.x.type), 1, slots, problem.x.cols, call);
-  const Operand& first_weights = four_bit ? problem.gate_up : problem.gate;
+  const Operand& first_weights = packed ? problem.gate_up : problem.gate;
   const Operand tokens = input_for(first_weights, results, problem.x.type, call);
   const SecondProduct down = second_product(problem, results, call);
   const GemmProblem like_first =

@@ -32,7 +32,7 @@ class CustomGate {
   ~CustomGate() = default;
 };
 
-// `gate` and `up` are views of one tensor, with equal types and blocks. A half of 4-bit weights
+// `gate` and `up` are views of one tensor, with equal types and blocks. A half of packed weights
 // may begin within a byte, so those have only `gate_up`.
 struct MoeProblem {
   Matrix x;                   // [1, T, H]

@@ -3,7 +3,7 @@
 import ctypes
 from dataclasses import dataclass
 
-FOUR_BIT = ("uint4", "nf4", "mxfp4")
+PACKED = ("uint4", "nf4", "mxfp4", "nvfp4", "packed uint8", "packed e4m3")
 # The tokens' and the weights' blocks, by an entry's `scales`.
 BLOCKS = {
     "blocks": ((1, 128), (128, 128)),
@@ -18,26 +18,26 @@ class Entry:
     name: str
     token_type: str
     weight_type: str
-    scales: str  # a key of BLOCKS, the type of 4-bit weights' scales, or empty
+    scales: str  # a key of BLOCKS, the type of packed weights' scales, or empty
     gated: bool
     transposed: bool
 
     @property
-    def is_four_bit(self):
-        return self.weight_type in FOUR_BIT
+    def is_packed(self):
+        return self.weight_type in PACKED
 
     @property
     def shape(self):
         """M, N and K, with partial tiles."""
-        m = 83 if self.is_four_bit else 333  # only few rows stream 4-bit weights
+        m = 83 if self.is_packed else 333  # only few rows stream packed weights
         n = 416 if self.gated else 432  # a gated tile's runs of 32 weights must share their scales
         return m, n, 1184
 
     @property
     def blocks(self):
         """None for an operand without scales."""
-        if self.is_four_bit:
-            return None, (1, 32)
+        if self.is_packed:
+            return None, (1, 16 if "-g16" in self.name else 32)
         if self.gated and self.scales:
             return BLOCKS["blocks"]
         return BLOCKS.get(self.scales, (None, None))
@@ -62,7 +62,7 @@ def instance_reached(planner, entry):
     def texts(*values):
         return (ctypes.c_char_p * len(values))(*(value.encode() for value in values))
 
-    scale_type = entry.scales if entry.is_four_bit else "float32"
+    scale_type = entry.scales if entry.is_packed else "float32"
     return planner.library.instance_reached(
         entry.name.encode(),
         integers(*entry.shape),

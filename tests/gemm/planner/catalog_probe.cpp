@@ -66,6 +66,12 @@ std::string portable_line(int index) {
       return line(floats, DType::u4, scale_type);
     case plan::PortableOperands::mxfp4:
       return line(floats, DType::e2m1, scale_type);
+    case plan::PortableOperands::nvfp4:
+      return line(floats, DType::nvfp4, scale_type);
+    case plan::PortableOperands::int8_weights:
+      return line(floats, DType::packed_u8, scale_type);
+    case plan::PortableOperands::e4m3_weights:
+      return line(floats, DType::packed_e4m3, scale_type);
   }
   return line(DType::none, DType::none, "");
 }
@@ -75,7 +81,7 @@ Operand operand_of(const char* type, int rows, int cols, const char* scale_type,
   const auto shift = [](int size) { return size ? __builtin_ctz(size) : kWholeAxis; };
   Operand operand = {{.type = type_named(type), .rows = rows, .cols = cols}, {}};
   if (*scale_type)
-    operand.scales = {nullptr, type_named(scale_type), shift(block[0]), shift(block[1])};
+    operand.scales = {nullptr, type_named(scale_type), shift(block[0]), shift(block[1]), 0, 0, 1};
   return operand;
 }
 
@@ -112,7 +118,7 @@ int instance_reached(const char* name, const int* mnk, const char* const* types,
       half->up.scales.first_row = problem.b.values.rows;
     }
     const plan::Request request = cuda::request_for(problem, half, transposed, {});
-    if (is_packed(request.weight_type) && !plan::streams_four_bit(request)) return -1;
+    if (is_packed(request.weight_type) && !plan::streams_packed(request)) return -1;
     const auto reached = [&](auto candidates, auto parse) {
       for (const auto& candidate : candidates(request, DeviceFacts{})) {
         const std::string line = plan::describe(candidate);

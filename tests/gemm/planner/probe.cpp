@@ -150,9 +150,13 @@ int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_
                                                                            : DType::e4m3;
   request.weight_type = operands == four_bit_levels ? DType::nf4
                         : operands == mxfp4         ? DType::e2m1
+                        : operands == nvfp4         ? DType::nvfp4
+                        : operands == int8_weights  ? DType::packed_u8
+                        : operands == e4m3_weights  ? DType::packed_e4m3
                         : instance.is_four_bit()    ? DType::u4
                                                     : request.token_type;
   request.weight_scale_type = instance.scale_type == DType::none ? DType::f32 : instance.scale_type;
+  request.groups_of_16 = request.scales_in_pairs = instance.groups_of_16;
   request.transposed = instance.transposed;
   request.fine_scales = instance.scale_sets() > 1;
   portable_plans = plan::portable_candidates(request, device);

@@ -10,7 +10,7 @@ from tools import sources
 from ...support import reference
 from ...support.checks import assert_close, assert_exact, check_moe, expect
 from ...support.data import F32
-from ...support.formats import I32, LEVELS, U8, integers, packed
+from ...support.formats import I32, integers, packed, random_codes, random_zero_points
 from .catalog import entries, instance_reached
 
 both_catalogs = pytest.mark.parametrize("portable", [False, True], ids=["hopper", "portable"])
@@ -49,16 +49,16 @@ def plans_of(entry, candidates):
     return plans
 
 
-def four_bit_weights(gk, data, entry, shape):
-    codes = torch.randint(16, shape)
+def weights_for(gk, data, entry, shape):
+    format = entry.weight_type.removeprefix("packed ")
+    codes, levels = random_codes(shape, format)
     scale = 2.0 ** torch.randint(-2, 2, reference.scale_shape(shape, entry.blocks[1]))
-    levels = torch.tensor(list(LEVELS[entry.weight_type]), dtype=F32)[codes]
     parts = {"scale": scale.to(getattr(torch, entry.scales))}
-    if entry.weight_type == "uint4":
-        parts["zero_point"] = torch.randint(16, scale.shape, dtype=U8)
+    if "uint" in format:
+        parts["zero_point"] = random_zero_points(scale.shape, format)
         levels = levels - reference.spread(parts["zero_point"], shape)
     values = (levels * reference.spread(scale, shape)).to(getattr(torch, entry.token_type))
-    return packed(gk, data, codes, entry.weight_type, **parts), values
+    return packed(gk, data, codes, format, **parts), values
 
 
 def operand(gk, data, shape, type_name, block, layout="contiguous"):
@@ -74,8 +74,8 @@ def check_product(gk, data, entry):
     m, n, k = entry.shape
     a, a_values = operand(gk, data, (m, k), entry.token_type, entry.blocks[0])
     multiply, exact, options = gk.gemm, reference.gemm, {}
-    if entry.is_four_bit:
-        b, b_values = four_bit_weights(gk, data, entry, (n, k))
+    if entry.is_packed:
+        b, b_values = weights_for(gk, data, entry, (n, k))
     elif entry.transposed:  # bytes are read that way in grouped products only
         b, b_values = operand(gk, data, (2, n, k), entry.weight_type, entry.blocks[1], "transposed")
         multiply, exact = gk.grouped_gemm, lambda a, b: reference.grouped_gemm(a, b, [7, m])
@@ -84,7 +84,7 @@ def check_product(gk, data, entry):
         b, b_values = operand(gk, data, (n, k), entry.weight_type, entry.blocks[1])
     expected = expect(exact, a_values, b_values)
     out_dtype = I32 if "int" in entry.token_type and not entry.scales else F32
-    compare = assert_close if entry.weight_type == "nf4" else assert_exact
+    compare = assert_close if entry.weight_type in ("nf4", "packed e4m3") else assert_exact
 
     for plan in plans_of(entry, gk._tuning.candidates(a, b, out_dtype=out_dtype, **options)):
         out = data.nans((m, n), out_dtype)

@@ -23,9 +23,8 @@ def _linear_result(x: Tensor, weight: Tensor, scale: Any, mode: int, bias: Any) 
     return x.new_empty(size=product_shape(x.shape, weight.shape))
 
 
-def _general_result(
-    x: Tensor, weight: Tensor, scale: Any, points: Any, order: Any, packing: int, mode: int, *_: Any
-) -> Tensor:
+def _general_result(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    _, _, _, _, packing, mode, _, _ = arguments
     shape = product_shape(x.shape, shape_in_elements(weight, packing))
     return x.new_empty(size=shape, dtype=DTYPES[mode & TYPE_MASK])
 
@@ -62,7 +61,7 @@ def gemm(
     """`activation(alpha * a @ b.T + beta * c + bias)`, for `a` `[..., K]` and `b` `[N, K]`.
 
     The operands are both FP8, both integers, both binary or of one plain float type; or `a` is
-    plain floats and `b` 4-bit. Unless `out` or `out_dtype` says otherwise, the result has the type
+    plain floats and `b` packed. Unless `out` or `out_dtype` says otherwise, the result has the type
     of a plain `a`, or is int32 for integers without scales, or else bf16. `c` may be `out`. With
     `batch_invariant`, a row's bits do not depend on the other rows or their number.
     """
@@ -90,8 +89,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: tuple[Any, ...], *tensors: Any) -> Tensor:
         mode, activation, compute_dtype, ctx.packing = options
-        x, weight, bias, scale, input_scale, zero_point, order = tensors
-        given = Parts(weight, scale, zero_point, order, ctx.packing)
+        x, weight, bias, scale, input_scale, zero_point, order, global_scale = tensors
+        given = Parts(weight, scale, zero_point, order, global_scale, ctx.packing)
         used = in_compute_type("weight", given, compute_dtype)
         result: Tensor = call(_GENERAL_LINEAR, (x, *used, mode, bias, input_scale), unseen=True)
         needs_x = weight.requires_grad or activation is not None or input_scale is not None
@@ -103,9 +102,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, scale, input_scale, zero_point, order = ctx.saved_tensors
+        x, weight, bias, scale, input_scale, zero_point, order, global_scale = ctx.saved_tensors
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[1:4]
-        given = Parts(weight, scale, zero_point, order, ctx.packing)
+        given = Parts(weight, scale, zero_point, order, global_scale, ctx.packing)
         if ctx.activation is not None:
             used = in_compute_type("weight", given, ctx.compute_dtype)
             # The activation may have brought back a sum that overflows fp16.
@@ -132,7 +131,7 @@ class _Linear(torch.autograd.Function):
             if input_scale is not None:
                 of_x = of_x.masked_fill(is_saturated, 0)
         of_bias = rows.sum(0, dtype=torch.float32).to(bias.dtype) if wants_bias else None
-        return None, of_x, of_weight, of_bias, None, None, None, None
+        return None, of_x, of_weight, of_bias, None, None, None, None, None
 
 
 def linear(
@@ -148,7 +147,7 @@ def linear(
     """`activation(x @ weight.T + bias)` in `x`'s type.
 
     For an FP8 or int8 weight, each row of `x` is first quantised to that type in the weight's
-    blocks along K, or with the one-element `input_scale`. A 4-bit weight meets `x` as it is.
+    blocks along K, or with the one-element `input_scale`. A `Packed` weight meets `x` as it is.
     `compute_dtype=torch.float8_e4m3fn` quantises a plain weight first, on every call. `x`, `bias`
     and a plain weight can have gradients.
     """
@@ -156,19 +155,30 @@ def linear(
     if activation is not None or batch_invariant:
         mode = product_mode(activation, None, batch_invariant)
     data, scale = split("weight", weight)
-    zero_point, order, packing = None, None, 0
+    zero_point, order, global_scale, packing = None, None, None, 0
     if isinstance(data, Packed):
-        data, scale, zero_point, order, packing = packed_parts("weight", data, scale)
-    if is_grad_enabled() and any_requires_grad((x, data, bias, scale, input_scale)):
+        data, scale, zero_point, order, global_scale, packing = packed_parts("weight", data, scale)
+    if is_grad_enabled() and any_requires_grad((x, data, bias, scale, input_scale, global_scale)):
         options = (mode, activation, compute_dtype, packing)
-        tensors = (x, data, bias, scale, input_scale, zero_point, order)
-        return differentiable(_Linear, options, tensors, frozen=(scale, input_scale))
+        tensors = (x, data, bias, scale, input_scale, zero_point, order, global_scale)
+        return differentiable(_Linear, options, tensors, frozen=(scale, input_scale, global_scale))
     if compute_dtype is not None:
-        given = Parts(data, scale, zero_point, order, packing)
+        given = Parts(data, scale, zero_point, order, global_scale, packing)
         data, scale, *_ = in_compute_type("weight", given, compute_dtype)
     result: Tensor
     if packing or input_scale is not None:
-        arguments = (x, data, scale, zero_point, order, packing, mode, bias, input_scale)
+        arguments = (
+            x,
+            data,
+            scale,
+            zero_point,
+            order,
+            global_scale,
+            packing,
+            mode,
+            bias,
+            input_scale,
+        )
         result = call(_GENERAL_LINEAR, arguments, unseen=True)
     else:
         result = call(_LINEAR, (x, data, scale, mode, bias), unseen=True)

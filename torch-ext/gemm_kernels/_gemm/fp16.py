@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch.nn.functional as F
 from torch import Tensor
+
+from .._quantize.packed import Packed
 
 _AMAX_FLOOR = 1e-30
 _TOP = 14  # the last exponent at which fp16 has room to round up
@@ -33,3 +37,10 @@ def scaled_int8(data: Tensor, scale: Tensor) -> tuple[tuple[Tensor, Tensor], Ten
     largest = 128 * scale.float().nan_to_num(0, 0, 0).flatten()
     factor = (_exponents(largest)[0] - _TOP).exp2()
     return (data, scale.float() / factor), factor
+
+
+def scaled_globally(weight: Packed) -> tuple[Packed, Tensor]:
+    """The weight with global scales of 2 at most, and the factor that they lost."""
+    assert weight.global_scale is not None
+    factor = _exponents(weight.global_scale.nan_to_num(0, 0, 0).flatten())[0].exp2()
+    return replace(weight, global_scale=weight.global_scale / factor), factor

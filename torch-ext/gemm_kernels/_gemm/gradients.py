@@ -11,7 +11,7 @@ from .._quantize.operand import Operand, split
 from .._quantize.packed import Packed, with_unit_axes
 from .._quantize.quantized import dequantize, quantize
 from .._quantize.transposed import quantize_transposed
-from .fp16 import balanced_rows, scaled_int8, scaled_rows
+from .fp16 import balanced_rows, scaled_globally, scaled_int8, scaled_rows
 from .grouped import grouped_gemm
 from .k_grouped import k_grouped_gemm, padded_transposes
 from .products import FRESH, GEMM
@@ -41,11 +41,18 @@ def _frozen_operands(
     return gradient.bfloat16(), dequantize((data, scale)).mT
 
 
+def _has_global_scale(data: object) -> bool:
+    return isinstance(data, Packed) and data.global_scale is not None
+
+
 def _input_gradient_in_fp16(gradient: Tensor, weight: Operand, offsets: Tensor | None) -> Tensor:
     rows, factor = scaled_rows(gradient)
     data, scale = split("weight", weight)
     if scale is not None:
         weight, weight_factor = scaled_int8(data, scale)
+        factor = factor * weight_factor
+    elif _has_global_scale(data):
+        weight, weight_factor = scaled_globally(data)
         factor = factor * weight_factor
     if isinstance(data, Packed) or data.dtype == torch.int8:
         data = dequantize(weight, torch.float16)
@@ -66,6 +73,8 @@ def input_gradient(
     data, scale = split("weight", weight)
     if for_fp16 and not in_fp8 and (isinstance(data, Packed) or data.dtype not in modes.FP8_TYPES):
         return _input_gradient_in_fp16(gradient, weight, offsets)
+    if gradient.dtype == torch.float16 and _has_global_scale(data):
+        return _input_gradient_in_fp16(gradient.float(), weight, offsets).half()
     operands: tuple[Operand, Operand]
     if isinstance(data, Packed) or data.dtype == torch.int8:
         # Grouped products on CUDA take no fp32.

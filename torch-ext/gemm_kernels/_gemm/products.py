@@ -24,14 +24,14 @@ def operands_of(a: Any, b: Any) -> tuple[Any, ...]:
     right, b_scale = split("b", b)
     packing = 0
     if isinstance(left, Packed):
-        left, a_scale, zero_point, order, packing = packed_parts("a", left, a_scale)
-        if zero_point is not None or order is not None:
+        left, a_scale, zero_point, order, global_scale, packing = packed_parts("a", left, a_scale)
+        if zero_point is not None or order is not None or global_scale is not None:
             raise TypeError(
-                "a has a zero_point or an order, but only 4-bit weights, as b, take one"
+                "a has a zero_point, an order or a global_scale, but only weights, as b, take one"
             )
     if isinstance(right, Packed):
         return (left, a_scale, packing, *packed_parts("b", right, b_scale))
-    return left, a_scale, packing, right, b_scale, None, None, 0
+    return left, a_scale, packing, right, b_scale, None, None, None, 0
 
 
 def product_shape(a: Sequence[int], b: Sequence[int], axis: int = 0) -> Sequence[int]:
@@ -61,7 +61,7 @@ def _usual(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, bias: An
 
 def _general(axis: int) -> Any:
     def result(*arguments: Any) -> Tensor:
-        a, a_scale, a_packing, b, b_scale, _, _, b_packing, mode = arguments[:9]
+        a, a_scale, a_packing, b, b_scale, _, _, _, b_packing, mode = arguments[:10]
         a_shape = shape_in_elements(a, a_packing) if a_packing else a.shape
         b_shape = shape_in_elements(b, b_packing) if b_packing else b.shape
         dtype = _result_type(a, a_scale, b_scale, mode)

@@ -39,12 +39,16 @@ class Layer(NamedTuple):
     gate_up_order: Tensor | None
     down_zero_point: Tensor | None
     down_order: Tensor | None
+    gate_up_global_scale: Tensor | None
+    down_global_scale: Tensor | None
 
     def experts(self, packings: tuple[int, int]) -> tuple[Parts, Parts]:
         """`gate_up` and `down`, as the caller gave them."""
         first = (self.gate_up, self.gate_up_scale, self.gate_up_zero_point, self.gate_up_order)
         second = (self.down, self.down_scale, self.down_zero_point, self.down_order)
-        return Parts(*first, packings[0]), Parts(*second, packings[1])
+        return Parts(*first, self.gate_up_global_scale, packings[0]), Parts(
+            *second, self.down_global_scale, packings[1]
+        )
 
 
 class Settings(NamedTuple):

@@ -120,11 +120,14 @@ def moe(
     if is_grad_enabled():
         biases, scales = (gate_up_bias, down_bias), (first.scale, second.scale)
         layer = (x, first.data, second.data, expert_weights, *biases, *scales, expert_ids)
-        if any_requires_grad(layer):
+        global_scales = (first.global_scale, second.global_scale)
+        if any_requires_grad(layer + global_scales):
             packings = (first.packing, second.packing)
             options = (activation, interleaved, compute_dtype, batch_invariant, packings)
             terms = (first.zero_point, first.order, second.zero_point, second.order)
-            return differentiable(_Moe, options, (*layer, *terms), scales)
+            return differentiable(
+                _Moe, options, layer + terms + global_scales, scales + global_scales
+            )
     return run_moe(
         0,
         x,

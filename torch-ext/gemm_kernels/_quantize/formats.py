@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
 from . import rounding
 
@@ -16,10 +15,13 @@ class Format(NamedTuple):
     code: int  # its gk_dtype
     bits: int
     # For `quantize_packed`, which lacks the formats that have none. It also sets the scale's type.
-    round: Callable[[Tensor, rounding.Levels], rounding.Rounded] | None = None
+    round: rounding.Rule | None = None
     default_group: int = 128
-    groups: tuple[int, ...] = (32, 64, 128, WHOLE_ROW)
+    groups: tuple[int, ...] = (16, 32, 64, 128, WHOLE_ROW)
     is_signed: bool = False  # `pack` and `unpack` deal in two's complement, and not in codes
+    data_types: tuple[torch.dtype, ...] = (torch.uint8,)
+    # If set, `quantize_packed` gives each matrix the global scale that takes this to its amax.
+    global_range: int | None = None
 
 
 FORMATS = {
@@ -29,4 +31,8 @@ FORMATS = {
     "nf4": Format(14, 4, rounding.to_levels, default_group=64),
     "mxfp4": Format(15, 4, rounding.to_mxfp4, default_group=32, groups=(32,)),
     "fp4": Format(16, 4, rounding.to_levels, default_group=64),
+    "nvfp4": Format(17, 4, rounding.to_nvfp4, default_group=16, groups=(16,), global_range=6 * 448),
+    "int8": Format(18, 8, rounding.to_int8, is_signed=True, data_types=(torch.uint8, torch.int8)),
+    "uint8": Format(19, 8, rounding.to_uint8),
+    "e4m3": Format(20, 8, rounding.to_e4m3, data_types=(torch.uint8, torch.float8_e4m3fn)),
 }

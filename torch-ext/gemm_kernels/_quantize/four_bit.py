@@ -1,10 +1,12 @@
-"""Makes 4-bit weights from floats, and stacks them as experts. Both are done once, in torch."""
+"""Makes packed weights from floats, and stacks them as experts. Both are done once, in torch."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +16,9 @@ from torch import Tensor
 from .._base import modes
 from .._base.transforms import refuse_hidden_derivatives
 from .formats import FORMATS, WHOLE_ROW
-from .packed import Packed, column_major, pack, require_tensor, unpack
+from .packed import BLOCKS, Packed, column_major, group_of_each_block, pack, require_tensor, unpack
 from .quantized import dequantize
+from .rounding import AMAX_FLOOR, Rule, divided
 
 _ROUNDED = {name: row for name, row in FORMATS.items() if row.round is not None}
 # Rounding a piece takes up to 32 bytes for each of its elements.
@@ -23,18 +26,24 @@ _PIECES, _SMALLEST_PIECE = 32, 1024
 
 
 def _levels(format: str, device: torch.device) -> Tensor:
-    return dequantize(pack(torch.arange(16, device=device), format), torch.float32)
+    codes = torch.arange(1 << FORMATS[format].bits, device=device).to(torch.uint8)
+    data = codes if len(codes) == 256 else codes[0::2] | codes[1::2] << 4
+    return dequantize(Packed(data, format), torch.float32)
 
 
-def _quantize_piece(weight: Tensor, format: str, size: int) -> Packed:
+def _quantize_piece(
+    weight: Tensor, format: str, size: int, round_groups: Rule, global_scale: Tensor | None
+) -> Packed:
     depth = weight.shape[-1]
     padded = F.pad(weight.float(), (0, -depth % size)).contiguous()
     groups = padded.unflatten(-1, (padded.shape[-1] // size, size))
-    round_groups = FORMATS[format].round
-    assert round_groups is not None
+    if global_scale is not None:
+        round_groups = partial(round_groups, global_scale=global_scale[..., None])
     elements, scale, zero_point = round_groups(groups, lambda: _levels(format, weight.device))
+    if elements.dtype == torch.float8_e4m3fn:
+        elements = elements.view(torch.uint8)
     return pack(
-        elements.nan_to_num(0).to(torch.int8).flatten(-2)[..., :depth],
+        elements.nan_to_num(0).to(torch.int16).flatten(-2)[..., :depth],
         format,
         scale=scale.squeeze(-1),
         zero_point=None if zero_point is None else zero_point.squeeze(-1),
@@ -45,7 +54,8 @@ def _pieces(shape: torch.Size, size: int) -> Iterator[tuple[tuple[Any, ...], int
     """An index of some rows of one matrix, and a range of whole groups of their columns."""
     elements = max(shape.numel() // _PIECES, _SMALLEST_PIECE)
     *experts, rows, depth = shape
-    width = max(elements // size, 1) * size
+    step = math.lcm(size, 2)  # so that a piece begins a byte
+    width = max(elements // step, 1) * step
     height = max(elements // max(depth, 1), 1)
     for expert in itertools.product(*map(range, experts)):
         for row, col in itertools.product(range(0, rows, height), range(0, depth, width)):
@@ -53,50 +63,99 @@ def _pieces(shape: torch.Size, size: int) -> Iterator[tuple[tuple[Any, ...], int
 
 
 def _as_stored(terms: Tensor) -> Tensor:
-    """e8m0 as bytes, since torch cannot copy or join it on every device."""
+    """8-bit floats as bytes, since torch cannot copy or join them on every device."""
     return terms.view(torch.uint8) if terms.itemsize == 1 else terms
 
 
-def quantize_packed(weight: Tensor, format: str, *, group_size: int | None = None) -> Packed:
-    """Rounds `weight`, `[N, K]` or `[E, N, K]`, to a 4-bit format, such as `"int4"` or `"nf4"`.
-
-    Each `group_size` elements of a row share a scale: 32, 64, 128, or -1 for the whole row. The
-    default is the format's usual one: 128 for integers, 64 for NF4, and 32 for MXFP4, which takes
-    no other.
-    """
+def _checked(weight: Tensor) -> Tensor:
     require_tensor("weight", weight, tuple(modes.PLAIN_TYPES))
-    row = modes.choose("format", format, _ROUNDED)
-    size = row.default_group
-    if group_size is not None:
-        size = modes.choose("group_size", group_size, {group: group for group in row.groups})
     if weight.dim() not in (2, 3):
         raise ValueError(f"weight has shape {list(weight.shape)}, but must be [N, K] or [E, N, K]")
     refuse_hidden_derivatives((weight,))
-    weight, depth = weight.detach(), weight.shape[-1]
+    return weight.detach()
+
+
+def _in_blocks(terms: Tensor | None, size: int, depth: int) -> Tensor | None:
+    """The terms of groups, repeated for the largest blocks that the core takes."""
+    if terms is None or size in BLOCKS or size >= depth:
+        return terms
+    blocks = group_of_each_block(torch.arange(depth, device=terms.device) // size)
+    return _as_stored(terms)[..., blocks].view(terms.dtype)
+
+
+def packed_by(
+    weight: Tensor,
+    format: str,
+    size: int,
+    round_groups: Rule,
+    global_scale: Tensor | None = None,
+) -> Packed:
+    """Packs `weight` as `round_groups` rounds each `size` elements of a row, or with -1 all of it.
+
+    The rule gets pieces of a matrix as `[rows, groups, size]`, with zeros after a row's end. It
+    gives the elements or codes, which saturate, and scales and zero points as `[rows, groups, 1]`.
+    A `global_scale` must broadcast to `[..., N, 1]`; the rule gets its rows as `[rows, 1, 1]`.
+    """
+    weight, per_byte = _checked(weight), 8 // modes.choose("format", format, _ROUNDED).bits
+    depth = weight.shape[-1]
     size = max(depth, 1) if size == WHOLE_ROW else size
-    whole = _quantize_piece(weight[..., :0, :], format, size)  # for its types and widths
+    modes.require_count("size", size)
+    of_rows = None if global_scale is None else global_scale.expand(*weight.shape[:-1], 1)
+
+    def rounded(rows: tuple[Any, ...], first: int, end: int) -> Packed:
+        own = None if of_rows is None else of_rows[rows]
+        return _quantize_piece(weight[rows][..., first:end], format, size, round_groups, own)
+
+    whole = rounded((..., slice(0), slice(None)), 0, depth)  # for its types and widths
     data, scale, zero_point = (
         None if part is None else part.new_empty((*weight.shape[:-1], part.shape[-1]))
         for part in (whole.data, whole.scale, whole.zero_point)
     )
     for rows, first, end in _pieces(weight.shape, size):
-        piece = _quantize_piece(weight[rows][:, first:end], format, size)
+        piece = rounded(rows, first, end)
         for target, part, start in (
-            (data, piece.data, first // 2),
+            (data, piece.data, first // per_byte),
             (scale, piece.scale, first // size),
             (zero_point, piece.zero_point, first // size),
         ):
             if target is not None and part is not None:
                 _as_stored(target)[rows][:, start : start + part.shape[-1]] = _as_stored(part)
     assert data is not None
-    return replace(whole, data=data, scale=scale, zero_point=zero_point)
+    scale, zero_point = (_in_blocks(terms, size, depth) for terms in (scale, zero_point))
+    return replace(whole, data=data, scale=scale, zero_point=zero_point, global_scale=global_scale)
+
+
+def _finite_amax(weight: Tensor) -> Tensor:
+    """Of each matrix, as `[..., 1, 1]`. What is not finite spoils only its own group."""
+    amax = weight.new_full((*weight.shape[:-2], 1, 1), AMAX_FLOOR, dtype=torch.float32)
+    for rows, first, end in _pieces(weight.shape, 1):
+        largest = weight[rows][:, first:end].nan_to_num(0, 0, 0).abs().amax()
+        amax[rows[:-1]].clamp_(min=largest.float())
+    return amax
+
+
+def quantize_packed(weight: Tensor, format: str, *, group_size: int | None = None) -> Packed:
+    """Rounds `weight`, `[N, K]` or `[E, N, K]`, to a packed format, such as `"int4"` or `"nf4"`.
+
+    Each `group_size` elements of a row share a scale: 16, 32, 64, 128, or -1 for the whole row. The
+    default is the format's usual one: 128 for integers and e4m3, and 64 for NF4 and FP4. MXFP4
+    takes only 32, and NVFP4 only 16.
+    """
+    weight, row = _checked(weight), modes.choose("format", format, _ROUNDED)
+    size = row.default_group
+    if group_size is not None:
+        size = modes.choose("group_size", group_size, {group: group for group in row.groups})
+    global_scale = divided(_finite_amax(weight), row.global_range) if row.global_range else None
+    assert row.round is not None
+    return packed_by(weight, format, size, row.round, global_scale)
 
 
 def _describe(matrix: Packed) -> str:
     """All that matrices must share to be joined."""
     assert matrix.scale is not None
     zero_points = "" if matrix.zero_point is None else " and zero points"
-    scales = f"{matrix.scale.dtype} scales {list(matrix.scale.shape)}{zero_points}"
+    global_scale = "" if matrix.global_scale is None else " and a global scale"
+    scales = f"{matrix.scale.dtype} scales {list(matrix.scale.shape)}{zero_points}{global_scale}"
     return f"{matrix.format} {list(matrix.shape)} on {matrix.data.device}, with {scales}"
 
 
@@ -145,6 +204,16 @@ def _joined_terms(parts: list[Any], experts: int) -> Tensor | None:
     return stack.view(first.dtype)
 
 
+def _joined_global_scales(matrices: list[Any], experts: int) -> Tensor | None:
+    """One for each expert if that serves, and otherwise one for each row."""
+    if matrices[0].global_scale is None:
+        return None
+    scales = [matrix.global_scale.reshape(-1, 1) for matrix in matrices]
+    if len(matrices) > experts or any(len(scale) != 1 for scale in scales):
+        scales = [scale.expand(matrices[0].shape[0], 1) for scale in scales]
+    return _joined(scales, experts)
+
+
 def stack_experts(experts: Sequence[Packed | Sequence[Packed]]) -> Packed:
     """Makes `[E, N, K]` of E matrices. An entry `(gate, up)` is first joined along its rows."""
     if not isinstance(experts, (tuple, list)):
@@ -158,8 +227,9 @@ def stack_experts(experts: Sequence[Packed | Sequence[Packed]]) -> Packed:
     along_k = [one if one.axis == -1 else pack(unpack(one), one.format) for one in matrices]
     return replace(
         along_k[0],
-        data=_joined([matrix.data for matrix in along_k], len(nested)),
+        data=_joined([_as_stored(matrix.data) for matrix in along_k], len(nested)),
         scale=_joined_terms([matrix.scale for matrix in matrices], len(nested)),
         zero_point=_joined_terms([matrix.zero_point for matrix in matrices], len(nested)),
         order=order,
+        global_scale=_joined_global_scales(matrices, len(nested)),
     )

@@ -1,4 +1,4 @@
-"""Turns the tensors of other libraries' 4-bit checkpoints into `Packed` weights, without loss."""
+"""Turns the tensors of other libraries' checkpoints into `Packed` weights, without loss."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from torch import Tensor
 
 from .._base import modes
 from .._base.transforms import refuse_hidden_derivatives
-from .packed import Packed, column_major, pack, require_tensor, unpack
+from .nibbles import along_k_from_awq, columns_of, rows_from_high_first
+from .packed import BLOCKS, Packed, column_major, group_of_each_block, require_tensor, unpack
 
 _FLOATS = tuple(modes.PLAIN_TYPES)
 _ZERO_OFFSETS: modes.Codes = {"gptq": 1, "gptq_v2": 0}
 _BORROWS = {"gptqmodel": True, "autogptq": False, "autoround": False}
+_GPTQ_FORMATS = {4: "uint4", 8: "uint8"}
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its 8 columns
 
 
@@ -42,17 +44,8 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return rows.view(*tensor.shape[:-1], tensor.shape[-1] * tensor.itemsize)
 
 
-def _nibbles_of(words: Tensor) -> Tensor:
-    return unpack(Packed(_bytes_of(words), "uint4"))
-
-
-def _group_of_each_block(groups: Tensor) -> Tensor:
-    """Given each column's group: those of the largest blocks of scales that span no two groups."""
-    columns = torch.arange(len(groups), device=groups.device)
-    for block in (max(len(groups), 1), 128, 64, 32):
-        if torch.equal(groups, groups[columns // block * block]):
-            return groups[::block]
-    return groups
+def _codes_of(words: Tensor, bits: int) -> Tensor:
+    return unpack(Packed(_bytes_of(words), _GPTQ_FORMATS[bits]))
 
 
 def _even_groups(depth: int, scales: Tensor, group_size: int | None) -> Tensor:
@@ -75,7 +68,7 @@ def _even_groups(depth: int, scales: Tensor, group_size: int | None) -> Tensor:
     return torch.arange(depth, device=scales.device) // size
 
 
-def _require_words(qweight: Any, qzeros: Any, scales: Any, form: str) -> None:
+def _require_words(qweight: Any, qzeros: Any, scales: Any, form: str, per_word: int = 8) -> None:
     require_tensor("qweight", qweight, (torch.int32,))
     require_tensor("qzeros", qzeros, (torch.int32,))
     require_tensor("scales", scales, _FLOATS)
@@ -83,13 +76,14 @@ def _require_words(qweight: Any, qzeros: Any, scales: Any, form: str) -> None:
     for name, tensor, wanted in (("qweight", qweight, form), ("scales", scales, "[groups, N]")):
         if tensor.dim() != 2:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be {wanted}")
-    _require_shape("qzeros", qzeros, "[groups, N / 8]", [len(scales), -(-scales.shape[1] // 8)])
+    words = -(-scales.shape[1] // per_word)
+    _require_shape("qzeros", qzeros, f"[groups, N / {per_word}]", [len(scales), words])
 
 
 def _with_groups(codes: Packed, scales: Tensor, zero_points: Tensor, groups: Tensor) -> Packed:
     """`scales` and `zero_points` are [groups, N], and `groups` names each stored column's."""
     refuse_hidden_derivatives((scales,))
-    blocks = _group_of_each_block(groups)
+    blocks = group_of_each_block(groups)
     scale, zero_point = (column_major(part.detach()[blocks].t()) for part in (scales, zero_points))
     return replace(codes, scale=scale, zero_point=zero_point)
 
@@ -104,17 +98,18 @@ def _borrows(quantizer: Any) -> bool | None:
     return answers.pop() if len(answers) == 1 else None
 
 
-def _gptq_zero_points(qzeros: Tensor, rows: int, offset: int, quantizer: Any) -> Tensor:
+def _gptq_zero_points(qzeros: Tensor, rows: int, bits: int, offset: int, quantizer: Any) -> Tensor:
     borrows = _borrows(quantizer)
-    by_nibble = (_nibbles_of(qzeros)[:, :rows] + offset) % 16
-    by_word = _nibbles_of((qzeros.long() + offset * 0x11111111).int())[:, :rows]
-    if borrows is None and not torch.equal(by_nibble, by_word):
+    mask = (1 << bits) - 1
+    by_code = (_codes_of(qzeros, bits)[:, :rows] + offset) & mask
+    by_word = _codes_of((qzeros.long() + offset * (0xFFFFFFFF // mask)).int(), bits)[:, :rows]
+    if borrows is None and not torch.equal(by_code, by_word):
         raise ValueError(
             "qzeros holds zero points of 0, beside which GPTQModel and AutoGPTQ store different "
             f"values, and quantizer is {quantizer!r}; pass the quantisation config's "
             "meta['quantizer'], or 'gptqmodel' or 'auto_gptq'"
         )
-    return by_word if borrows else by_nibble
+    return by_word if borrows else by_code
 
 
 def from_gptq(
@@ -123,11 +118,12 @@ def from_gptq(
     scales: Tensor,
     g_idx: Tensor | None = None,
     *,
+    bits: int = 4,
     checkpoint_format: str = "gptq",
     group_size: int | None = None,
     quantizer: str | Sequence[str] | None = None,
 ) -> Packed:
-    """A 4-bit GPTQ layer as `[N, K]`, from `qweight` `[K / 8, N]` and its companions.
+    """A GPTQ layer of 4 or 8 `bits` as `[N, K]`, from `qweight` `[K * bits / 32, N]` and the rest.
 
     `checkpoint_format` is that of the quantisation config: `"gptq"` stores each zero point less
     one, and `"gptq_v2"` as it is. `quantizer` is the config's `meta["quantizer"]`, and is needed if
@@ -135,11 +131,12 @@ def from_gptq(
     `group_size` is, unless it is the whole row or a power of two that divides K.
     """
     offset = modes.choose("checkpoint_format", checkpoint_format, _ZERO_OFFSETS)
-    _require_words(qweight, qzeros, scales, "[K / 8, N]")
-    depth, rows = 8 * len(qweight), qweight.shape[1]
+    format, per_word = modes.choose("bits", bits, _GPTQ_FORMATS), 32 // bits
+    _require_words(qweight, qzeros, scales, f"[K / {per_word}, N]", per_word)
+    depth, rows = per_word * len(qweight), qweight.shape[1]
     _require_shape("scales", scales, "[groups, N]", [len(scales), rows])
-    zero_points = _gptq_zero_points(qzeros, rows, offset, quantizer)
-    codes = Packed(_bytes_of(qweight.t()), "uint4")
+    zero_points = _gptq_zero_points(qzeros, rows, bits, offset, quantizer)
+    codes = Packed(_bytes_of(qweight.t()), format)
     if g_idx is None:
         return _with_groups(codes, scales, zero_points, _even_groups(depth, scales, group_size))
 
@@ -153,7 +150,8 @@ def from_gptq(
         )
     groups, sources = g_idx.sort(stable=True)
     if not torch.equal(groups, g_idx):  # sorted, the columns of a group form blocks again
-        codes = replace(pack(unpack(codes)[:, sources], "uint4"), order=sources.argsort().int())
+        data = columns_of(codes.data, sources) if bits == 4 else codes.data.index_select(1, sources)
+        codes = replace(codes, data=data, order=sources.argsort().int())
     return _with_groups(codes, scales, zero_points, groups)
 
 
@@ -164,11 +162,9 @@ def from_awq(
     _require_words(qweight, qzeros, scales, "[K, N / 8]")
     _require_shape("scales", scales, "[groups, N]", [len(scales), 8 * qweight.shape[1]])
     groups = _even_groups(len(qweight), scales, group_size)
-    codes, zero_points = (
-        _nibbles_of(words).unflatten(1, (words.shape[1], 8))[..., _AWQ_PLACES].flatten(1)
-        for words in (qweight, qzeros)
-    )
-    return _with_groups(pack(codes.t(), "uint4"), scales, zero_points, groups)
+    codes = Packed(along_k_from_awq(qweight), "uint4", padding=len(qweight) % 2)
+    by_word = _codes_of(qzeros, 4).unflatten(1, (qzeros.shape[1], 8))
+    return _with_groups(codes, scales, by_word[..., _AWQ_PLACES].flatten(1), groups)
 
 
 def _read_quant_state(quant_state: Tensor, nested: bool) -> dict[str, Any]:
@@ -177,8 +173,8 @@ def _read_quant_state(quant_state: Tensor, nested: bool) -> dict[str, Any]:
         state = dict(json.loads(bytes(quant_state.tolist())))
     except (TypeError, ValueError) as error:
         raise ValueError(f"quant_state must hold a JSON object, and does not: {error}") from None
-    if state.get("quant_type") != "nf4":
-        raise ValueError(f"quant_state has quant_type {state.get('quant_type')!r}, not 'nf4'")
+    if (kind := state.get("quant_type")) not in ("nf4", "fp4"):
+        raise ValueError(f"quant_state has quant_type {kind!r}, not 'nf4' or 'fp4'")
     shape = state.get("shape")
     if not isinstance(shape, list) or len(shape) != 2:
         raise ValueError(f"quant_state has shape {shape}, but it must be [N, K]")
@@ -214,10 +210,10 @@ def from_nf4(
     nested_absmax: Tensor | None = None,
     nested_quant_map: Tensor | None = None,
 ) -> Packed:
-    """A bitsandbytes NF4 layer as `[N, K]`.
+    """A bitsandbytes layer as `[N, K]`, in NF4 or FP4, whichever `quant_state` names.
 
     The arguments are the checkpoint's `weight`, `weight.absmax`,
-    `weight.quant_state.bitsandbytes__nf4` and, for nested scales, the two of those names.
+    `weight.quant_state.bitsandbytes__nf4` or `__fp4` and, for nested scales, the two so named.
     """
     nested = nested_absmax is not None or nested_quant_map is not None
     state = _read_quant_state(quant_state, nested)
@@ -234,12 +230,17 @@ def from_nf4(
 
     refuse_hidden_derivatives((absmax,))
 
-    # Here the first element is the high nibble, and blocks run on from one row into the next.
-    codes = unpack(Packed(data >> 4 | data << 4, "nf4"))[: rows * depth].view(rows, depth)
+    # Blocks run on from one row into the next, so a scale serves only what they all share.
     run = math.gcd(depth, block, 128)
-    firsts = torch.arange(0, rows * depth, run if run >= 32 else 1, device=absmax.device)
-    scale = absmax.detach()[firsts // block].view(rows, len(firsts) // max(rows, 1))
-    return pack(codes, "nf4", scale=column_major(scale))
+    run = run if run >= min(BLOCKS) else 1
+    scale = absmax.detach()[:, None].expand(-1, block // run).flatten()[: rows * depth // run]
+    scale = scale.view(rows, depth // run)
+    return Packed(
+        rows_from_high_first(data, rows, depth),
+        state["quant_type"],
+        column_major(scale) if run > 1 else scale,
+        padding=depth % 2,
+    )
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Packed:

@@ -23,6 +23,7 @@ class Parts(NamedTuple):
     scale: Tensor | None
     zero_point: Tensor | None
     order: Tensor | None
+    global_scale: Tensor | None
     packing: int  # as `packing_of` gives it, or 0
 
     def pair(self) -> Any:
@@ -31,7 +32,7 @@ class Parts(NamedTuple):
             return self.data, self.scale
         format, axis, padding = form_of(self.packing)
         terms = self.scale, self.zero_point, self.order
-        return Packed(self.data, format, *terms, axis, padding), None
+        return Packed(self.data, format, *terms, axis, padding, self.global_scale), None
 
 
 def split(name: str, operand: Any) -> Any:
@@ -50,7 +51,7 @@ def parts_of(name: str, operand: Any) -> Parts:
     data, scale = split(name, operand)
     if isinstance(data, Packed):
         return Parts(*packed_parts(name, data, scale))
-    return Parts(data, scale, None, None, 0)
+    return Parts(data, scale, None, None, None, 0)
 
 
 def packed_parts(name: str, packed: Packed, scale: object) -> tuple[Any, ...]:
@@ -60,4 +61,11 @@ def packed_parts(name: str, packed: Packed, scale: object) -> tuple[Any, ...]:
     data, axis = packed.data, packed.axis
     if data.stride()[axis] != 1:
         data = data.transpose(axis, -1).contiguous().transpose(axis, -1)
-    return data, packed.scale, packed.zero_point, packed.order, packing_of(packed)
+    return (
+        data,
+        packed.scale,
+        packed.zero_point,
+        packed.order,
+        packed.global_scale,
+        packing_of(packed),
+    )

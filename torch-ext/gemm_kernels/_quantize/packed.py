@@ -1,4 +1,4 @@
-"""Operands with several elements to a byte: packing and unpacking them."""
+"""Operands that are stored as codes in bytes: packing and unpacking them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _PER_BYTE_SHIFT, _ALONG_ROWS, _PADDING_SHIFT = 16, 1 << 20, 21
 _AXES: modes.Codes = {-1: 0, -2: _ALONG_ROWS}
 _PACKINGS = {name: row.code + (8 // row.bits << _PER_BYTE_SHIFT) for name, row in FORMATS.items()}
 _NAMES = {packing: name for name, packing in _PACKINGS.items()}
+BLOCKS = (128, 64, 32, 16)  # of columns that share a scale, beside one and all
 _WHOLE_NUMBERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -46,10 +47,11 @@ def with_unit_axes(terms: Any, shape: Sequence[int]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """4-bit or binary elements, which fill each byte of `data` from its least significant bit.
+    """Elements of 8, 4 or 1 bits, which fill each byte of `data` from its least significant bit.
 
     They run along `axis`, -1 or -2, whose last `padding` places are unused. The whole stands for
-    `((elements - zero_point) * scale)[..., order]`, with blocks of scales as for `Quantized`.
+    `((elements - zero_point) * scale)[..., order] * global_scale`, with blocks of scales as for
+    `Quantized`, or of 16. As a weight it meets plain floats as they are, whatever its width.
     """
 
     data: Tensor
@@ -59,21 +61,25 @@ class Packed:
     order: Tensor | None = None
     axis: int = -1
     padding: int = 0
+    global_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
-        require_tensor("data", self.data, (torch.uint8,))
-        per_byte = 8 // modes.choose("format", self.format, FORMATS).bits
+        row = modes.choose("format", self.format, FORMATS)
+        require_tensor("data", self.data, row.data_types)
+        per_byte = 8 // row.bits
         modes.choose("axis", self.axis, _AXES)
         if self.data.dim() < -self.axis:
             raise ValueError(f"data has shape {list(self.data.shape)}, so no axis {self.axis}")
         most = per_byte - 1 if self.data.shape[self.axis] > 0 else 0
         modes.require_count("padding", self.padding, least=0, most=most)
-        for name in ("scale", "zero_point", "order"):
+        for name in ("scale", "zero_point", "order", "global_scale"):
             if getattr(self, name) is not None:
                 require_tensor(name, getattr(self, name))
         if self.scale is not None and 0 < self.scale.dim() < self.data.dim():
             for name in ("scale", "zero_point"):
                 object.__setattr__(self, name, with_unit_axes(getattr(self, name), self.shape))
+        if self.global_scale is not None and 0 < self.global_scale.dim() < self.data.dim():
+            object.__setattr__(self, "global_scale", with_unit_axes(self.global_scale, self.shape))
 
     @property
     def shape(self) -> torch.Size:
@@ -86,6 +92,8 @@ class Packed:
             raise ValueError(f"data has shape {list(self.data.shape)}, but t() needs two axes")
         if self.order is not None:
             raise ValueError("order is given, and describes columns only, so t() is not possible")
+        if self.global_scale is not None and self.global_scale.shape[-2:].numel() > 1:
+            raise ValueError("global_scale has a value for each row, so t() is not possible")
         scale, zero_point = (
             part if part is None or part.dim() < 2 else part.mT
             for part in (self.scale, self.zero_point)
@@ -95,20 +103,32 @@ class Packed:
 
     def to(self, device: torch.device | str | int) -> Packed:
         """The same, with every tensor on `device`."""
-        scale, zero_point, order = (
+        scale, zero_point, order, global_scale = (
             None if part is None else part.to(device=device)
-            for part in (self.scale, self.zero_point, self.order)
+            for part in (self.scale, self.zero_point, self.order, self.global_scale)
         )
         data = self.data.to(device=device)
-        return replace(self, data=data, scale=scale, zero_point=zero_point, order=order)
+        return replace(
+            self,
+            data=data,
+            scale=scale,
+            zero_point=zero_point,
+            order=order,
+            global_scale=global_scale,
+        )
 
 
 def pack(
-    values: Tensor, format: str, *, scale: Tensor | None = None, zero_point: Tensor | None = None
+    values: Tensor,
+    format: str,
+    *,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    global_scale: Tensor | None = None,
 ) -> Packed:
     """Packs integers along their last axis. Those outside the format's range saturate.
 
-    For formats whose values are not integers, such as `"nf4"`, they are the codes, 0 to 15.
+    For formats whose values are not integers, such as `"nf4"`, they are the codes.
     """
     require_tensor("values", values, _WHOLE_NUMBERS)
     row = modes.choose("format", format, FORMATS)
@@ -124,20 +144,23 @@ def pack(
     for place in range(per_byte):  # one at a time, to keep the copies small
         part = values[..., place::per_byte]
         if values.dtype != torch.bool:
-            part = part.clamp(0 if values.dtype == torch.uint8 else least, most)
+            held = torch.iinfo(values.dtype)
+            part = part.clamp(max(least, held.min), min(most, held.max))
         part = part.to(torch.int8).view(torch.uint8) & mask
         data[..., : part.shape[-1]] |= part << bits * place
-    return Packed(data, format, scale, zero_point, padding=padding)
+    return Packed(data, format, scale, zero_point, padding=padding, global_scale=global_scale)
 
 
 def unpack(packed: Packed) -> Tensor:
-    """The stored elements, one to a byte: int8 for `"int4"`, and otherwise uint8.
+    """The stored elements, one to a byte: int8 for `"int4"` and `"int8"`, and otherwise uint8.
 
     Scales, zero points and the order are not applied; `dequantize` does that.
     """
     if not isinstance(packed, Packed):
         raise TypeError(f"packed has type {type(packed).__name__}, but must be a Packed")
     row = FORMATS[packed.format]
+    if row.bits == 8:
+        return packed.data.view(torch.int8 if row.is_signed else torch.uint8).clone()
     bits, sign = row.bits, 1 << row.bits - 1
     data = packed.data.transpose(packed.axis, -1)
     places = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
@@ -160,6 +183,15 @@ def form_of(packing: int) -> tuple[str, int, int]:
 def column_major(terms: Tensor) -> Tensor:
     """Scales or zero points as products read them fastest, with neighbouring rows side by side."""
     return terms.mT.contiguous().mT
+
+
+def group_of_each_block(groups: Tensor) -> Tensor:
+    """Given each column's group: those of the largest blocks of scales that span no two groups."""
+    columns = torch.arange(len(groups), device=groups.device)
+    for block in (max(len(groups), 1), *BLOCKS):
+        if torch.equal(groups, groups[columns // block * block]):
+            return groups[::block]
+    return groups
 
 
 def shape_in_elements(data: Tensor, packing: int) -> Sequence[int]:

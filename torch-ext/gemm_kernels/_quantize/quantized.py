@@ -58,7 +58,7 @@ def new_quantized(
 
 
 def _dequantized(
-    q: Tensor, scale: Any, zero_point: Any, order: Any, packing: int, mode: int
+    q: Tensor, scale: Any, zero_point: Any, order: Any, global_scale: Any, packing: int, mode: int
 ) -> Tensor:
     return q.new_empty(size=shape_in_elements(q, packing), dtype=DTYPES[mode & TYPE_MASK])
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_AMAX_FLOOR = 1e-30
+AMAX_FLOOR = 1e-30
 _E8M0_NAN = 255
+_E4M3_LEAST, _E4M3_MOST = 2**-9, 448
 
 # Gives the values of the format's codes, as the core has them.
 Levels = Callable[[], Tensor]
@@ -21,6 +23,10 @@ class Rounded(NamedTuple):
     zero_point: Tensor | None = None
 
 
+# Takes fp32 groups and `Levels`; and `global_scale`, by name, for a weight that has one.
+Rule = Callable[..., Rounded]
+
+
 def _nearest(x: Tensor, levels: Tensor) -> Tensor:
     """The index of the nearest of some rising levels. A tie goes to the even index."""
     middles = (levels[:-1] + levels[1:]) / 2
@@ -30,25 +36,34 @@ def _nearest(x: Tensor, levels: Tensor) -> Tensor:
     )
 
 
-def _divided(x: Tensor, divisor: int) -> Tensor:
+def divided(x: Tensor, divisor: int) -> Tensor:
     """On CUDA, torch would turn a division by a Python number into a multiplication."""
     return x / torch.full_like(x, divisor)
 
 
 def _amax(groups: Tensor) -> Tensor:
-    return groups.abs().amax(-1, True).clamp(min=_AMAX_FLOOR)
+    return groups.abs().amax(-1, True).clamp(min=AMAX_FLOOR)
 
 
-def to_int4(groups: Tensor, _: Levels) -> Rounded:
-    scale = _divided(_amax(groups), 7)
+def _to_signed(most: int, groups: Tensor, _: Levels) -> Rounded:
+    scale = divided(_amax(groups), most)
     return Rounded((groups / scale).round(), scale)
 
 
-def to_uint4(groups: Tensor, _: Levels) -> Rounded:
+def _to_unsigned(most: int, groups: Tensor, _: Levels) -> Rounded:
     low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
-    scale = (_divided(high, 15) - _divided(low, 15)).clamp(min=_AMAX_FLOOR / 15)
+    scale = (divided(high, most) - divided(low, most)).clamp(min=AMAX_FLOOR / most)
     zero_point = (-low / scale).round().nan_to_num(0)
     return Rounded((groups / scale).round() + zero_point, scale, zero_point.to(torch.uint8))
+
+
+to_int4, to_int8 = partial(_to_signed, 7), partial(_to_signed, 127)
+to_uint4, to_uint8 = partial(_to_unsigned, 15), partial(_to_unsigned, 255)
+
+
+def to_e4m3(groups: Tensor, _: Levels) -> Rounded:
+    scale = divided(_amax(groups), _E4M3_MOST)
+    return Rounded((groups / scale).to(torch.float8_e4m3fn), scale)
 
 
 def to_levels(groups: Tensor, levels: Levels) -> Rounded:
@@ -64,4 +79,12 @@ def to_mxfp4(groups: Tensor, levels: Levels) -> Rounded:
     exponent = torch.where(amax.isfinite(), (amax.view(torch.int32) >> 23) - 2, _E8M0_NAN)
     magnitudes = _nearest(groups.abs() / (exponent << 23).view(torch.float32), levels()[:8])
     scale = exponent.to(torch.uint8).view(torch.float8_e8m0fnu)
+    return Rounded(magnitudes + 8 * (groups < 0), scale)
+
+
+def to_nvfp4(groups: Tensor, levels: Levels, global_scale: Tensor) -> Rounded:
+    amax = _amax(groups)
+    wanted = (divided(amax, 6) / global_scale).clamp(_E4M3_LEAST, _E4M3_MOST)
+    scale = torch.where(amax.isfinite(), wanted, torch.nan).to(torch.float8_e4m3fn)
+    magnitudes = _nearest(groups.abs() / (scale.float() * global_scale), levels()[:8])
     return Rounded(magnitudes + 8 * (groups < 0), scale)

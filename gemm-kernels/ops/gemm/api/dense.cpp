@@ -43,8 +43,8 @@ class Gemm final : public Operation {
     require_dense_shapes(a_.data, b_, bias_, out_);
     a_.find_block();
     require_shape(c_, out_.shape, "[..., N]", {&a_.data, &b_.data});
-    require_writable(out_,
-                     {&a_.data, &a_.scale, &b_.data, &b_.scale, &b_.zero_point, &b_.order, &bias_});
+    require_writable(out_, {&a_.data, &a_.scale, &b_.data, &b_.scale, &b_.zero_point, &b_.order,
+                            &b_.global_scale, &bias_});
     if (c_.present() && !same_view(c_, out_)) require_writable(out_, {&c_});
     if (float(beta_) == 0.0f) c_ = View();
   }
@@ -80,16 +80,17 @@ class Linear final : public Operation {
  public:
   explicit Linear(const gk_linear_args& args)
       : x_(reader_.required("x", args.x, kPlainFloats)),
-        weight_(read_operand(reader_,
-                             {"weight", "weight.scale", "weight.zero_point", "weight.order"},
-                             args.weight, kWeightTypes)),
+        weight_(read_operand(
+            reader_,
+            {"weight", "weight.scale", "weight.zero_point", "weight.order", "weight.global_scale"},
+            args.weight, kWeightTypes)),
         bias_(reader_.optional("bias", args.bias, kPlainFloats)),
         input_scale_(reader_.optional("input_scale", args.input_scale, kScaleTypes)),
         out_(reader_.required("out", args.out, kFloats)),
         activation_(read_activation(args.activation)) {
     require_unused(args.reserved);
     if (!is_quantized(weight_.data.type)) {
-      if (!is_four_bit(weight_.data.type)) require_same_type(weight_.data, x_);
+      if (!is_packed(weight_.data.type)) require_same_type(weight_.data, x_);
       if (input_scale_.present()) {
         bad_value("input_scale is given, but x is quantised only for an FP8 or int8 weight, ",
                   "and weight is ", name_of(weight_.data.type));
@@ -100,7 +101,7 @@ class Linear final : public Operation {
     }
     require_dense_shapes(x_, weight_, bias_, out_);
     require_writable(out_, {&x_, &weight_.data, &weight_.scale, &weight_.zero_point, &weight_.order,
-                            &bias_, &input_scale_});
+                            &weight_.global_scale, &bias_, &input_scale_});
   }
 
   void solve(Call& call) const override {

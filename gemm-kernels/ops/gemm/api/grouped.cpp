@@ -41,8 +41,8 @@ class GroupedGemm final : public Operation {
     if (args.expected_rows < 0) {
       bad_value("expected_rows is ", args.expected_rows, ", but must be 0 or more");
     }
-    require_writable(
-        out_, {&a_.data, &a_.scale, &b_.data, &b_.scale, &b_.zero_point, &b_.order, &indices});
+    require_writable(out_, {&a_.data, &a_.scale, &b_.data, &b_.scale, &b_.zero_point, &b_.order,
+                            &b_.global_scale, &indices});
     groups_ = {masked ? Groups::Kind::masked : Groups::Kind::offsets, indices.matrix(),
                args.zero_unused != 0, smaller(args.expected_rows, a.last(1))};
   }

@@ -26,6 +26,12 @@ int32_t narrow(int64_t size, const char* what) {
                                       std::to_string(kLargestAxis));
 }
 
+bool lie_in_pairs(const Scales& scales) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(scales.data);
+  return size_of(scales.type) == 1 && scales.col_stride == 1 &&
+         (address | scales.row_stride | scales.batch_stride) % 2 == 0;
+}
+
 bool has_long_strides(const auto& view) {
   return std::max(view.row_stride, view.col_stride) > kLargestAxis / size_of(view.type);
 }
@@ -61,6 +67,8 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
                          has_long_strides(b) || has_long_strides(problem.b.scales) ||
                          has_long_strides(problem.b_packing.zero_points);
   if (is_packed(b.type)) request.weight_scale_type = problem.b.scales.type;
+  request.groups_of_16 = is_four_bit(b.type) && problem.b.scales.col_shift == 4;
+  request.scales_in_pairs = request.groups_of_16 && lie_in_pairs(problem.b.scales);
   request.weights_per_scale = weights_per_scale(problem.b.scales);
   if (gated) {
     request.gated = true;

@@ -13,7 +13,7 @@ GemmProblem widened(const GemmProblem& problem, Call& call) {
     }
     wide.counts_bits |= a_type == DType::b1;
   } else if (is_packed(problem.b.values.type)) {
-    wide.b = {decoded_copy(problem.b, problem.b_packing, a_type, call), {}};
+    wide.b = decoded_weights(problem.b, problem.b_packing, a_type, call);
     wide.b_packing = {};
   }
   return wide;

@@ -4,7 +4,7 @@
 
 namespace gk::cuda {
 
-// An equal product with no packed operand: 4-bit weights get the type of a plain `a`, and
+// An equal product with no packed operand: packed weights get the type of a plain `a`, and
 // integers become int8.
 GemmProblem widened(const GemmProblem& problem, Call& call);
 

@@ -10,23 +10,29 @@ namespace gk::plan {
 namespace {
 
 // Streaming reads the weights again for each 16 rows. Beyond these rows, a tile costs less; or for
-// 4-bit weights, a decoded copy.
-constexpr int kMostStreamedRows = 32, kMostFourBitRows = 96;
+// packed weights, a decoded copy.
+constexpr int kMostStreamedRows = 32, kMostPackedRows = 96;
 constexpr int kPrefetchSlices = 1, kFewestWarps = 4;
 constexpr int kStaggerCycles = 500, kSlicesThatRepayStagger = 4;
 constexpr int kBlocksPerSmForGroups = 32;
 
+bool is_e2m1(DType type) { return type == DType::e2m1 || type == DType::nvfp4; }
+
+PortableOperands packed_operands_of(const Request& request) {
+  using enum PortableOperands;
+  const DType type = request.weight_type, scale_type = request.weight_scale_type;
+  if (!is_four_bit(type)) return type == DType::packed_e4m3 ? e4m3_weights : int8_weights;
+  if (is_e2m1(type) && scale_type == DType::e4m3) return nvfp4;
+  if (request.groups_of_16) return is_integer(type) ? four_bit_in_f32 : four_bit_levels;
+  if (is_e2m1(type) && scale_type == DType::e8m0 && request.token_type == DType::bf16) return mxfp4;
+  if (!is_integer(type)) return four_bit_levels;
+  if (scale_type == request.token_type) return four_bit_whole;
+  return type == DType::u4 || scale_type == DType::f16 ? four_bit_in_f32 : four_bit_levels;
+}
+
 PortableOperands operands_of(const Request& request) {
   using enum PortableOperands;
-  if (request.weight_type == DType::e2m1 && request.weight_scale_type == DType::e8m0 &&
-      request.token_type == DType::bf16)
-    return mxfp4;
-  if (is_packed(request.weight_type)) {
-    if (!is_integer(request.weight_type)) return four_bit_levels;
-    if (request.weight_scale_type == request.token_type) return four_bit_whole;
-    const bool may_shift = request.weight_type == DType::u4;
-    return may_shift || request.weight_scale_type == DType::f16 ? four_bit_in_f32 : four_bit_levels;
-  }
+  if (is_packed(request.weight_type)) return packed_operands_of(request);
   if (is_integer(request.token_type)) return request.fine_scales ? fine_integers : integers;
   if (!is_fp8(request.token_type)) return floats;
   const bool both_e4m3 = request.token_type == DType::e4m3 && request.weight_type == DType::e4m3;
@@ -56,10 +62,16 @@ bool serves(const PortableInstance& instance, const Request& request) {
     return false;
   if (instance.scale_type != DType::none && instance.scale_type != request.weight_scale_type)
     return false;
-  if (instance.is_lean) return has_whole_loads(request) && request.weights_per_scale >= 32;
+  if (instance.operands == PortableOperands::nvfp4) {
+    if (instance.is_lean && !request.scales_in_pairs) return false;
+  } else if (instance.groups_of_16 != request.groups_of_16) {
+    return false;
+  }
+  if (instance.is_lean && !instance.streamed)
+    return has_whole_loads(request) && request.weights_per_scale >= 32;
   return !instance.streamed ||
          (can_stream(request) && request.token_type == instance.token_type &&
-          (instance.is_four_bit() || request.weight_type == instance.token_type));
+          (instance.is_packed() || request.weight_type == instance.token_type));
 }
 
 double expected_tiles(const PortablePlan& plan, const Request& request) {
@@ -116,7 +128,7 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
   return {
       .kind = request.rows_per_group() <= kMostStreamedRows ? 0 : 4,
       .busiest_sms_work = tiles * instance.weights,
-      .is_general = instance.scale_type == DType::none,
+      .is_general = instance.groups_of_16 ? !instance.is_lean : instance.scale_type == DType::none,
       .narrowness = -instance.weights,
       .warps_out_of_range = std::abs(warps - std::clamp(warps, std::min(kFewestWarps, most), most)),
       .leaves_tiles_waiting = at_once < tiles,
@@ -126,9 +138,10 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
 
 }  // namespace
 
-bool streams_four_bit(const Request& request) {
-  return size_of(request.token_type) == 2 && can_stream(request) &&
-         request.rows_per_group() <= kMostFourBitRows;
+bool streams_packed(const Request& request) {
+  const bool has_decoder = request.weight_scale_type != DType::e4m3 || is_e2m1(request.weight_type);
+  return has_decoder && size_of(request.token_type) == 2 && can_stream(request) &&
+         request.rows_per_group() <= kMostPackedRows;
 }
 
 std::optional<PortablePlan> complete(const PortableChoice& choice, const Request& request,
@@ -137,7 +150,7 @@ std::optional<PortablePlan> complete(const PortableChoice& choice, const Request
   const int warps = instance.streamed ? choice.warps : instance.threads() / 32;
   if (!serves(instance, request) || warps < 1 || warps > instance.most_warps()) return std::nullopt;
   // If registers let a second block in, an early start puts two on some SMs and none on others.
-  const bool wants_whole_sm = instance.is_four_bit() && 2 * warps > instance.most_warps();
+  const bool wants_whole_sm = instance.is_packed() && 2 * warps > instance.most_warps();
   const int shared_bytes =
       std::max(instance.shared_bytes(warps), wants_whole_sm ? device.shared_bytes_per_sm / 2 : 0);
   const std::optional<Schedule> tiles = schedule_for(request, {instance.tokens, instance.weights});

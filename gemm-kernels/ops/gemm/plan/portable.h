@@ -27,8 +27,8 @@ struct PortablePlan {
   bool weights_read_once;
 };
 
-// Whether 4-bit weights are better decoded in the main loop than once beforehand.
-bool streams_four_bit(const Request& request);
+// Whether packed weights are better decoded in the main loop than once beforehand.
+bool streams_packed(const Request& request);
 
 // These do what their likes in plan.h do.
 std::optional<PortablePlan> complete(const PortableChoice& choice, const Request& request,

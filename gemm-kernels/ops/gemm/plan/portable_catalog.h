@@ -19,25 +19,40 @@ enum class PortableOperands {
   four_bit_whole,   // int4 or uint4 weights, decoded in `token_type`
   four_bit_in_f32,  // the same, decoded in fp32
   mxfp4,            // e2m1 weights with e8m0 scales, beside bf16
+  nvfp4,            // e2m1 weights with e4m3 scales
+  int8_weights,     // packed int8 or uint8, beside 16-bit floats
+  e4m3_weights,     // likewise
 };
 
 struct PortableInstance {
   PortableOperands operands;
   DType token_type = DType::none;  // where it is not chosen at run time
-  DType scale_type = DType::none;  // likewise, of 4-bit weights
+  DType scale_type = DType::none;  // likewise, of packed weights
   // Streamed, a block's warps share out K and load for themselves. Otherwise they share out the
   // tile, and load it together into a ring of stages.
   bool streamed = false;
   bool transposed = false;  // the weights lie as [K, N]
-  // Takes fewer instructions, where K is a multiple of 16 and each 32 weights share their scales.
+  // Takes fewer instructions, where K is a multiple of 16 and each 32 weights share their scales;
+  // or for `nvfp4`, where one load gets two neighbouring scales.
   bool is_lean = false;
+  bool groups_of_16 = false;  // a lane's 32 weights of 4 bits have two scales
   int tokens, weights;
 
   static constexpr int kStages = 3;
   static constexpr int kSliceBytes = 64;     // of each weight's row, that a warp streams at a time
   static constexpr int kTableBytes = 32768;  // that `four_bit_levels` looks its codes up in
 
-  constexpr bool is_four_bit() const { return operands >= PortableOperands::four_bit_levels; }
+  constexpr bool is_packed() const { return operands >= PortableOperands::four_bit_levels; }
+  constexpr bool is_four_bit() const {
+    return is_packed() && operands < PortableOperands::int8_weights;
+  }
+  // Of packed weights: how many a slice has of each row.
+  constexpr int slice_depth() const { return is_four_bit() ? 2 * kSliceBytes : kSliceBytes; }
+  // The decoder's weights are this much too small, which the epilogue makes good.
+  constexpr float shortfall() const {
+    if (operands != PortableOperands::nvfp4) return 1.0f;
+    return token_type == DType::bf16 ? 0x1p8f : 0x1p7f;
+  }
   constexpr int table_bytes() const {
     return operands == PortableOperands::four_bit_levels ? kTableBytes : 0;
   }
@@ -57,10 +72,10 @@ struct PortableInstance {
 
   // For a streamed one. An SM has registers for this many warps.
   constexpr int most_warps() const { return weights <= 32 ? 16 : 12; }
-  // Beside 4-bit weights, two slices of tokens and one of weights come first, and the sums later.
+  // Beside packed weights, two slices of tokens and one of weights come first, and the sums later.
   constexpr int warp_bytes() const {
-    if (!is_four_bit()) return tokens * staged_row_bytes();
-    return kSliceBytes * (2 * 4 * tokens + weights);
+    if (!is_packed()) return tokens * staged_row_bytes();
+    return 2 * tokens * 2 * slice_depth() + weights * kSliceBytes;
   }
 
   constexpr int shared_bytes(int warps) const {
@@ -117,6 +132,38 @@ inline constexpr PortableInstance kPortableCatalog[] = {
     {.operands = PortableOperands::four_bit_levels, .token_type = DType::bf16,
      .streamed = true, .tokens = 16, .weights = 32},
     {.operands = PortableOperands::four_bit_levels, .token_type = DType::f16,
+     .streamed = true, .tokens = 16, .weights = 32},
+
+    // 4-bit weights in groups of 16.
+    {.operands = PortableOperands::nvfp4, .token_type = DType::bf16, .scale_type = DType::e4m3,
+     .streamed = true, .is_lean = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::nvfp4, .token_type = DType::f16, .scale_type = DType::e4m3,
+     .streamed = true, .is_lean = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::nvfp4, .token_type = DType::bf16, .scale_type = DType::e4m3,
+     .streamed = true, .is_lean = true, .groups_of_16 = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::nvfp4, .token_type = DType::f16, .scale_type = DType::e4m3,
+     .streamed = true, .is_lean = true, .groups_of_16 = true, .tokens = 16, .weights = 48},
+    {.operands = PortableOperands::nvfp4, .token_type = DType::bf16, .scale_type = DType::e4m3,
+     .streamed = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::nvfp4, .token_type = DType::f16, .scale_type = DType::e4m3,
+     .streamed = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::bf16,
+     .streamed = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_in_f32, .token_type = DType::f16,
+     .streamed = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::bf16,
+     .streamed = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::four_bit_levels, .token_type = DType::f16,
+     .streamed = true, .groups_of_16 = true, .tokens = 16, .weights = 32},
+
+    // 8-bit weights.
+    {.operands = PortableOperands::int8_weights, .token_type = DType::bf16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::int8_weights, .token_type = DType::f16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::e4m3_weights, .token_type = DType::bf16,
+     .streamed = true, .tokens = 16, .weights = 32},
+    {.operands = PortableOperands::e4m3_weights, .token_type = DType::f16,
      .streamed = true, .tokens = 16, .weights = 32},
 
     // These fit into 99 KB of shared memory, the least that any of these GPUs has.

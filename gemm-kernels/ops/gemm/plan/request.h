@@ -19,7 +19,9 @@ struct Request {
   int32_t max_sms = 0;
   int32_t weights_per_scale = 128;  // how many neighbouring weights are sure to share their scales
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
-  DType weight_scale_type = DType::none;  // for 4-bit weights
+  DType weight_scale_type = DType::none;  // for packed weights
+  bool groups_of_16 = false;              // of 4-bit weights, along K
+  bool scales_in_pairs = false;  // theirs are bytes, and each two of a row fill an aligned 16 bits
   bool fine_scales = false;
   bool long_strides = false;  // within a matrix of values or scales, one has 2^31 bytes or more
   bool masked = false;

@@ -51,13 +51,15 @@ std::string name_of(const Instance& instance) {
 }
 
 std::string name_of(const PortableInstance& instance) {
-  constexpr const char* kOperands[] = {"e4m3", "fp8-fine", "floats",      "i8.u8", "i8-fine",
-                                       "4bit", "int4",     "int4-in-f32", "mxfp4"};
+  constexpr const char* kOperands[] = {"e4m3",    "fp8-fine", "floats",   "i8.u8",
+                                       "i8-fine", "4bit",     "int4",     "int4-in-f32",
+                                       "mxfp4",   "nvfp4",    "8bit-int", "8bit-e4m3"};
   std::string name = std::string(kPortablePrefix) + "-" + kOperands[int(instance.operands)];
   if (instance.transposed) name += "-transposed";
   if (size_of(instance.token_type) == 2) name = name + "-" + name_of(instance.token_type);
   if (instance.scale_type != DType::none)
     name = name + "-" + name_of(instance.scale_type) + "-scales";
+  if (instance.groups_of_16) name += "-g16";
   if (instance.is_lean) name += "-lean";
   return name + (instance.streamed ? "-streamed-" : "-") + std::to_string(instance.tokens) + "x" +
          std::to_string(instance.weights);

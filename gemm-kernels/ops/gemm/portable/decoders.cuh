@@ -1,5 +1,6 @@
-// Ways to decode a word of eight 4-bit weights, each to the very bits that `dequantize` gives. A
-// decoder is made for each slice, from a lane's scales and zero points. Its `Constants` outlast it.
+// Ways to decode eight packed weights, each to the very bits that `dequantize` gives without a
+// global scale. A decoder is made for each group, from a lane's scales and zero points. Its
+// `Constants` outlast it.
 #pragma once
 
 #include <tuple>
@@ -88,20 +89,35 @@ struct WholeDecoder : InPairs<T::kTokenType> {
   }
 };
 
+// With their bits where `kType` has its sign, and where its exponent meets its mantissa, e2m1 codes
+// read as their levels over kDivisor.
+template <DType kType>
+struct TinyLevels {
+  static constexpr float kDivisor = kType == DType::bf16 ? 0x1p126f : 0x1p14f;
+
+  // Codes j and j + 4.
+  GK_DEVICE static auto pair(uint32_t codes, int j) {
+    const int nibble = j % 2 * 4;
+    const uint32_t two = codes >> j / 2 * 8 & 0x000f000f << nibble;
+    // One product makes both copies of a code, but in f16 they would meet and carry.
+    return InPairs<kType>::pair_of(kType == DType::bf16
+                                       ? two * ((1u << 12 | 1u << 6) >> nibble) & 0x81c081c0
+                                       : (two << (12 - nibble) | two << (9 - nibble)) & 0x8e008e00);
+  }
+};
+
+struct NoConstants {
+  GK_DEVICE NoConstants(const Params&, Seat) {}
+};
+
 // e2m1 codes with e8m0 scales, in bf16, which holds every such scale.
 template <class T>
 struct Mxfp4Decoder : InPairs<DType::bf16> {
   static constexpr int kLaneWeights = T::kLaneWeights;
   using LaneBits = RawScales<kLaneWeights>;
+  using Constants = NoConstants;
   static constexpr bool kHasZeroPoints = false;
-  // One product copies a code to where a bf16 has its sign, and to where its exponent meets its
-  // mantissa. Those bits read as the level over 2^126.
-  static constexpr uint32_t kTwoPlaces = 1 << 12 | 1 << 6, kKept = 0x81c081c0;
-  static constexpr uint32_t kRebias = 0x7e807e80;
-
-  struct Constants {
-    GK_DEVICE Constants(const Params&, Seat) {}
-  };
+  static constexpr uint32_t kRebias = 0x7e807e80;  // the tiny levels' divisor, twice
 
   uint32_t scales[kLaneWeights];
 
@@ -115,11 +131,38 @@ struct Mxfp4Decoder : InPairs<DType::bf16> {
   GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const int nibble = j % 2 * 4;
-      const uint32_t two = codes >> j / 2 * 8 & 0x000f000f << nibble;
-      const uint32_t tiny = two * (kTwoPlaces >> nibble) & kKept;
-      pairs[j] = scaled(__hmul2_rn(pair_of(tiny), pair_of(kRebias)), scales[row]);
+      const auto tiny = TinyLevels<DType::bf16>::pair(codes, j);
+      pairs[j] = scaled(__hmul2_rn(tiny, pair_of(kRebias)), scales[row]);
     }
+  }
+};
+
+// e2m1 codes with e4m3 scales, whose products are exact in both types. A scale takes as much of the
+// tiny levels' divisor as it can hold, and the epilogue the rest, which saves a multiplication.
+template <class T>
+struct Nvfp4Decoder : InPairs<T::kTokenType> {
+  static constexpr DType kType = T::kTokenType;
+  static constexpr int kLaneWeights = T::kLaneWeights;
+  using LaneBits = RawScales<kLaneWeights>;
+  using Constants = NoConstants;
+  static constexpr bool kHasZeroPoints = false;
+  static constexpr float kLift = TinyLevels<kType>::kDivisor / T::kShortfall;
+
+  uint32_t scales[kLaneWeights];
+
+  GK_DEVICE Nvfp4Decoder(const Params&, Constants, const LaneBits& raw, const LaneBits&) {
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i) {
+      const uint32_t halves = cuda::fp8_pair_to_f16(DType::e4m3, raw.bits[i], 0);
+      const float lifted = kLift * __low2float(InPairs<DType::f16>::pair_of(halves));
+      scales[i] = cuda::pack_16bit(kType, lifted, lifted);
+    }
+  }
+
+  GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      pairs[j] = InPairs<kType>::scaled(TinyLevels<kType>::pair(codes, j), scales[row]);
   }
 };
 
@@ -218,11 +261,65 @@ struct FusedDecoder {
   GK_DEVICE static uint4 arrange(uint4 x) { return x; }
 };
 
+// 8-bit weights with any scales, one at a time in fp32. Memory bounds them even so.
+template <class T>
+struct ByteDecoder {
+  static constexpr int kLaneWeights = T::kLaneWeights;
+  using LaneBits = RawScales<kLaneWeights>;
+  static constexpr bool kAreIntegers = T::kOperands == Operands::int8_weights;
+  static constexpr bool kHasZeroPoints = kAreIntegers;
+  // A code in the first byte of these bits adds itself to their value.
+  static constexpr uint32_t kBaseBits = 0x4b000000;
+
+  // Inverting its top bit makes int8 a uint8 whose zero point is 128.
+  struct Constants {
+    uint32_t top_bits;
+
+    GK_DEVICE Constants(const Params& p, Seat)
+        : top_bits(p.weights.type == DType::packed_i8 ? 0x80808080 : 0) {}
+  };
+
+  uint32_t top_bits;
+  float zeros[kLaneWeights], scales[kLaneWeights];
+
+  GK_DEVICE ByteDecoder(const Params& p, Constants constants, const LaneBits& raw,
+                        const LaneBits& zero_points)
+      : top_bits(constants.top_bits) {
+    raw.convert(weight_scale_type<T>(p), scales);
+#pragma unroll
+    for (int i = 0; i < kLaneWeights; ++i)
+      zeros[i] = __uint_as_float(kBaseBits | (top_bits & 0xff) | zero_points.bits[i]);
+  }
+
+  GK_DEVICE float2 levels(uint32_t four, int pair, int row) const {
+    if constexpr (kAreIntegers) {
+      const auto level = [&](int byte) {
+        return __uint_as_float(__byte_perm(four ^ top_bits, kBaseBits, 0x7440 | byte)) - zeros[row];
+      };
+      return {level(2 * pair), level(2 * pair + 1)};
+    } else {
+      const uint32_t halves = cuda::fp8_pair_to_f16(DType::e4m3, four, pair);
+      return __half22float2(InPairs<DType::f16>::pair_of(halves));
+    }
+  }
+
+  GK_DEVICE void decode(uint2 codes, int row, uint32_t (&pairs)[4]) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 two = levels(j < 2 ? codes.x : codes.y, j % 2, row);
+      pairs[j] = cuda::pack_16bit(T::kTokenType, __fmul_rn(two.x, scales[row]),
+                                  __fmul_rn(two.y, scales[row]));
+    }
+  }
+
+  GK_DEVICE static uint4 arrange(uint4 x) { return x; }
+};
+
 template <class T>
 using DecoderOf = std::tuple_element_t<
     int(T::kOperands) - int(Operands::four_bit_levels),
     std::tuple<LookupDecoder<T>, WholeDecoder<T>,
                std::conditional_t<T::kScaleType == DType::f16, FusedDecoder<T>, FloatDecoder<T>>,
-               Mxfp4Decoder<T>>>;
+               Mxfp4Decoder<T>, Nvfp4Decoder<T>, ByteDecoder<T>, ByteDecoder<T>>>;
 
 }  // namespace gk::portable

@@ -64,7 +64,7 @@ GK_DEVICE void finish_tile(const Params& p, const Tile& tile, uint32_t staged, i
 
   float factors[4] = {p.alpha, p.alpha, p.alpha, p.alpha};
   float biases[4] = {-0.0f, -0.0f, -0.0f, -0.0f};  // which changes no bit
-  if (T::kQuantized && p.column_scales.present()) {
+  if (p.column_scales.present()) {
     for_columns(cols, factors, [&](int i) {
       return __fmul_rn(p.alpha, scale_or_one(p.column_scales, tile.group, col + i));
     });

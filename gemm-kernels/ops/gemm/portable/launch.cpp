@@ -28,8 +28,8 @@ ScaleRows rows_of(const Scales& scales) {
   if (!scales.present()) return {};
   const int size = size_of(scales.type);
   return {static_cast<const char*>(scales.data), scales.batch_stride * size,
-          uint32_t(scales.row_stride * size), uint32_t(scales.col_stride * size),
-          smaller(scales.col_shift, 31)};
+          uint32_t(scales.row_stride * size),    uint32_t(scales.col_stride * size),
+          smaller(scales.col_shift, 31),         smaller(scales.row_shift, 31)};
 }
 
 }  // namespace
@@ -45,16 +45,18 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
   params.weights = rows_of(instance.transposed ? cuda::transposed(b) : b);
   params.token_scales = shared_by_groups(problem.a.scales, a.batches == 1);
   const bool scales_wait = instance.operands == plan::PortableOperands::integers ||
-                           (!instance.is_four_bit() && cuda::applies_in_epilogue(problem.b.scales));
+                           (!instance.is_packed() && cuda::applies_in_epilogue(problem.b.scales));
   (scales_wait ? params.column_scales : params.weight_scales) =
       shared_by_groups(problem.b.scales, b.batches == 1);
+  if (instance.is_packed())
+    params.column_scales = shared_by_groups(problem.b_packing.global_scales, b.batches == 1);
   params.token_scale_rows = rows_of(params.token_scales);
   params.weight_scale_rows = rows_of(params.weight_scales);
   params.zero_points = rows_of(shared_by_groups(problem.b_packing.zero_points, b.batches == 1));
   params.out = shared_by_groups(problem.out, problem.out.batches == 1);
   params.c = shared_by_groups(problem.c, problem.out.batches == 1);
   params.bias = shared_by_groups(problem.bias, problem.bias.batches == 1);
-  params.alpha = problem.alpha;
+  params.alpha = problem.alpha * instance.shortfall();
   params.beta = problem.beta;
   params.activation = problem.activation;
   params.k = a.cols;

@@ -23,7 +23,7 @@ struct ScaleRows {
   const char* data;
   int64_t batch_bytes;
   uint32_t row_bytes, col_bytes;
-  int32_t col_shift;
+  int32_t col_shift, row_shift;
 };
 
 // A tile's group indexes every batch, so what the groups share has a batch stride of 0.

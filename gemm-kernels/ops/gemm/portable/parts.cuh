@@ -22,7 +22,10 @@ struct Traits {
 
   static constexpr Operands kOperands = kInstance.operands;
   static constexpr DType kTokenType = kInstance.token_type, kScaleType = kInstance.scale_type;
-  static constexpr bool kStreamed = kInstance.streamed, kFourBit = kInstance.is_four_bit();
+  static constexpr bool kStreamed = kInstance.streamed, kPacked = kInstance.is_packed();
+  static constexpr bool kFourBit = kInstance.is_four_bit(), kGroupsOf16 = kInstance.groups_of_16;
+  static constexpr int kSliceDepth = kInstance.slice_depth();
+  static constexpr float kShortfall = kInstance.shortfall();
   static constexpr int kTokens = kInstance.tokens, kWeights = kInstance.weights;
   static constexpr int kThreads = kInstance.threads(), kStageBytes = kInstance.stage_bytes();
   static constexpr int kScaleSets = kInstance.scale_sets(), kWarpBytes = kInstance.warp_bytes();

@@ -2,8 +2,8 @@
 // 48 weights, and its warps take the slices of K in turn, so that even a small N keeps many loads
 // in flight.
 #include "ops/gemm/portable/epilogue.cuh"
-#include "ops/gemm/portable/four_bit.cuh"
 #include "ops/gemm/portable/instances.h"
+#include "ops/gemm/portable/packed_slices.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/order.cuh"
 
@@ -20,8 +20,8 @@ GK_DEVICE uint32_t warp_memory() {
 
 template <class T, int kOctets>
 GK_DEVICE auto slices_of(const Params& p, const Tile& tile, Seat seat, uint32_t memory) {
-  if constexpr (T::kFourBit) {
-    return FourBitSlices<T, kOctets>(p, tile, seat, memory);
+  if constexpr (T::kPacked) {
+    return PackedSlices<T, kOctets>(p, tile, seat, memory);
   } else {
     return PlainSlices<T, kOctets>(p, tile, seat);
   }
@@ -45,16 +45,17 @@ template <class T>
 GK_DEVICE void prefetch_tile(const Params& p, const Tile& tile) {
   if (p.prefetch_slices == 0) return;
   const int bytes = p.prefetch_slices * (blockDim.x / 32) * kSliceBytes;
-  prefetch_rows<T>(p, tile, smaller(p.weights.bytes, bytes), T::kFourBit ? kLineBytes : kSliceBytes,
+  prefetch_rows<T>(p, tile, smaller(p.weights.bytes, bytes), T::kPacked ? kLineBytes : kSliceBytes,
                    [&](int row) { return p.weights.at(tile.group, row); });
   // Row-major scales would otherwise come from memory a few bytes at a time.
   const auto whole_rows = [&](const ScaleRows& all) {
     if (!all.data || all.col_bytes > sizeof(float)) return;
     const char* first = all.data + tile.group * all.batch_bytes;
-    prefetch_rows<T>(p, tile, ((p.k - 1) >> all.col_shift) * all.col_bytes + 1, kLineBytes,
-                     [&](int row) { return step_from(first, row, all.row_bytes); });
+    prefetch_rows<T>(
+        p, tile, ((p.k - 1) >> all.col_shift) * all.col_bytes + 1, kLineBytes,
+        [&](int row) { return step_from(first, block_of_row<T>(all, row), all.row_bytes); });
   };
-  if constexpr (T::kFourBit) {
+  if constexpr (T::kPacked) {
     whole_rows(p.weight_scale_rows);
     if (DecoderOf<T>::kHasZeroPoints) whole_rows(p.zero_points);
   }
@@ -81,7 +82,7 @@ GK_DEVICE void multiply_streamed(const Params& p, const Tile& tile, bool is_firs
   if (is_first) {
     ptx::wait_for_predecessor();
     ptx::admit_successor();
-    if (T::kFourBit) stagger(seat.warp, p.stagger_cycles);
+    if (T::kPacked) stagger(seat.warp, p.stagger_cycles);
   }
 
   slices.sum(count, warps, policy, sums);
@@ -99,7 +100,7 @@ GK_DEVICE void multiply_streamed(const Params& p, const Tile& tile, bool is_firs
 }
 
 template <class T>
-__global__ void __launch_bounds__(32 * T::kMostWarps, T::kFourBit ? 1 : 0)
+__global__ void __launch_bounds__(32 * T::kMostWarps, T::kPacked ? 1 : 0)
     streamed_product(const __grid_constant__ Params p) {
   static_assert(T::kTokens == 16);
   const int warp = Seat().warp;

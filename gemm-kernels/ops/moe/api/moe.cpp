@@ -38,9 +38,9 @@ void require_same_kind(const View& down, const View& gate_up) {
   const auto both_are = [&](Types types) {
     return types.has(down.type) && types.has(gate_up.type);
   };
-  if (down.type == gate_up.type || both_are(kFp8) || both_are(kFourBit)) return;
+  if (down.type == gate_up.type || both_are(kFp8) || both_are(kPackedWeights)) return;
   bad_type("down has dtype ", name_of(down.type), " and gate_up has ", name_of(gate_up.type),
-           ", but they must both be FP8, both be 4-bit or have the same dtype");
+           ", but they must both be FP8, both be packed or have the same dtype");
 }
 
 class Moe final : public Operation {
@@ -51,11 +51,13 @@ class Moe final : public Operation {
         weights_(reader_.required("expert_weights", args.expert_weights, kPlainFloats)),
         out_(reader_.required("out", args.out, kPlainFloats)),
         custom_gate_(args, reader_) {
-    OperandView gate_up =
-        read_operand(reader_, {"gate_up", "gate_up.scale", "gate_up.zero_point", "gate_up.order"},
-                     args.gate_up, kWeightTypes);
+    OperandView gate_up = read_operand(
+        reader_,
+        {"gate_up", "gate_up.scale", "gate_up.zero_point", "gate_up.order", "gate_up.global_scale"},
+        args.gate_up, kWeightTypes);
     OperandView down = read_operand(
-        reader_, {"down", "down.scale", "down.zero_point", "down.order"}, args.down, kWeightTypes);
+        reader_, {"down", "down.scale", "down.zero_point", "down.order", "down.global_scale"},
+        args.down, kWeightTypes);
     const View gate_up_bias = reader_.optional("gate_up_bias", args.gate_up_bias, kPlainFloats);
     const View down_bias = reader_.optional("down_bias", args.down_bias, kPlainFloats);
     if (kPlainFloats.has(gate_up.data.type)) require_same_type(gate_up.data, x_);
@@ -78,9 +80,10 @@ class Moe final : public Operation {
     require_shape(out_, x_.shape, "[..., H]", {&x_});
     down.find_block();
     lower_halves(gate_up, gate_up_bias, args.interleaved != 0);
-    require_writable(out_, {&x_, &gate_up.data, &gate_up.scale, &gate_up.zero_point, &gate_up.order,
-                            &down.data, &down.scale, &down.zero_point, &down.order, &ids_,
-                            &weights_, &gate_up_bias, &down_bias});
+    require_writable(out_,
+                     {&x_, &gate_up.data, &gate_up.scale, &gate_up.zero_point, &gate_up.order,
+                      &gate_up.global_scale, &down.data, &down.scale, &down.zero_point, &down.order,
+                      &down.global_scale, &ids_, &weights_, &gate_up_bias, &down_bias});
 
     shared_.gate_up_packing = gate_up.packing();
     shared_.down_packing = down.packing();

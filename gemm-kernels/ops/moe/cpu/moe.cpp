@@ -117,7 +117,8 @@ class Layer {
     GemmProblem product;
     product.a = input;
     product.b = {batch_of(weights.values, expert), batch_of(weights.scales, expert)};
-    product.b_packing = {batch_of(packing.zero_points, expert), batch_of(packing.order, expert)};
+    product.b_packing = {batch_of(packing.zero_points, expert), batch_of(packing.order, expert),
+                         batch_of(packing.global_scales, expert)};
     product.bias = batch_of(bias, expert);
     product.out = out;
     gemm(product, call_);

@@ -4,7 +4,7 @@
 
 namespace gk::cuda {
 
-// An equal layer whose 4-bit experts have x's type.
+// An equal layer whose packed experts have x's type.
 MoeProblem widened(const MoeProblem& problem, Call& call);
 
 }  // namespace gk::cuda

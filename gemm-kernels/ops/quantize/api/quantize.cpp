@@ -53,18 +53,18 @@ class Quantize final : public Operation {
 class Dequantize final : public Operation {
  public:
   explicit Dequantize(const gk_dequantize_args& args)
-      : q_(read_operand(reader_, {"q", "q.scale", "q.zero_point", "q.order"}, args.q,
-                        kFp8 | kByteIntegers | kFourBit)),
+      : q_(read_operand(reader_, {"q", "q.scale", "q.zero_point", "q.order", "q.global_scale"},
+                        args.q, kFp8 | kByteIntegers | kPackedWeights)),
         out_(reader_.required("out", args.out, kPlainFloats)) {
     require_rows(q_.data, "[..., K]");
     q_.find_block();
     require_shape(out_, q_.data.shape, "[..., K]", {&q_.data});
-    require_writable(out_, {&q_.data, &q_.scale, &q_.zero_point, &q_.order});
+    require_writable(out_, {&q_.data, &q_.scale, &q_.zero_point, &q_.order, &q_.global_scale});
   }
 
   void solve(Call& call) const override {
     if (out_.elements == 0) return;
-    if (q_.zero_point.present() || q_.order.present()) {  // which come with one stack at most
+    if (q_.has_packing()) {  // which comes with one stack at most
       return GK_BACKEND(call, dequantize)({q_.operand(), out_.matrix(), q_.packing()}, call);
     }
     const Slices slices({&out_}, &q_, /*use_batches=*/true);

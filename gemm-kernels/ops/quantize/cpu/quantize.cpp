@@ -58,6 +58,7 @@ void dequantize(const DequantizeProblem& problem, Call& call) {
   for (int64_t batch = 0; batch < out.batches; ++batch) {
     for_each_run(batch, 0, out.rows, 0, out.cols, [&](const Run& run) {
       load(problem.x, problem.packing, run, values);
+      apply_global_scale(problem.packing, run, values);
       store(out, run, values);
     });
   }

@@ -1,4 +1,6 @@
 // The decoders are sources of chunks, which the converting kernel stores in any type.
+#include <utility>
+
 #include "core/formats.h"
 #include "device/copy.h"
 #include "ops/quantize/cuda/decode.h"
@@ -34,7 +36,7 @@ struct Affine {
 GK_DEVICE Affine affine_at(const Scales& scales, const Scales& zero_points, Place at) {
   if (!scales.present()) return {};
   return {zero_point_at(zero_points, at.batch, at.row, at.col),
-          load_factor(scales.data, scales.type, scales.offset(at.batch, at.row, at.col))};
+          load_float(scales.data, scales.type, scales.offset(at.batch, at.row, at.col))};
 }
 
 // Each chunk is one aligned word, or one byte of bits, and has one scale.
@@ -71,10 +73,50 @@ struct WordSource {
   }
 };
 
+// Likewise for elements of a byte, of which a chunk is two words.
+struct ByteSource {
+  static constexpr bool kWhole = true;
+
+  struct Fetched {
+    uint2 codes = {};
+    Affine affine;
+  };
+
+  Operand x;
+  Scales zero_points;
+
+  GK_DEVICE Fetched fetch(Place at, int down = 0) const {
+    const Matrix& codes = x.values;
+    if (down >= rows_from(codes, at)) return {};
+    at.row += down;
+    const int64_t chunk = codes.offset(at.batch, at.row, at.col) >> kChunkShift;
+    return {static_cast<const uint2*>(codes.data)[chunk], affine_at(x.scales, zero_points, at)};
+  }
+
+  GK_DEVICE Chunk unpack(const Fetched& fetched) const {
+    Chunk chunk;
+    const auto as = [&](auto level) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) {
+        const uint8_t code = (i < 4 ? fetched.codes.x : fetched.codes.y) >> i % 4 * 8;
+        chunk.values[i] = fetched.affine(level(code));
+      }
+    };
+    if (x.values.type == DType::e4m3) {
+      as([](uint8_t code) { return fp8_to_float(DType::e4m3, code); });
+    } else {
+      const int sign = x.values.type == DType::i8 ? 128 : 0;
+      as([&](uint8_t code) { return float((code ^ sign) - sign); });
+    }
+    return chunk;
+  }
+};
+
 bool has_whole_words(const Operand& x, const Packing& packing) {
   const Matrix& codes = x.values;
-  return is_packed(codes.type) && !packing.order.present() && x.scales.col_shift >= kChunkShift &&
-         codes.col_stride == 1 && reinterpret_cast<uintptr_t>(codes.data) % 4 == 0 &&
+  const int alignment = is_packed(codes.type) ? sizeof(uint32_t) : sizeof(uint2);
+  return !packing.order.present() && x.scales.col_shift >= kChunkShift && codes.col_stride == 1 &&
+         reinterpret_cast<uintptr_t>(codes.data) % alignment == 0 &&
          (codes.cols | codes.row_stride | codes.batch_stride) % kChunk == 0;
 }
 
@@ -113,13 +155,18 @@ struct ElementSource {
 
 }  // namespace
 
-void decode(const Operand& x, const Packing& packing, const Matrix& out, const Call& call) {
+void decode(const Operand& given, const Packing& packing, const Matrix& out, const Call& call) {
+  Operand x = given;
+  x.values.type = type_row(x.values.type).element;
+  const Scales& global = packing.global_scales;
   if (!has_whole_chunks(out)) {
-    rescale<1>(ElementSource<false>{x, packing}, Rescale::multiply, {}, out, call);
-  } else if (has_whole_words(x, packing)) {
-    rescale<4>(WordSource{x, packing.zero_points}, Rescale::multiply, {}, out, call);
+    rescale<1>(ElementSource<false>{x, packing}, Rescale::multiply, global, out, call);
+  } else if (!has_whole_words(x, packing)) {
+    rescale<1>(ElementSource<true>{x, packing}, Rescale::multiply, global, out, call);
+  } else if (is_packed(x.values.type)) {
+    rescale<4>(WordSource{x, packing.zero_points}, Rescale::multiply, global, out, call);
   } else {
-    rescale<1>(ElementSource<true>{x, packing}, Rescale::multiply, {}, out, call);
+    rescale<4>(ByteSource{x, packing.zero_points}, Rescale::multiply, global, out, call);
   }
 }
 
@@ -127,6 +174,11 @@ Matrix decoded_copy(const Operand& x, const Packing& packing, DType type, Call& 
   const Matrix out = take_matrix(type, x.values.batches, x.values.rows, x.values.cols, call);
   if (out.batches > 0 && out.rows > 0 && out.cols > 0) decode(x, packing, out, call);
   return out;
+}
+
+Operand decoded_weights(const Operand& x, Packing packing, DType type, Call& call) {
+  const Scales left = type == DType::f32 ? Scales{} : std::exchange(packing.global_scales, {});
+  return {decoded_copy(x, packing, type, call), left};
 }
 
 }  // namespace gk::cuda

@@ -12,4 +12,8 @@ void decode(const Operand& x, const Packing& packing, const Matrix& out, const C
 // The same, into the workspace.
 Matrix decoded_copy(const Operand& x, const Packing& packing, DType type, Call& call);
 
+// Likewise, as the weights of a product of plain floats. 16-bit ones keep their global scales as
+// scales, for the epilogue, so that those cannot take them out of range.
+Operand decoded_weights(const Operand& x, Packing packing, DType type, Call& call);
+
 }  // namespace gk::cuda

@@ -1,4 +1,4 @@
-"""The kernels that decode 4-bit weights in their main loop, under every plan."""
+"""The kernels that decode packed weights in their main loop, under every plan."""
 
 from dataclasses import replace
 
@@ -9,35 +9,38 @@ from ..promises.test_memory import peak_bytes
 from ..support import reference
 from ..support.checks import assert_close, assert_exact
 from ..support.data import BF16, E8M0, F16, F32
-from ..support.formats import FOUR_BIT, LEVELS, U8, four_bit, packed
+from ..support.formats import LEVELS, U8, WEIGHT_FORMATS, packed, packed_weights, random_codes
+from ..support.reference import E4M3
 from .test_instances import assert_all_plans_give
 
 pytestmark = pytest.mark.gpu
 both_types = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-every_format = pytest.mark.parametrize("format", FOUR_BIT)
+every_format = pytest.mark.parametrize("format", WEIGHT_FORMATS)
 
 
 def streamed_plans(gk, x, weight, **options):
     plans = gk._tuning.candidates(x, weight, **options)
-    assert plans and all(plan.split("-")[1] in ("4bit", "int4", "mxfp4") for plan in plans)
+    assert plans and all(
+        plan.split("-")[1] in ("4bit", "int4", "mxfp4", "nvfp4", "8bit") for plan in plans
+    )
     return plans
 
 
 @both_types
 @pytest.mark.parametrize(
-    "group, layout", [(32, "contiguous"), (64, "transposed"), (128, "contiguous")]
+    "group, layout",
+    [(16, "transposed"), (32, "contiguous"), (64, "transposed"), (128, "contiguous")],
 )
 @pytest.mark.parametrize("scale_type", [F32, BF16, F16, E8M0], ids=str)
 @every_format
 def test_each_weight_is_rounded_once_to_the_tokens_type(
     gk, data, format, scale_type, group, layout, dtype
 ):
-    shape = n, k = 256, 3 * group
-    codes = torch.randint(16, shape)
-    scale = (2 ** (12 * torch.rand(n, 3) - 10)).to(scale_type)
+    shape = n, k = 256, 3 * max(group, 32)
+    (codes, levels), groups = random_codes(shape, format), k // group
+    scale = (2 ** (12 * torch.rand(n, groups) - 10)).to(scale_type)
     # Every zero point that the type can hold, and not only those that checkpoints have.
-    points = (torch.arange(3 * n) % 256).to(U8).view(n, 3) if format == "uint4" else None
-    levels = torch.tensor(list(LEVELS[format]), dtype=F32)[codes]
+    points = (torch.arange(groups * n) % 256).to(U8).view(n, groups) if "uint" in format else None
     levels = levels if points is None else levels - reference.spread(points, shape)
     expected = (levels * reference.spread(scale.float(), shape)).to(dtype)
     weight = replace(
@@ -64,6 +67,31 @@ def test_mxfp4_takes_every_scale_that_leaves_it_finite(gk, data, exponents, fact
     assert_exact(gk.gemm(x, weight, out_dtype=F32), factor * expected.t())
 
 
+@both_types
+@pytest.mark.memcheck
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned"])
+def test_nvfp4_is_exact_with_every_scale(gk, data, layout, dtype):
+    scale = torch.stack([random_codes([1000], "e4m3")[1] for _ in range(6)], 1).to(E4M3)
+    codes, levels = random_codes((1000, 96), "nvfp4")
+    factor = 0.5 + torch.rand(1000, 1)
+    weight = replace(
+        packed(gk, data, codes, "nvfp4", global_scale=factor), scale=data.put(scale, layout)
+    )
+    x = data.put(torch.eye(96, dtype=dtype))
+    plans = streamed_plans(gk, x, weight)
+    assert any("lean" in plan for plan in plans) == (layout == "contiguous")
+    expected = (reference.real((levels, scale)) * factor).t().float() + 0.0
+    assert_all_plans_give(gk, plans, lambda out: gk.gemm(x, weight, out=out), data.put(expected))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("format", ["uint8", "e4m3"])
+def test_8_bit_weights_stream_with_blocks_of_rows(gk, data, format):
+    weight, x = packed_weights(gk, data, (300, 144), format, (128, 128)), torch.randn(9, 144).half()
+    streamed_plans(gk, data.put(x), weight.operand)
+    assert_close(gk.linear(data.put(x), weight.operand), reference.gemm(x, weight.values.half()))
+
+
 def test_a_nan_scale_of_mxfp4_reaches_its_own_column_alone(gk, data):
     scale = torch.tensor([[127], [255], [127]], dtype=U8).view(E8M0)
     weight = packed(gk, data, torch.full((3, 32), 2), "mxfp4", scale=scale)
@@ -73,19 +101,28 @@ def test_a_nan_scale_of_mxfp4_reaches_its_own_column_alone(gk, data):
 
 def exact_weights(gk, data, shape, format, block, scale_type, shuffled=False):
     """Their products with small integers are exact in any order."""
-    weight = four_bit(gk, data, shape, format, block, shuffled=shuffled).operand
+    weight = packed_weights(gk, data, shape, format, block, shuffled=shuffled).operand
     scale = 2.0 ** torch.randint(-2, 2, weight.scale.shape)
-    weight = replace(weight, scale=data.put(scale.to(scale_type)))
+    weight = replace(weight, scale=data.put(scale.to(scale_type)), global_scale=None)
     return weight, gk.dequantize(weight.to("cpu"), F32)
 
 
 @both_types
 @pytest.mark.parametrize("max_sms", [None, 2])
 @pytest.mark.parametrize("m", [1, 9, 37])
-@pytest.mark.parametrize("block", [(1, 32), (1, 128), (1, None), (None, None)], ids=str)
+@pytest.mark.parametrize("block", [(1, 16), (1, 32), (1, 128), (1, None), (None, None)], ids=str)
 @pytest.mark.parametrize(
     "format, scale_type",
-    [("int4", BF16), ("int4", F32), ("uint4", F16), ("uint4", F32), ("mxfp4", E8M0)],
+    [
+        ("int4", BF16),
+        ("int4", F32),
+        ("uint4", F16),
+        ("uint4", F32),
+        ("mxfp4", E8M0),
+        ("nvfp4", E4M3),
+        ("int8", F32),
+        ("uint8", BF16),
+    ],
     ids=str,
 )
 def test_dense(gk, data, format, scale_type, block, m, max_sms, dtype):
@@ -103,9 +140,10 @@ def test_dense(gk, data, format, scale_type, block, m, max_sms, dtype):
 @pytest.mark.memcheck
 @both_types
 @pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("group", [16, 64])
 @every_format
-def test_ragged_products(gk, data, format, shuffled, dtype):
-    stack = four_bit(gk, data, (4, 37, 160), format, (1, 64), shuffled=shuffled)
+def test_ragged_products(gk, data, format, group, shuffled, dtype):
+    stack = packed_weights(gk, data, (4, 37, 160), format, (1, group), shuffled=shuffled)
     x, ends, values = torch.randn(45, 160).to(dtype), [1, 1, 20, 45], stack.values.to(dtype)
     streamed_plans(gk, data.put(x), stack.operand, offsets=data.indices(ends))
     result = gk.grouped_gemm(data.put(x), stack.operand, data.indices(ends))
@@ -116,7 +154,7 @@ def test_ragged_products(gk, data, format, shuffled, dtype):
     result = gk.grouped_gemm(data.put(x), stack.operand, counts=data.indices(counts))
     assert_close(result, reference.gemm(x, values) * used[..., None])
 
-    weight = four_bit(gk, data, (5, 32), format, shuffled=shuffled)
+    weight = packed_weights(gk, data, (5, 32), format, shuffled=shuffled)
     x = torch.randn(3, 32).to(dtype)
     result = gk.linear(data.put(x, "transposed"), weight.operand)
     assert_close(result, reference.gemm(x, weight.values.to(dtype)))
@@ -124,7 +162,7 @@ def test_ragged_products(gk, data, format, shuffled, dtype):
 
 @pytest.mark.memcheck
 def test_a_wrong_order_writes_nothing_out_of_bounds(gk, data):
-    weight = four_bit(gk, data, (5, 64), "uint4")
+    weight = packed_weights(gk, data, (5, 64), "uint4")
     order = torch.arange(64, dtype=torch.int32)
     order[0], order[63] = -(2**31), 2**31 - 1
     x = torch.randn(3, 64).half()
@@ -136,10 +174,10 @@ def test_a_wrong_order_writes_nothing_out_of_bounds(gk, data):
 @every_format
 def test_few_rows_make_no_decoded_copy(gk, data, format, shuffled):
     size = 2880
-    weight = four_bit(gk, data, (size, size), format, shuffled=shuffled).operand
+    weight = packed_weights(gk, data, (size, size), format, shuffled=shuffled).operand
     assert peak_bytes(gk.linear, data.normal((16, size)), weight) < size * size / 16
     experts = [
-        four_bit(gk, data, shape, format, shuffled=shuffled).operand
+        packed_weights(gk, data, shape, format, shuffled=shuffled).operand
         for shape in [(4, 192, size), (4, size, 96)]
     ]
     layer = data.normal((2, size)), *experts, *data.routing(2, 4, 2)

@@ -1,4 +1,4 @@
-"""4-bit weights beside plain floats, against float64."""
+"""Packed weights beside plain floats, against float64."""
 
 from dataclasses import replace
 
@@ -9,15 +9,18 @@ import torch.nn.functional as F
 from ..support import reference
 from ..support.checks import MOE_TOLERANCE, assert_close, assert_exact, assert_same_bits
 from ..support.data import BF16, F16, F32, FLOATS, LAYOUTS
-from ..support.formats import FOUR_BIT, LEVELS, four_bit, packed
+from ..support.formats import LEVELS, WEIGHT_FORMATS, packed, packed_weights, random_codes
+from ..support.reference import E4M3
 
-every_format = pytest.mark.parametrize("format", FOUR_BIT)
+every_format = pytest.mark.parametrize("format", WEIGHT_FORMATS)
 
 
 @every_format
 def test_every_code_has_its_value(gk, data, format):
-    codes = packed(gk, data, torch.arange(16), format)
-    assert_same_bits(gk.dequantize(codes, F32), torch.tensor(list(LEVELS[format]), dtype=F32))
+    levels = torch.tensor(LEVELS[format], dtype=F32)
+    result = gk.dequantize(packed(gk, data, torch.arange(len(levels)), format), F32).cpu()
+    assert torch.equal(result.isnan(), levels.isnan())
+    assert_same_bits(result[~levels.isnan()], levels[~levels.isnan()])
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -25,15 +28,16 @@ def test_every_code_has_its_value(gk, data, format):
 @every_format
 def test_dequantize(gk, data, format, layout, shuffled):
     cases = [((37, 256), (1, 128)), ((3, 9, 139), (1, 32)), ((70, 72), (64, 1))]
-    for (shape, block), dtype in zip(cases, FLOATS, strict=True):
-        weight = four_bit(gk, data, shape, format, block, layout, shuffled)
+    cases += [((2, 35, 48), (1, 16)), ((40, 40), (16, 16)), ((3, 17), (1, 16))]
+    for (shape, block), dtype in zip(cases, 2 * FLOATS, strict=True):
+        weight = packed_weights(gk, data, shape, format, block, layout, shuffled)
         assert_same_bits(gk.dequantize(weight.operand, dtype), weight.values.to(dtype))
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "padded"])
 @pytest.mark.memcheck
 def test_dequantize_with_more_axes(gk, data, layout):
-    weight = four_bit(gk, data, (4, 5, 3, 64), "mxfp4", layout=layout)
+    weight = packed_weights(gk, data, (4, 5, 3, 64), "mxfp4", layout=layout)
     assert_same_bits(gk.dequantize(weight.operand, F32), weight.values)
 
 
@@ -42,7 +46,7 @@ def test_dequantize_with_more_axes(gk, data, layout):
 def test_linear(gk, data, format, dtype):
     cases = [(1, 576, 704, (1, 128)), (130, 41, 203, (1, None)), (16, 7, 1, (None, None))]
     for turn, (m, n, k, block) in enumerate(cases):
-        weight = four_bit(gk, data, (n, k), format, block, LAYOUTS[turn], shuffled=turn == 0)
+        weight = packed_weights(gk, data, (n, k), format, block, LAYOUTS[turn], shuffled=turn == 0)
         x, bias = torch.randn(2, m, k).to(dtype), torch.randn(n)
         result = gk.linear(data.put(x), weight.operand, data.put(bias), activation="silu")
         assert result.dtype == dtype
@@ -52,7 +56,7 @@ def test_linear(gk, data, format, dtype):
 
 @every_format
 def test_gemm(gk, data, format):
-    weight = four_bit(gk, data, (136, 256), format)
+    weight = packed_weights(gk, data, (136, 256), format)
     x, c = torch.randn(9, 256).half(), torch.randn(9, 136)
     assert_close(gk.gemm(data.put(x), weight.operand), reference.gemm(x, weight.values.half()))
     out = data.put(c)
@@ -69,7 +73,7 @@ def test_empty_axes(gk, data, m, n, k):
 
 @every_format
 def test_grouped_gemm(gk, data, format):
-    b = four_bit(gk, data, (3, 72, 200), format, shuffled=format == "uint4")
+    b = packed_weights(gk, data, (3, 72, 200), format, shuffled="uint" in format)
     a, ends = torch.randn(64, 200).bfloat16(), [16, 16, 40]
     result = gk.grouped_gemm(data.put(a), b.operand, data.indices(ends))
     assert_close(result, reference.grouped_gemm(a, b.values.bfloat16(), ends))
@@ -100,7 +104,7 @@ def check_moe(gk, data, gate_up, down, tokens, dtype, activation="silu", **optio
 @every_format
 def test_moe(gk, data, format, interleaved, tokens, dtype):
     gate_up, down = (
-        four_bit(gk, data, shape, format, shuffled=format == "uint4")
+        packed_weights(gk, data, shape, format, shuffled="uint" in format)
         for shape in [(4, 192, 160), (4, 160, 96)]
     )
     biases = {"gate_up_bias": torch.randn(4, 192), "down_bias": torch.randn(4, 160)}
@@ -110,21 +114,23 @@ def test_moe(gk, data, format, interleaved, tokens, dtype):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.memcheck
 def test_moe_whose_halves_begin_within_a_byte(gk, data, interleaved):
-    gate_up = four_bit(gk, data, (4, 2 * 37, 75), "nf4", layout="transposed")
-    down = four_bit(gk, data, (4, 75, 37), "uint4", (1, None))
+    gate_up = packed_weights(gk, data, (4, 2 * 37, 75), "nf4", layout="transposed")
+    down = packed_weights(gk, data, (4, 75, 37), "uint4", (1, None))
     check_moe(gk, data, gate_up, down, 11, BF16, interleaved=interleaved)
 
 
 def test_moe_with_a_custom_activation(gk, data):
     if data.device == "cuda":
         pytest.importorskip("cutlass")
-    gate_up, down = (four_bit(gk, data, shape, "uint4") for shape in [(4, 128, 96), (4, 96, 64)])
+    gate_up, down = (
+        packed_weights(gk, data, shape, "uint4") for shape in [(4, 128, 96), (4, 96, 64)]
+    )
     check_moe(gk, data, gate_up, down, 7, BF16, activation=lambda gate, up: F.relu(gate) * up)
 
 
 @pytest.mark.memcheck
 def test_a_wrong_order_reads_nothing_out_of_bounds(gk, data):
-    weight = four_bit(gk, data, (5, 64), "uint4")
+    weight = packed_weights(gk, data, (5, 64), "uint4")
     order = torch.randint(-(2**31), 2**31, [64])
     result = gk.dequantize(replace(weight.operand, order=data.put(order.int())), F32)
     assert_same_bits(result, weight.values[:, order.clamp(0, 63)])
@@ -147,16 +153,49 @@ def test_an_order_with_repeats_and_strays_picks_its_columns(gk, data, m, k):
 
 
 def test_a_rows_bits_do_not_depend_on_the_batch(gk, data):
-    x, weight = data.normal((300, 512)), four_bit(gk, data, (136, 512), "uint4").operand
+    x, weight = data.normal((300, 512)), packed_weights(gk, data, (136, 512), "uint4").operand
     whole = gk.linear(x, weight, batch_invariant=True)
     for m in (1, 31, 32):
         assert_same_bits(gk.linear(x[:m], weight, batch_invariant=True), whole[:m])
 
 
 def test_a_value_that_is_not_finite_stays_in_its_row(gk, data):
-    x, weight = data.normal((5, 256)), four_bit(gk, data, (40, 256), "nf4").operand
+    x, weight = data.normal((5, 256)), packed_weights(gk, data, (40, 256), "nf4").operand
     clean = gk.linear(x, weight)
     x[2, 7] = float("nan")
     result = gk.linear(x, weight)
     assert result[2].isnan().all()
     assert_same_bits(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
+
+
+@pytest.mark.parametrize("m", [3, 130])
+@pytest.mark.parametrize("block", [(1, 16), (16, 16), (128, 128)], ids=str)
+@every_format
+def test_blocks(gk, data, format, block, m):
+    weight, x = packed_weights(gk, data, (200, 352), format, block), torch.randn(m, 352).half()
+    assert_close(gk.linear(data.put(x), weight.operand), reference.gemm(x, weight.values.half()))
+
+
+@pytest.mark.parametrize("block", [(1, 16), (16, None)], ids=str)
+def test_int4_with_blocks_of_16_beside_int8(gk, data, block):
+    weight, a = packed_weights(gk, data, (40, 96), "int4", block), torch.randint(-9, 9, (5, 96))
+    result = gk.gemm(data.put(a.to(torch.int8)), weight.operand, out_dtype=F32)
+    assert_close(result, reference.gemm(a, weight.values))
+
+
+@pytest.mark.parametrize("m", [3, 130])
+@every_format
+def test_e4m3_scales(gk, data, format, m):
+    (codes, levels), x = random_codes((40, 96), format), torch.randn(m, 96).bfloat16()
+    scale = (0.5 + torch.rand(40, 3)).to(E4M3)
+    values = (levels * reference.spread(scale.float(), levels.shape)).bfloat16()
+    result = gk.linear(data.put(x), packed(gk, data, codes, format, scale=scale))
+    assert_close(result, reference.gemm(x, values))
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("int8", torch.int8), ("e4m3", E4M3)], ids=str)
+def test_bytes_may_keep_their_own_type(gk, data, format, dtype):
+    weight, x = packed_weights(gk, data, (40, 96), format).operand, data.normal((3, 96))
+    typed = replace(weight, data=weight.data.view(dtype))
+    assert_same_bits(gk.linear(x, typed), gk.linear(x, weight))
+    assert_same_bits(gk.unpack(typed), gk.unpack(weight))
