@@ -209,9 +209,11 @@ Activation read_activation(gk_activation activation) {
       return Activation::gelu_tanh;
     case GK_SILU:
       return Activation::silu;
+    case GK_RELU2:
+      return Activation::relu2;
     default:
       bad_value("activation is ", activation,
-                ", but must be 0, GK_RELU, GK_GELU, GK_GELU_TANH or GK_SILU");
+                ", but must be 0, GK_RELU, GK_GELU, GK_GELU_TANH, GK_SILU or GK_RELU2");
   }
 }
 

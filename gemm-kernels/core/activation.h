@@ -9,7 +9,7 @@
 
 namespace gk {
 
-enum class Activation : int32_t { none, relu, gelu, gelu_tanh, silu };
+enum class Activation : int32_t { none, relu, gelu, gelu_tanh, silu, relu2 };
 
 // How `gated` in activation.h combines a gate and an up value.
 struct Gate {
@@ -70,6 +70,8 @@ GK_HOST_DEVICE float activate(Activation activation, float x) {
   switch (activation) {
     case Activation::relu:
       return at_least(x, 0.0f);
+    case Activation::relu2:
+      return at_least(x, 0.0f) * at_least(x, 0.0f);
     case Activation::gelu:
       return x * normal_cdf(x);
     case Activation::gelu_tanh:  // (1 + tanh(y)) / 2 is sigmoid(2 y)
@@ -86,6 +88,7 @@ template <class Body>
 GK_HOST_DEVICE void with_activation(Activation activation, Body&& body) {
   if (activation == Activation::none) return;
   if (activation == Activation::relu) return body(Activation::relu);
+  if (activation == Activation::relu2) return body(Activation::relu2);
   if (activation == Activation::gelu) return body(Activation::gelu);
   if (activation == Activation::gelu_tanh) return body(Activation::gelu_tanh);
   body(Activation::silu);

@@ -69,7 +69,14 @@ typedef int32_t gk_device_type;
 enum { GK_CPU = 0, GK_CUDA = 1 };
 
 typedef int32_t gk_activation;
-enum { GK_NO_ACTIVATION = 0, GK_RELU = 1, GK_GELU = 2, GK_GELU_TANH = 3, GK_SILU = 4 };
+enum {
+  GK_NO_ACTIVATION = 0,
+  GK_RELU = 1,
+  GK_GELU = 2,
+  GK_GELU_TANH = 3,
+  GK_SILU = 4,
+  GK_RELU2 = 5 /* the square of ReLU */
+};
 
 typedef int32_t gk_scoring;
 enum { GK_SOFTMAX = 0, GK_SIGMOID = 1, GK_SQRT_SOFTPLUS = 2, GK_RAW_LOGITS = 3 };
@@ -387,6 +394,9 @@ typedef struct gk_moe_args {
   int32_t (*custom_gate)(void* user_data, const gk_tensor* gate, const gk_tensor* up,
                          const gk_operand* out, void* stream);
   void* user_data;
+  /* The experts have no gate: gate_up is [E, I, H], its bias [E, I], and the inner value is the
+   * activation's min(f(g), activated_limit) alone. A custom gate gets one matrix as both of its. */
+  int64_t ungated;
 } gk_moe_args;
 
 GK_API gk_status gk_moe_workspace_size(const gk_moe_args* args, const gk_options* options,

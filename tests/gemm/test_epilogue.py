@@ -9,7 +9,7 @@ from ..support.data import BF16, F32, FLOATS
 from ..support.reference import E4M3, E5M2
 
 N, K = 264, 1024
-ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu"]
+ACTIVATIONS = ["relu", "relu2", "gelu", "gelu_tanh", "silu"]
 OUTPUT_TYPES = [*FLOATS, E4M3, E5M2]
 
 

@@ -25,6 +25,15 @@ ABI_CASE(moe_operations) {
     call.tensor(args.expert_weights, GK_FLOAT32, {kRows, kTop});
     call.tensor(args.out, GK_FLOAT32, {kRows, kDepth});
   });
+  CHECK_OPERATION(moe, {
+    call.tensor(args.x, GK_FLOAT32, {kRows, kDepth});
+    call.operand(args.gate_up, {kExperts, kInner, kDepth});
+    call.operand(args.down, {kExperts, kDepth, kInner});
+    call.tensor(args.expert_ids, GK_INT32, {kRows, kTop});
+    call.tensor(args.expert_weights, GK_FLOAT32, {kRows, kTop});
+    call.tensor(args.out, GK_FLOAT32, {kRows, kDepth});
+    args.ungated = 1;
+  });
 }
 
 ABI_CASE(custom_gate) {
@@ -45,12 +54,16 @@ ABI_CASE(custom_gate) {
     return *static_cast<int32_t*>(user_data);
   };
   gk_moe_args args = {sizeof args, &input,  &gate_up, &down, &ids,     &weights, &out,
-                      nullptr,     nullptr, nullptr,  0,     subtract, &answer};
+                      nullptr,     nullptr, nullptr,  0,     subtract, &answer,  0};
   Bytes workspace(1 << 16);
   const auto run = [&] {
     return gk_moe(&args, nullptr, workspace.data(), workspace.size(), nullptr);
   };
   report(run() == GK_OK && y == (10 - 6) * 7, "moe uses a custom gate");
+  args.struct_size = offsetof(gk_moe_args, ungated);
+  args.ungated = 1;
+  y = 0;
+  report(run() == GK_OK && y == (10 - 6) * 7, "a caller that knows no `ungated` has a gate");
   answer = 3;
   report(run() == GK_DEVICE_ERROR && strstr(gk_last_error(), "returned 3"),
          "its failure ends the run");

@@ -17,6 +17,14 @@ def _moe(gk, data, m, dtype=torch.float8_e4m3fn):
     return Call(gk.moe, data.layer(m, 256, 128, experts=8, top_k=2, dtype=dtype))
 
 
+def _ungated(gk, data):
+    def function(*layer):
+        return gk.moe(*layer, gated=False, activation="relu2")
+
+    x, gate_up, *rest = data.layer(40, 256, 128, experts=8, top_k=2, dtype=BF16)
+    return Call(function, (x, gate_up[:, :128].contiguous(), *rest))
+
+
 def _custom(gk, data):
     gate = relu_gate_or_skip(data.device)
     layer = data.layer(5, 256, 128, experts=4, top_k=2)
@@ -40,6 +48,7 @@ CALLS = {
     "moe, few tokens": lambda gk, data: _moe(gk, data, 4),
     "moe, many tokens": lambda gk, data: _moe(gk, data, 600),
     "moe in bf16": lambda gk, data: _moe(gk, data, 40, BF16),
+    "moe without a gate": _ungated,
 }
 DIFFERENTIABLE = list(CALLS)
 FURTHER_CALLS = {"custom moe": _custom, "moe with a bias": _with_bias}

@@ -114,7 +114,7 @@ def test_shapes_of_real_models(gk, data, model):
 
 @few_and_many
 @both_types
-@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("name", ["relu", "relu2", "gelu", "gelu_tanh", "silu"])
 def test_activations_by_name(gk, data, tokens, dtype, name):
     layer = data.layer(tokens, 256, 128, experts=4, top_k=2, dtype=dtype)
     function = reference.ACTIVATIONS[name]

@@ -125,7 +125,7 @@ def test_soft_caps_are_precise_from_tiny_values_to_huge_ones(gk, data, caps):
     torch.testing.assert_close(448 * scale.cpu().double(), expected, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "relu", "relu2"])
 def test_a_gate_can_be_named(gk, data, name):
     gate, up = halves(data, (3, 256), BF16, "contiguous")
     assert_same_bits(gk.quantize_gated(gate, up, activation=name), check_gated(gk, gate, up, name))

@@ -5,9 +5,9 @@
 namespace gk::binding {
 namespace {
 
-// The switches of `route`, and that of `moe`.
+// The switches of `route`, and those of `moe`.
 constexpr int kNormalize = 0, kGroupMax = 1;
-constexpr int kInterleaved = 0;
+constexpr int kInterleaved = 0, kUngated = 1;
 
 void route(const Tensor& ids, const Tensor& weights, const Tensor& logits, int64_t /*top_k*/,
            int64_t flags, const MaybeTensor& bias, int64_t num_groups, int64_t top_groups,
@@ -70,7 +70,8 @@ void moe(const Tensor& out, const Tensor& x, const Tensor& gate_up,
                    .out = result,
                    .gate_up_bias = first_bias,
                    .down_bias = second_bias,
-                   .interleaved = mode.has(kInterleaved)};
+                   .interleaved = mode.has(kInterleaved),
+                   .ungated = mode.has(kUngated)};
   const Activation activation(mode, given);
   set_activation(args, activation);
   invoke(gk_moe, gk_moe_workspace_size, args, mode, tokens.view());

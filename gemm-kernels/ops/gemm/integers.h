@@ -26,6 +26,8 @@ GK_HOST_DEVICE int32_t finish_int32(const GemmProblem& problem, double sum, doub
   if (std::fabs(lost) < 0x1p53) value += lost;
   if (problem.activation == Activation::relu) {
     value = larger(value, 0.0);
+  } else if (problem.activation == Activation::relu2) {
+    value = larger(value, 0.0) * larger(value, 0.0);
   } else if (problem.activation != Activation::none &&
              value < 32.0) {  // the identity from there on
     value = activate(problem.activation, float(value));

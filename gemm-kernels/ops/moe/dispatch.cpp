@@ -4,7 +4,8 @@
 //   S * H * (2 for bf16 x, or else 4)    the sorted tokens, and later the experts' results
 //   + S * I * size of a weight           the gated values
 //   + 4 * S * (K blocks of H and of I)   the scales of both, for 8-bit experts
-//   + 8 * S * I                          only if the gate is not fused into the first product
+//   + 8 * S * I                          only if the gate is not fused into the first product;
+//                                        half of that for experts without a gate
 //   + 4 * S * I                          only if `down` has a scale for each element of a row, or
 //                                        a custom gate's values become int8 or fp16
 //   + at most 16 * S + 12 * E            positions and the sort
@@ -34,7 +35,7 @@ void require_at_most(int64_t count, int64_t limit, const char* what) {
 }
 
 void require_supported(const MoeProblem& problem) {
-  if (problem.gate.values.type == DType::f32) {
+  if (problem.down.values.type == DType::f32) {
     refuse("no float32 gate_up and down; use bfloat16, float16 or FP8");
   }
   if (is_packed(problem.down.values.type) && problem.x.type == DType::f32) {
@@ -102,12 +103,27 @@ std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
 
 struct Unfused {
   std::vector<GemmProblem> products;
-  GateInputs results;
+  GateInputs results;  // absent if nothing is left for the gate to do
 };
 
-// Plain products into fp32. One over both halves is a launch less, and can read weights in place
-// where neither half alone has a unit stride.
-Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call) {
+// Whether the epilogue of an ordinary product can write `inner`.
+bool is_plain_activation(const MoeProblem& p, const Operand& inner) {
+  const Gate& how = p.gating;
+  return p.ungated && !p.custom_gate && inner.values.type == DType::bf16 && how.alpha == 1.0f &&
+         how.gate_limit == Gate::kNoLimit && how.activated_limit == Gate::kNoLimit &&
+         how.gate_cap == 0.0f;
+}
+
+// Plain products, usually into fp32. One over both halves is a launch less, and can read weights in
+// place where neither half alone has a unit stride.
+Unfused unfused_products(const MoeProblem& p, const Operand& tokens, const Operand& inner,
+                         Call& call) {
+  if (is_plain_activation(p, inner)) {
+    GemmProblem only =
+        by_expert(tokens, p.gate_up, p.gate_up_bias, inner.values, p.gate_up_packing);
+    only.activation = p.gating.activation;
+    return {{only}, {}};
+  }
   const auto product = [&](const Operand& weights, const Matrix& bias) {
     const Matrix out = take_matrix(DType::f32, 1, tokens.values.rows, weights.values.rows, call);
     return by_expert(tokens, weights, bias, out, p.gate_up_packing);
@@ -117,6 +133,7 @@ Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call)
     return {{gate, up}, {gate.out, up.out}};
   }
   const GemmProblem both = product(p.gate_up, p.gate_up_bias);
+  if (p.ungated) return {{both}, {both.out, both.out}};
   Matrix gate = both.out;
   gate.cols /= 2;
   gate.col_stride = p.interleaved ? 2 : 1;
@@ -127,6 +144,7 @@ Unfused unfused_products(const MoeProblem& p, const Operand& tokens, Call& call)
 }
 
 void run_gate(const MoeProblem& p, const GateInputs& inputs, const Operand& out, Call& call) {
+  if (!inputs.gate.present()) return;
   if (!p.custom_gate) return apply_gate(p.gating, inputs, out, call);
   // The gates that Python compiles write no int8, and no scales for fp16.
   if (out.values.type == DType::i8 || out.values.type == DType::f16) {
@@ -168,7 +186,7 @@ void run_product_by_product(const MoeProblem& p, const Operand& tokens, const Se
     gemm(product, call);
   };
   if (down.inner.values.cols > 0) {  // or else each expert gives its bias
-    const Unfused first = unfused_products(p, tokens, call);
+    const Unfused first = unfused_products(p, tokens, down.inner, call);
     for (const GemmProblem& product : first.products) multiply(product);
     run_gate(p, first.results, down.inner, call);
   }
@@ -189,7 +207,7 @@ void moe(const MoeProblem& problem, Call& call) {
   // The first products are done with the tokens before the last one writes its results.
   const Matrix results =
       take_matrix(expert_output_type(problem.x.type), 1, slots, problem.x.cols, call);
-  const Operand& first_weights = packed ? problem.gate_up : problem.gate;
+  const Operand& first_weights = problem.gate.values.present() ? problem.gate : problem.gate_up;
   const Operand tokens = input_for(first_weights, results, problem.x.type, call);
   const SecondProduct down = second_product(problem, results, call);
   const GemmProblem like_first =
@@ -199,7 +217,7 @@ void moe(const MoeProblem& problem, Call& call) {
   }
 
   const std::optional<Product> fused = prepare_fused(problem, tokens, down.inner, call);
-  const Unfused unfused = fused ? Unfused{} : unfused_products(problem, tokens, call);
+  const Unfused unfused = fused ? Unfused{} : unfused_products(problem, tokens, down.inner, call);
   std::vector<Product> first;
   if (fused) first.push_back(*fused);
   for (const GemmProblem& product : unfused.products) {
@@ -212,7 +230,7 @@ void moe(const MoeProblem& problem, Call& call) {
 
   const SortedSlots sorted = sort_and_scatter(problem, tokens, tables, call);
   for (const Product& product : first) launch(product, call);
-  if (!fused) run_gate(problem, unfused.results, down.inner, call);
+  run_gate(problem, unfused.results, down.inner, call);
   launch(last, call);
   sum_slots(problem, down.outputs, sorted.positions, true, call);
 }

@@ -33,7 +33,7 @@ class CustomGate {
 };
 
 // `gate` and `up` are views of one tensor, with equal types and blocks. A half of packed weights
-// may begin within a byte, so those have only `gate_up`.
+// may begin within a byte, so those have only `gate_up`; and so do experts without a gate.
 struct MoeProblem {
   Matrix x;                   // [1, T, H]
   Operand gate, up;           // [E, I, H]
@@ -49,6 +49,9 @@ struct MoeProblem {
   Operand gate_up;           // [E, 2I, H]
   Matrix gate_up_bias;       // [E, 1, 2I]
   bool interleaved = false;  // the halves' rows alternate; otherwise the gate's come first
+  // `gate_up` has I rows, whose results serve as both gate and up values. `gating` makes the up
+  // factor 1.
+  bool ungated = false;
   Packing gate_up_packing, down_packing;
 };
 

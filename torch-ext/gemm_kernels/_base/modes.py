@@ -32,7 +32,7 @@ def functions(codes: Codes) -> Codes:
     return {name: code << FUNCTION_SHIFT for name, code in codes.items()}
 
 
-GATES = functions({"relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4})
+GATES = functions({"relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4, "relu2": 5})
 ACTIVATIONS = {None: 0, **GATES}
 
 

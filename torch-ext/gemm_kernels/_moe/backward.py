@@ -17,7 +17,7 @@ from torch import Tensor
 from .._base import modes
 from .._gemm.gradients import as_rows, input_gradient, plain_weight_gradient, product_gradients
 from .._gemm.grouped import grouped_gemm
-from .._quantize.activations import Activation, slopes_of
+from .._quantize.activations import Activation, slopes_of, without_up
 from .._quantize.operand import Operand, Parts
 from .._quantize.packed import Packed
 from .._quantize.quantized import in_compute_type, quantize_for
@@ -56,6 +56,7 @@ class Settings(NamedTuple):
     interleaved: bool
     compute_dtype: torch.dtype | None
     packings: tuple[int, int]
+    gated: bool
 
 
 class _Slots:
@@ -125,6 +126,10 @@ def _gate_and_up(
     rows = _as_input_of(x, *whole)
     weights = _halves_quantized_apart(layer, settings.interleaved) or [whole]
     parts = [grouped_gemm(rows, weight, slots.offsets, out_dtype=dtype) for weight in weights]
+    if not settings.gated:
+        bias = layer.gate_up_bias
+        inner = parts[0] if bias is None else (parts[0] + slots.of_experts(bias)).to(dtype)
+        return inner, inner.new_ones(())
     gate, up = parts if len(parts) == 2 else _halves(parts[0], settings.interleaved)
     if layer.gate_up_bias is None:
         return gate, up
@@ -146,7 +151,8 @@ def moe_gradients(
     x, gradient = slots.of_tokens(layer.x), slots.of_tokens(gradient).to(dtype)
     weights = layer.expert_weights.flatten().index_select(0, slots.order)
     weights = torch.where(slots.have_expert, weights, 0)[:, None]
-    gate = slopes_of(settings.activation, *_gate_and_up(layer, settings, slots, x, dtype))
+    activation = settings.activation if settings.gated else without_up(settings.activation)
+    gate = slopes_of(activation, *_gate_and_up(layer, settings, slots, x, dtype))
 
     # Without the routing weights, this also gives their gradient, and spares the second product.
     of_inner, of_down = product_gradients(
@@ -170,7 +176,7 @@ def moe_gradients(
 
     if wants_x or wants_gate_up or wants_first_bias:
         of_gate, of_up = gate.gradients((of_inner * weights).to(dtype))
-        of_both = _joined(of_gate, of_up, settings.interleaved)
+        of_both = _joined(of_gate, of_up, settings.interleaved) if settings.gated else of_gate
         apart = _halves_quantized_apart(layer, settings.interleaved)
         if not apart:
             of_x, of_gate_up = product_gradients(

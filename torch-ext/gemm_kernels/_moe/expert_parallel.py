@@ -55,6 +55,7 @@ def expert_parallel_moe(
     *,
     group: dist.ProcessGroup | None = None,
     activation: Activation = "silu",
+    gated: bool = True,
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -72,7 +73,7 @@ def expert_parallel_moe(
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("group does not hold this process; call this on its members only")
-    options = (activation, interleaved, gate_up_bias, down_bias, None, batch_invariant)
+    options = (activation, interleaved, gate_up_bias, down_bias, None, batch_invariant, gated)
 
     with torch.no_grad():
         try:

@@ -10,14 +10,14 @@ from torch import Tensor, is_grad_enabled
 from .._base import modes
 from .._base.calls import any_requires_grad, call, differentiable
 from .._base.op import Op
-from .._quantize.activations import Activation, GatedActivation, gating_of
+from .._quantize.activations import Activation, GatedActivation, gating_of, without_up
 from .._quantize.custom import formula_op
 from .._quantize.operand import Operand, Parts, parts_of
 from .._quantize.quantized import in_compute_type
 from .backward import Layer, Settings, moe_gradients
 from .custom import moe_by_formula
 
-_INTERLEAVED = modes.switch(0)
+_INTERLEAVED, _UNGATED = modes.switch(0), modes.switch(1)
 
 
 def _result(x: Tensor, *arguments: Any) -> Tensor:
@@ -44,8 +44,11 @@ def run_moe(
     down_bias: Tensor | None = None,
     compute_dtype: torch.dtype | None = None,
     batch_invariant: bool = False,
+    gated: bool = True,
 ) -> Tensor:
     """`moe` with further bits of the mode, and unseen by autograd."""
+    if not gated:
+        mode, activation = mode + _UNGATED, without_up(activation)
     bits, *gating = gating_of(activation)
     mode += bits + (_INTERLEAVED if interleaved else 0)
     mode += modes.BATCH_INVARIANT if batch_invariant else 0
@@ -68,7 +71,7 @@ def run_moe(
 class _Moe(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: tuple[Any, ...], *tensors: Any) -> Tensor:
-        activation, interleaved, compute_dtype, batch_invariant, packings = options
+        activation, interleaved, compute_dtype, batch_invariant, gated, packings = options
         layer = Layer(*tensors)
         result = run_moe(
             0,
@@ -82,10 +85,11 @@ class _Moe(torch.autograd.Function):
             layer.down_bias,
             compute_dtype,
             batch_invariant,
+            gated,
         )
         if isinstance(activation, str):
             activation = GatedActivation(activation)
-        ctx.settings = Settings(activation, interleaved, compute_dtype, packings)
+        ctx.settings = Settings(activation, interleaved, compute_dtype, packings, gated)
         ctx.save_for_backward(*tensors)
         return result
 
@@ -104,6 +108,7 @@ def moe(
     expert_weights: Tensor,
     *,
     activation: Activation = "silu",
+    gated: bool = True,
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -115,6 +120,8 @@ def moe(
     `gate_up` is `[E, 2I, H]`, with the gate rows first or, if `interleaved`, at the even places.
     `down` is `[E, H, I]`. `expert_ids` and `expert_weights` are `[..., top_k]`, and an id outside
     `[0, E)` adds nothing. The result has `x`'s shape and type.
+
+    With `gated=False`, `gate_up` is `[E, I, H]`, and an expert is `down @ activation(gate_up @ x)`.
     """
     first, second = parts_of("gate_up", gate_up), parts_of("down", down)
     if is_grad_enabled():
@@ -123,7 +130,7 @@ def moe(
         global_scales = (first.global_scale, second.global_scale)
         if any_requires_grad(layer + global_scales):
             packings = (first.packing, second.packing)
-            options = (activation, interleaved, compute_dtype, batch_invariant, packings)
+            options = (activation, interleaved, compute_dtype, batch_invariant, gated, packings)
             terms = (first.zero_point, first.order, second.zero_point, second.order)
             return differentiable(
                 _Moe, options, layer + terms + global_scales, scales + global_scales
@@ -141,4 +148,5 @@ def moe(
         down_bias,
         compute_dtype,
         batch_invariant,
+        gated,
     )

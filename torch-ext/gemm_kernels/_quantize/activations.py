@@ -23,8 +23,8 @@ class GatedActivation(NamedTuple):
 
     With `g = min(gate, gate_limit)` and `cap(x, c) = c * tanh(x / c)`, the result is
     `min(f(g), activated_limit) * (clamp(cap(up, up_cap), -up_limit, up_limit) + up_offset)`.
-    For "silu", `f(g) = cap(g, gate_cap) * sigmoid(alpha * g)`. "gelu", "gelu_tanh" and "relu" take
-    no `alpha` or `gate_cap`.
+    For "silu", `f(g) = cap(g, gate_cap) * sigmoid(alpha * g)`. "gelu", "gelu_tanh", "relu" and
+    its square "relu2" take no `alpha` or `gate_cap`.
     """
 
     name: str = "silu"
@@ -66,9 +66,18 @@ def gating_of(activation: Activation) -> tuple[Any, ...]:
     return modes.choose("activation", activation, modes.GATES), None
 
 
+def without_up(activation: Activation) -> Activation:
+    """For experts without a gate, where a function takes one value. The core sees to the others."""
+    if callable(activation):
+        return lambda gate, up: activation(gate)
+    return activation
+
+
 def _activate(name: str, x: Tensor) -> Tensor:
     if name == "relu":
         return F.relu(x)
+    if name == "relu2":
+        return F.relu(x) * F.relu(x)
     if name == "silu":
         return F.silu(x)
     return F.gelu(x, approximate="tanh" if name == "gelu_tanh" else "none")
@@ -79,6 +88,8 @@ def activation_gradient(name: str, gradient: Tensor, x: Tensor) -> Tensor:
     result: Tensor
     if name == "relu":
         result = aten.threshold_backward(gradient, x, 0)
+    elif name == "relu2":
+        result = aten.threshold_backward(gradient * (2 * x), x, 0)
     elif name == "silu":
         result = aten.silu_backward(gradient, x)
     else:

@@ -43,6 +43,18 @@ void require_same_kind(const View& down, const View& gate_up) {
            ", but they must both be FP8, both be packed or have the same dtype");
 }
 
+// Any up value is then clamped to 0 and offset to 1, so that the usual gate serves.
+Gate without_up(Gate gate) {
+  if (gate.up_limit != Gate::kNoLimit || gate.up_offset != 0.0f || gate.up_cap != 0.0f) {
+    bad_value(
+        "activation sets up_limit, up_offset or up_cap, but experts without a gate have no "
+        "up value");
+  }
+  gate.up_limit = 0.0f;
+  gate.up_offset = 1.0f;
+  return gate;
+}
+
 class Moe final : public Operation {
  public:
   explicit Moe(const gk_moe_args& args)
@@ -65,21 +77,29 @@ class Moe final : public Operation {
     if (out_.type != expert_output_type(x_.type)) require_same_type(out_, x_);
 
     require_rows(x_, "[..., H]");
-    require_rank(gate_up.data, 3, "[E, 2I, H]");
+    const bool ungated = args.ungated != 0;
+    const int64_t parts = ungated ? 1 : 2;
+    const char* form = ungated ? "[E, I, H]" : "[E, 2I, H]";
+    require_rank(gate_up.data, 3, form);
     const Shape& stacked = gate_up.data.shape;
-    const int64_t experts = stacked.sizes[0], inner = stacked.sizes[1] / 2,
+    const int64_t experts = stacked.sizes[0], inner = stacked.sizes[1] / parts,
                   hidden = x_.shape.last();
-    if (stacked.sizes[1] % 2 != 0) {
+    if (stacked.sizes[1] % parts != 0) {
       bad_value("gate_up has shape ", stacked.text(), ", but must be [E, 2I, H], with 2I even");
     }
-    require_shape(gate_up.data, {experts, 2 * inner, hidden}, "[E, 2I, H]", {&x_});
+    require_shape(gate_up.data, {experts, parts * inner, hidden}, form, {&x_});
     require_shape(down.data, {experts, hidden, inner}, "[E, H, I]", {&gate_up.data});
-    require_shape(gate_up_bias, {experts, 2 * inner}, "[E, 2I]", {&gate_up.data});
+    require_shape(gate_up_bias, {experts, parts * inner}, ungated ? "[E, I]" : "[E, 2I]",
+                  {&gate_up.data});
     require_shape(down_bias, {experts, hidden}, "[E, H]", {&down.data});
-    require_slots(larger(hidden, 2 * inner));
+    require_slots(larger(hidden, parts * inner));
     require_shape(out_, x_.shape, "[..., H]", {&x_});
     down.find_block();
-    lower_halves(gate_up, gate_up_bias, args.interleaved != 0);
+    if (ungated) {
+      lower_ungated(gate_up, gate_up_bias, args.interleaved != 0);
+    } else {
+      lower_halves(gate_up, gate_up_bias, args.interleaved != 0);
+    }
     require_writable(out_,
                      {&x_, &gate_up.data, &gate_up.scale, &gate_up.zero_point, &gate_up.order,
                       &gate_up.global_scale, &down.data, &down.scale, &down.zero_point, &down.order,
@@ -89,7 +109,7 @@ class Moe final : public Operation {
     shared_.down_packing = down.packing();
     shared_.down = down.operand();
     shared_.down_bias = down_bias.row_per_batch();
-    shared_.gating = read_gate(args.activation);
+    shared_.gating = ungated ? without_up(read_gate(args.activation)) : read_gate(args.activation);
     if (args.custom_gate == nullptr) return;
     if (args.activation) bad_value("both activation and custom_gate are given; pass one of them");
     shared_.custom_gate = &custom_gate_;
@@ -118,6 +138,14 @@ class Moe final : public Operation {
       bad_value("expert_ids has shape ", ids_.shape.text(), " and each slot needs ", width,
                 " elements of scratch; the limit is 2^48 in all");
     }
+  }
+
+  void lower_ungated(OperandView& weights, const View& bias, bool interleaved) {
+    if (interleaved) bad_value("interleaved is set, but experts without a gate have no halves");
+    weights.find_block();
+    shared_.gate_up = weights.operand();
+    shared_.gate_up_bias = bias.row_per_batch();
+    shared_.ungated = true;
   }
 
   void lower_halves(OperandView& gate_up, const View& bias, bool interleaved) {

@@ -64,9 +64,9 @@ class Layer {
     const int64_t rows = smaller(slots_, kChunkRows), inner = problem.down.values.cols;
     tokens_ = take_matrix(call, DType::f32, rows, problem.x.cols);
     gate_ = take_matrix(call, DType::f32, rows, inner);
-    up_ = take_matrix(call, DType::f32, rows, inner);
+    up_ = problem.ungated ? gate_ : take_matrix(call, DType::f32, rows, inner);
     const bool has_halves = problem.gate.values.present();
-    if (!has_halves) both_ = take_matrix(call, DType::f32, rows, 2 * inner);
+    if (!has_halves && !problem.ungated) both_ = take_matrix(call, DType::f32, rows, 2 * inner);
     const Operand& first = has_halves ? problem.gate : problem.gate_up;
     first_input_ = take_input_for(call, first, rows, problem.x.type);
     second_input_ = take_input_for(call, problem.down, rows, problem.x.type);
@@ -132,7 +132,9 @@ class Layer {
     }
     const Operand input = narrow(rows_of(tokens_, 0, count), first_input_);
     const Matrix gate = rows_of(gate_, 0, count), up = rows_of(up_, 0, count);
-    if (both_.present()) {
+    if (p.ungated) {
+      project(input, p.gate_up, p.gate_up_bias, expert, gate, p.gate_up_packing);
+    } else if (both_.present()) {
       project(input, p.gate_up, p.gate_up_bias, expert, rows_of(both_, 0, count),
               p.gate_up_packing);
       copy_half(0, gate);

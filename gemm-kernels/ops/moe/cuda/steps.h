@@ -29,7 +29,7 @@ SortedSlots sort_and_scatter(const MoeProblem& problem, const Operand& rows,
                              std::span<const TileTable> tables, Call& call);
 
 // The fp32 results of the first products: a matrix from `take_matrix` each, or the two halves of
-// one, side by side or with alternating columns.
+// one, side by side or with alternating columns; or without a gate, the same matrix twice.
 struct GateInputs {
   Matrix gate, up;
 };

@@ -25,8 +25,10 @@ MoeProblem widened(const MoeProblem& problem, Call& call) {
       decoded_weights(problem.gate_up, problem.gate_up_packing, problem.x.type, call);
   const int64_t step = problem.interleaved ? 2 : 1;
   wide.gate_up = both;
-  wide.gate = half_of(both, 0, step);
-  wide.up = half_of(both, problem.interleaved ? 1 : both.values.rows / 2, step);
+  if (!problem.ungated) {
+    wide.gate = half_of(both, 0, step);
+    wide.up = half_of(both, problem.interleaved ? 1 : both.values.rows / 2, step);
+  }
   wide.down = decoded_weights(problem.down, problem.down_packing, problem.x.type, call);
   wide.gate_up_packing = wide.down_packing = {};
   return wide;
