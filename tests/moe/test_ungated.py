@@ -40,7 +40,7 @@ def experts(gk, data, kind, dtype, hidden, inner):
         known = [packed_weights(gk, data, shape, kind, block) for shape in shapes]
         return [one.operand for one in known], [one.values.to(dtype) for one in known]
     kind = dtype if kind == "plain" else kind
-    # An exact first product, or one inner value that FP8 rounds the other way would swamp the error.
+    # An exact first product, or an inner value that FP8 rounds the other way swamps the error.
     block = (1, None) if kind == I8 else (128, 128)
     stacks = [data.exact(shapes[0], block, kind, unit=2.0**-7), data.weight(shapes[1], block, kind)]
     return stacks, stacks
@@ -72,14 +72,22 @@ def test_every_kind_of_weight(gk, data, kind, dtype, tokens):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("sizes", [(7, 75, 37), (70, 96, 41), (5, 64, 0), (9, 160, 96)], ids=str)
+@pytest.mark.parametrize("sizes", [(7, 75, 37), (70, 96, 41), (9, 160, 96)], ids=str)
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("plain", BF16), ("plain", F16), ("nvfp4", BF16), ("uint8", F16)], ids=str
 )
 def test_ragged_sizes(gk, data, kind, dtype, sizes):
-    if sizes[2] == 0:
-        kind = "plain"
     check(gk, data, kind, dtype, sizes)
+
+
+@pytest.mark.memcheck
+def test_experts_with_no_inner_values_give_their_bias(gk, data):
+    x, bias = data.normal((5, 64)), data.normal((EXPERTS, 64), F32)
+    stacks = [x.new_empty(shape) for shape in [(EXPERTS, 0, 64), (EXPERTS, 64, 0)]]
+    ids, weights = data.routing(5, EXPERTS, 2)
+    result = gk.moe(x, *stacks, ids, weights, gated=False, activation="relu2", down_bias=bias)
+    expected = (bias[ids.long()].double() * weights[..., None]).sum(1)
+    assert_close(result, expected.cpu(), MOE_TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", ["plain", E4M3], ids=str)

@@ -6,9 +6,11 @@ from ._gemm.dense import gemm, linear
 from ._gemm.einsum import einsum
 from ._gemm.grouped import grouped_gemm
 from ._gemm.planning import plan
+from ._models.checkpoints.loader import from_pretrained
 from ._models.convert import convert_model
+from ._models.expand import dequantize_model
 from ._models.finegrained import matmul_2d, matmul_batched, matmul_grouped
-from ._models.modules import FP8Experts, FP8Linear
+from ._models.modules import FP8Experts, FP8Linear, QuantizedExperts, QuantizedLinear
 from ._models.patch import patch_model
 from ._models.survey import ModelReport
 from ._moe.expert_parallel import expert_parallel_moe
@@ -28,16 +30,20 @@ __all__ = [
     "ModelReport",
     "Packed",
     "Quantized",
+    "QuantizedExperts",
+    "QuantizedLinear",
     "configure",
     "convert_model",
     "deep_gemm",
     "dequantize",
+    "dequantize_model",
     "einsum",
     "expert_parallel_moe",
     "from_awq",
     "from_gptq",
     "from_mxfp4",
     "from_nf4",
+    "from_pretrained",
     "gemm",
     "grouped_gemm",
     "layers",

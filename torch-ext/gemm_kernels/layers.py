@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ._gemm.dense import linear
 from ._models.finegrained import block_diagonal
+from ._models.forwards import autocast_input
 from ._models.gates import declared_gate
-from ._models.modules import autocast_input
 from ._models.scales import stored_gate_up, stored_weight
 from ._moe.layer import moe
 

@@ -11,9 +11,17 @@ from typing import Any
 import torch
 
 from ._models.adapters import lend_weights, run_adapter_method, take_weights_back
-from ._models.base import apply_keeping_types, dequantize_on_load
-from ._models.modules import FP8Experts, FP8GroupedLinear, FP8Linear
+from ._models.base import apply_keeping_types
+from ._models.fp8 import dequantize_on_load
+from ._models.modules import (
+    FP8Experts,
+    FP8GroupedLinear,
+    FP8Linear,
+    QuantizedExperts,
+    QuantizedLinear,
+)
 from ._models.override import Override
+from ._models.plain import Removed
 from ._models.survey import ModelReport
 from ._quantize.activations import GatedActivation
 from ._quantize.packed import Packed
@@ -22,6 +30,7 @@ from ._quantize.quantized import Quantized
 __all__ = [
     "FP8GroupedLinear",
     "Override",
+    "Removed",
     "apply_keeping_types",
     "dequantize_on_load",
     "lend_weights",
@@ -60,7 +69,7 @@ class _StandIns:
         vars(module).update({name: getattr(home, name) for name in home.__all__})
 
 
-for _kind in _OLD_MODULES:
+for _kind in (*_OLD_MODULES, QuantizedLinear, QuantizedExperts):
     _kind.__module__ = _PACKAGE
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -1,13 +1,11 @@
 """Reads a checkpoint as someone would who has its own library, but not this package.
 
-Plain transformers loads it on the CPU, with compressed-tensors or bitsandbytes. OUT gets the state
-dict of the plain fp32 model with the dequantised weights, `input_ids = arange(16)[None]`, and that
-model's `logits`. Activations are left plain.
+Plain transformers loads it on the CPU, with compressed-tensors or bitsandbytes. Its folder gets
+read_back.st: the state dict of the plain fp32 model with the dequantised weights.
 """
 
 import argparse
 import functools
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -50,8 +48,6 @@ def fp4_in_fp32():
 
 
 def read_compressed_tensors(checkpoint):
-    if any(re.search(r"\.experts\..*weight_global_scale", name) for name in stored(checkpoint)):
-        sys.exit("error: transformers silently drops NVFP4 experts' global scales; use --converter")
     with fp4_in_fp32():
         model = load(checkpoint)
         model.hf_quantizer.compressor.decompress_model(model)
@@ -85,15 +81,21 @@ def read_bitsandbytes(checkpoint):
     return state
 
 
+def is_beyond_transformers(checkpoint):
+    """Release 5.27 refuses experts in int8, and silently drops NVFP4 experts' global scales."""
+    experts = {name: t for name, t in stored(checkpoint).items() if ".experts." in name}
+    return any("global_scale" in name or t.dtype == torch.int8 for name, t in experts.items())
+
+
 @torch.no_grad()
-def read_back(checkpoint, out, converter=False):
+def read_back(checkpoint, out):
     sys.path.append(str(Path(sys.prefix, "dequantizers")))  # see requirements-dequantizers.txt
     sys.modules["kernels"] = None  # or bitsandbytes would ask the Hub for a kernel
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.from_pretrained(checkpoint)
     method = vars(config).pop("quantization_config", {}).get("quant_method")
-    if converter:
+    if is_beyond_transformers(checkpoint):
         state = convert_compressed_tensors(checkpoint, config)
     elif method == "compressed-tensors":
         state = read_compressed_tensors(checkpoint)
@@ -104,20 +106,11 @@ def read_back(checkpoint, out, converter=False):
 
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     model.load_state_dict({name: state[name] for name in model.state_dict()})
-    result = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    input_ids = torch.arange(16)[None]
-    logits = model(input_ids, use_cache=False).logits
-    save_file(result | {"input_ids": input_ids, "logits": logits}, out)
+    save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, out)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint")
-    parser.add_argument("out")
-    parser.add_argument(
-        "--converter",
-        action="store_true",
-        help="dequantise with compressed-tensors' own converter first; it reads what transformers "
-        "5.27 cannot: zero points, and experts in int8, NVFP4 or several FP8 blocks",
-    )
-    read_back(**vars(parser.parse_args()))
+    parser.add_argument("checkpoints", nargs="+")
+    for checkpoint in parser.parse_args().checkpoints:
+        read_back(checkpoint, Path(checkpoint, "read_back.st"))

@@ -63,6 +63,8 @@ def _numbers(experts: Any, *names: str) -> list[float]:
 
 def _candidates(experts: Any) -> Iterator[Gate]:
     yield from modes.GATES
+    if not experts.has_gate:
+        return
     for limit in _numbers(experts, "limit", "swiglu_limit"):
         for name in modes.GATES:
             yield _clamped_before(name, limit)
@@ -75,7 +77,7 @@ def _candidates(experts: Any) -> Iterator[Gate]:
 
 
 def applies(experts: Any, gate: Gate) -> bool:
-    """Compares the module's own `_apply_gate` with `moe` on an expert made of identity matrices."""
+    """Compares the module's own activation with `moe` on an expert made of identity matrices."""
     with torch.device("cpu"), torch.no_grad():
         sizes = torch.logspace(-1, 3, 13, dtype=torch.float32)
         values = torch.cat([sizes, -sizes])
@@ -86,9 +88,12 @@ def applies(experts: Any, gate: Gate) -> bool:
         identity = torch.eye(4, dtype=torch.float32)[None]
         ids = torch.zeros(len(x), 1, dtype=torch.int32)
         layer = (x, identity, identity[..., :2], ids, torch.ones_like(x[:, :1]))
-        ours = moe(*layer, activation=gate, interleaved=interleaved)[:, :2]
+        if experts.has_gate:
+            ours = moe(*layer, activation=gate, interleaved=interleaved)[:, :2]
+        else:
+            ours = moe(x, identity, identity, *layer[3:], activation=gate, gated=False)
         try:
-            theirs = experts._apply_gate(x)
+            theirs = experts._apply_gate(x) if experts.has_gate else experts.act_fn(x)
         except RuntimeError:  # it has weights of its own, on another device or of the true width
             return False
         room = 2e-5 * (ours.abs() + ups.abs()[:, None] + 1)

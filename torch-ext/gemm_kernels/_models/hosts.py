@@ -1,7 +1,7 @@
-"""Teaches the libraries that handle a model about FP8 modules.
+"""Teaches the libraries that handle a model about quantised modules.
 
 They hold the model from above, where a module cannot reach them, so this takes effect for the whole
-process. It waits for the first FP8 module, and changes nothing for models that have none.
+process. It waits for the first such module, and changes nothing for models that have none.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from .._base import modes
-from . import adapters, saving
+from . import adapters
+from .checkpoints import writer
 
 
 def _broadcast_fp8_as_bytes(
@@ -29,7 +30,7 @@ def _broadcast_fp8_as_bytes(
 # A module, the path of a function in it, and what is called in its place, with it as an argument.
 _WRAPPERS: list[tuple[str, str, Callable[..., Any]]] = [
     ("torch.distributed", "_broadcast_coalesced", _broadcast_fp8_as_bytes),
-    ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", saving.save_pretrained),
+    ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", writer.save_pretrained),
     ("peft.tuners.lora.corda", "collect_eigens_for_layer", adapters.with_plain_weight),
 ]
 

@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from . import gates, pretrained
-from .base import QuantizedModule, scale_name
+from .base import QuantizedModule
+from .fp8 import scale_name
 from .scales import BLOCK_SIZES, BlockSize
 
 # So much may be written plain for the sake of larger blocks, which other kernels prefer.
@@ -29,7 +30,7 @@ class Layout(NamedTuple):
     stackers: list[Any]  # transformers' steps that stack experts as it loads them
 
 
-def _is_stacking(step: Any) -> bool:
+def is_stacking(step: Any) -> bool:
     kinds = [type(operation).__name__ for operation in step.operations]
     return (
         kinds[0] == "MergeModulelist"
@@ -68,7 +69,7 @@ def _loads_as_the_same_experts(model: Any, module: Any, settings: dict[str, Any]
 def _loadable(model: Any, modules: dict[str, Any], steps: list[Any]) -> dict[str, Any]:
     """The modules that transformers would load rightly, whether or not it dequantises."""
     settings = pretrained.current_settings(model)
-    reversed_steps = [(step.reverse_transform(), _is_stacking(step)) for step in steps]
+    reversed_steps = [(step.reverse_transform(), is_stacking(step)) for step in steps]
     renamings = [
         step.reverse_transform()
         for step in reversed(pretrained.loading_steps(model))
@@ -155,4 +156,4 @@ def choose_layout(model: Any, modules: dict[str, Any]) -> Layout:
     else:
         block_size = _best_block(list(loadable.values()))
     fitting = {name for name, module in loadable.items() if _fits(module, block_size)}
-    return Layout(block_size, fitting | others, list(filter(_is_stacking, steps)))
+    return Layout(block_size, fitting | others, list(filter(is_stacking, steps)))

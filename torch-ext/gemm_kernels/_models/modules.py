@@ -1,30 +1,22 @@
-"""Modules that hold frozen FP8 weights under the names and shapes of public checkpoints."""
+"""Modules that hold frozen weights; block-scaled FP8 under the names of public checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._base import modes
-from .._gemm.dense import linear
-from .._moe.layer import moe
 from .._quantize.activations import GatedActivation
 from . import hosts
-from .base import QuantizedModule, frozen
+from .base import frozen
 from .finegrained import block_diagonal
+from .forwards import ExpertsForward, LinearForward
+from .fp8 import FP8Module
 from .gates import Gate
-from .scales import BlockSize, checked_block, grid_of, stored_gate_up, stored_weight
-
-
-def autocast_input(x: Tensor) -> Tensor:
-    """As autocast hands it to `nn.Linear`."""
-    device = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and x.dtype in modes.PLAIN_TYPES:
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+from .packed import PackedModule
+from .scales import BlockSize, checked_block, grid_of, stored_weight
 
 
 def _fp8(shape: tuple[int, ...], device: Any) -> nn.Parameter:
@@ -39,7 +31,7 @@ def _bias(wanted: bool, shape: tuple[int, ...], device: Any, dtype: Any) -> nn.P
     return nn.Parameter(torch.zeros(shape, dtype=dtype, device=device)) if wanted else None
 
 
-class _FP8Module(QuantizedModule):
+class _FP8Module(FP8Module):
     def _start(self, block_size: BlockSize, dtype: torch.dtype | None) -> None:
         nn.Module.__init__(self)  # nn.Linear would allocate a plain weight
         self.block_size = checked_block(block_size)
@@ -51,33 +43,16 @@ class _FP8Module(QuantizedModule):
         if "compute_dtype" not in state:  # format version 1
             self.keep_scales_as_buffers()
             self.plain_is_transposed = None if "is_transposed" in state else False
-        hosts.prepare()
-
-    def _sharded(self, product: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Has autograd keep FSDP's gathered weights, which FSDP frees, and no narrowed copies."""
-        weights = [getattr(self, name) for name in self.MATRICES]
-        if self._loans or weights[0].element_size() == 1 or torch.compiler.is_compiling():
-            return product(*inputs)
-        wide, dtype = {weight.shape: weight for weight in weights}, self.code_dtype
-
-        def pack(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-            kept = wide.get(tensor.shape, tensor) if tensor.dtype == dtype else tensor
-            return kept, tensor.dtype
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[0].to(kept[1])):
-            return product(*inputs)
 
 
-class FP8Linear(_FP8Module, nn.Linear):
+class FP8Linear(_FP8Module, LinearForward):
     """`nn.Linear` with an FP8 `weight` and its `weight_scale_inv`. It starts as zeros.
 
     With `activation_scheme="static"`, inputs are quantised with `activation_scale`. `dtype` is that
     of the bias and of adapters.
     """
 
-    MATRICES = ("weight",)
     weight_scale_inv: Tensor
-    activation_scale: Tensor | None
 
     def __init__(
         self,
@@ -99,21 +74,6 @@ class FP8Linear(_FP8Module, nn.Linear):
         self.register_buffer("weight_scale_inv", _scale(grid, device))
         self.register_buffer("activation_scale", _scale((), device) if static else None)
 
-    def forward(self, input: Tensor) -> Tensor:
-        if "_is_fsdp_managed_module" in self.__dict__:
-            return self._sharded(self._product, autocast_input(input))
-        return self._product(autocast_input(input))
-
-    def _product(self, x: Tensor) -> Tensor:
-        plain = self.replacement("weight")
-        if plain is not None:
-            return linear(x, plain.to(x.dtype), self.bias)
-        weight = stored_weight(self.codes("weight"), self.weight_scale_inv, self.block_size)
-        input_scale = self.activation_scale
-        if input_scale is not None:
-            input_scale = input_scale.data
-        return linear(x, weight, self.bias, input_scale=input_scale)
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, block_size={self.block_size}"
 
@@ -121,22 +81,21 @@ class FP8Linear(_FP8Module, nn.Linear):
 class FP8GroupedLinear(FP8Linear):
     """What `patch_model` makes of transformers' block-diagonal layer."""
 
-    def _product(self, x: Tensor) -> Tensor:
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         weight = stored_weight(self.codes("weight"), self.weight_scale_inv, self.block_size)
         return block_diagonal(self, x, *weight)
 
 
-class FP8Experts(_FP8Module):
+class FP8Experts(_FP8Module, ExpertsForward):
     """The weights of `moe`: `gate_up_proj`, `down_proj` and their `_scale_inv`. It starts as zeros.
 
     With `bias` there are also `gate_up_proj_bias` and `down_proj_bias`, of type `dtype`.
     """
 
-    MATRICES = ("gate_up_proj", "down_proj")
+    FIELDS = (*ExpertsForward.FIELDS, "block_size")
     gate_up_proj_scale_inv: Tensor
     down_proj_scale_inv: Tensor
     gate_up_proj_bias: Tensor | None
-    down_proj_bias: Tensor | None
 
     def __init__(
         self,
@@ -167,41 +126,27 @@ class FP8Experts(_FP8Module):
         self.register_buffer("down_proj_scale_inv", _scale((num_experts, rows, cols), device))
         self.down_proj_bias = _bias(bias, (num_experts, hidden_size), device, dtype)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if "_is_fsdp_managed_module" in self.__dict__:
-            return self._sharded(self._product, hidden_states, top_k_index, top_k_weights)
-        return self._product(hidden_states, top_k_index, top_k_weights)
-
-    def _product(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if self._loans and any(self.replacement(name) is not None for name in self.MATRICES):
-            dtype = torch.bfloat16 if x.is_cuda and x.dtype == torch.float32 else x.dtype
-            stacks = [self._adapted(name).to(dtype) for name in self.MATRICES]
-            return self._moe(x.to(dtype), stacks[0], stacks[1], ids, weights).to(x.dtype)
-        block = self.block_size
-        gate_up = stored_gate_up(self.codes("gate_up_proj"), self.gate_up_proj_scale_inv, block)
-        down = stored_weight(self.codes("down_proj"), self.down_proj_scale_inv, block)
-        return self._moe(x, gate_up, down, ids, weights)
-
-    def _adapted(self, name: str) -> Tensor:
-        weight = self.replacement(name)
-        return self.plain_weight(name) if weight is None else weight
-
-    def _moe(self, x: Tensor, gate_up: Any, down: Any, ids: Tensor, weights: Tensor) -> Tensor:
-        return moe(
-            x,
-            gate_up,
-            down,
-            ids,
-            weights,
-            activation=self.activation,
-            interleaved=self.interleaved,
-            gate_up_bias=self.gate_up_proj_bias,
-            down_bias=self.down_proj_bias,
-        )
-
     def extra_repr(self) -> str:
         experts, hidden, inner = self.down_proj.shape
         return (
             f"num_experts={experts}, hidden_size={hidden}, intermediate_size={inner}, "
             f"activation={self.activation!r}, block_size={self.block_size}"
         )
+
+
+class QuantizedLinear(PackedModule, LinearForward):
+    """What `from_pretrained` and `convert_model` make of an `nn.Linear`."""
+
+    FIELDS = (*LinearForward.FIELDS, "forms")
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._describe()}"
+
+
+class QuantizedExperts(PackedModule, ExpertsForward):
+    """What `from_pretrained` and `convert_model` make of transformers' experts."""
+
+    FIELDS = (*ExpertsForward.FIELDS, "forms")
+
+    def extra_repr(self) -> str:
+        return f"{len(self.codes('down_proj'))} experts, {self.activation!r}, {self._describe()}"

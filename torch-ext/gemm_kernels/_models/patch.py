@@ -12,10 +12,12 @@ from torch import nn
 
 from .. import layers
 from .._base import modes
-from . import adapters, convert, gates, hosts, pretrained, survey
-from .base import QuantizedModule, apply_keeping_types, scale_name
+from . import adapters, becoming, gates, hosts, pretrained, survey
+from .base import QuantizedModule, apply_keeping_types
+from .fp8 import FP8Module, scale_name
 from .modules import FP8Experts, FP8GroupedLinear, FP8Linear
 from .override import Override
+from .parallel import local
 from .rounding import looks_dequantised, recovered
 from .scales import BLOCK_SIZES, coarsened
 from .spared import spared_modules
@@ -73,7 +75,7 @@ def _settle(model: nn.Module, wholes: list[Any]) -> None:
         if type(module).__module__ == _INTEGRATION:
             vars(module)["_apply"] = Override(module, apply_keeping_types)
     for whole in wholes:
-        ours = [module for module in whole.modules() if isinstance(module, QuantizedModule)]
+        ours = [module for module in whole.modules() if isinstance(module, FP8Module)]
         if ours:
             whole.is_quantized = False  # for which transformers refuses casts and training
             if not pretrained.current_settings(whole):
@@ -81,9 +83,9 @@ def _settle(model: nn.Module, wholes: list[Any]) -> None:
 
 
 def _restore(module: Any) -> str | None:
-    if convert.obstacle(module):
+    if becoming.obstacle(module):
         return _NOT_QUANTISED
-    matrices = convert.plain_matrices(module)
+    matrices = becoming.plain_matrices(module)
     for block_size in BLOCK_SIZES if all(map(looks_dequantised, matrices.values())) else ():
         weights = {}
         for name, matrix in matrices.items():
@@ -91,7 +93,7 @@ def _restore(module: Any) -> str | None:
                 break
             weights[name] = weight
         else:
-            convert.become_fp8(module, weights, block_size)
+            becoming.become_fp8(module, weights, block_size)
             return None
     return _NOT_QUANTISED
 
@@ -126,8 +128,9 @@ def _patch_linear(module: Any) -> str | None:
     if survey.own_forward(module) not in (type(module).forward, forward):
         return survey.WRAPPED
     groups = [module.n_groups] if hasattr(module, "n_groups") else []
-    shape = (0, *groups, module.weight.shape[1])
-    refusal = _refusal(forward, module, module.weight.new_empty(shape, dtype=torch.bfloat16))
+    shard = _local_stand_in(module)
+    shape = (0, *groups, shard.weight.shape[1])
+    refusal = _refusal(forward, shard, shard.weight.new_empty(shape, dtype=torch.bfloat16))
     if refusal is None:
         module.__class__ = FP8GroupedLinear if groups else FP8Linear
         survey.set_forward(module, FP8Linear.forward)
@@ -153,7 +156,7 @@ def _patch_experts(module: Any, registry: Any) -> str | None:
     if own_forward is not None:
         survey.set_forward(module, FP8Experts.forward)
         return None
-    # The wrappers of expert parallelism hold transformers' forward, which looks in its registry.
+    # An unknown wrapper holds transformers' forward, which looks in its registry.
     registry.register(_IMPLEMENTATION, FP8Experts.forward)
     module.config = copy.copy(module.config)  # the model's would also switch experts left alone
     module.config._experts_implementation_internal = _IMPLEMENTATION
@@ -182,10 +185,7 @@ def _use_largest_blocks(module: Any) -> None:
 def _local_stand_in(module: Any) -> Any:
     """The module as its forward sees it: with this rank's part of each distributed tensor."""
     shard = copy.copy(module)
-    shard._parameters = {
-        name: value.to_local() if hasattr(value, "to_local") else value
-        for name, value in module._parameters.items()
-    }
+    shard._parameters = {name: local(value) for name, value in module._parameters.items()}
     return shard
 
 

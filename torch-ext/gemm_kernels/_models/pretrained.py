@@ -7,14 +7,18 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from .scales import BlockSize
 
 # A checkpoint is often loaded under another head, which transformers must not take for FP8.
-_OTHER_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
+OTHER_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
 # A field of the config of a checkpoint in which every FP8 module is dequantised.
 DEQUANTISED = "dequantized_from_fp8"
+# An attribute of a model that has had `PackedModule`s: what `from_pretrained` kept of their
+# checkpoint, or None if they were converted.
+ORIGIN = "_quantized_origin"
 
 
 def is_pretrained(model: object) -> bool:
@@ -34,6 +38,15 @@ def outermost_pretrained(model: nn.Module) -> Iterator[Any]:
 def current_settings(model: Any) -> dict[str, Any]:
     settings = getattr(model.config, "quantization_config", None) or {}
     return settings if isinstance(settings, dict) else settings.to_dict()
+
+
+def forget_settings(model: Any) -> None:
+    """Of a model that is plain again."""
+    for name in (ORIGIN, "hf_quantizer", "quantization_method", "is_quantized"):
+        vars(model).pop(name, None)
+    for part in filter(is_pretrained, model.modules()):
+        for name in ("quantization_config", "_is_quantized", DEQUANTISED):
+            vars(part.config).pop(name, None)
 
 
 def other_method(model: Any) -> str | None:
@@ -79,7 +92,7 @@ def _spelt_out(name: str) -> str:
     return "".join(f"[{re.escape(letter)}]" for letter in name)
 
 
-def _exceptions(model: Any, quantised: Iterable[str]) -> list[str]:
+def exceptions(model: Any, quantised: Iterable[str]) -> list[str]:
     """Entries that name every module which transformers would load in FP8, but for `quantised`."""
     prefix = f"{model.base_model_prefix}."
     taken = set(quantised)
@@ -101,7 +114,7 @@ def _exceptions(model: Any, quantised: Iterable[str]) -> list[str]:
                 entries += [name, short]
             else:
                 entries.append(f"({re.escape(prefix)})?{re.escape(short)}$")
-    return list(dict.fromkeys([*entries, *filter(is_safe, _OTHER_HEADS)]))
+    return list(dict.fromkeys([*entries, *filter(is_safe, OTHER_HEADS)]))
 
 
 def settings_for(model: Any, block_size: BlockSize, quantised: Iterable[str]) -> dict[str, Any]:
@@ -111,12 +124,17 @@ def settings_for(model: Any, block_size: BlockSize, quantised: Iterable[str]) ->
         "activation_scheme": "dynamic",
         **current_settings(model),
         "weight_block_size": block_size and list(block_size),
-        "modules_to_not_convert": _exceptions(model, quantised),
+        "modules_to_not_convert": exceptions(model, quantised),
     }
 
 
 def holds_fp8(module: nn.Module) -> bool:
     return any(parameter.element_size() == 1 for parameter in module.parameters(recurse=False))
+
+
+def holds_codes(module: nn.Module) -> bool:
+    matrices = (parameter for parameter in module.parameters(recurse=False) if parameter.dim() > 1)
+    return any(m.element_size() == 1 or m.dtype == torch.int32 for m in matrices)
 
 
 def describe_as_fp8(model: Any, block_size: BlockSize) -> None:

@@ -21,7 +21,7 @@ from torch import nn
 from .adapters import base_layer, is_adapter_layer
 from .base import QuantizedModule
 
-_MATRICES = {"weight", "gate_up_proj", "down_proj"}
+_MATRICES = {"weight", "gate_up_proj", "up_proj", "down_proj"}
 _SAME_IN_FP8 = {"device", "is_cuda", "is_meta", "ndim", "dim", "numel", "shape", "size"}
 _SET_UP = re.compile(r"_*(post_)?(init|reset|tie|resize|prune)|.*weight_norm")
 _HELPER_DEPTH = 3
@@ -181,7 +181,7 @@ class _Uses:
 
 
 def _could_be_converted(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or "gate_up_proj" in module._parameters
+    return isinstance(module, nn.Linear) or "down_proj" in module._parameters
 
 
 def read_modules(model: nn.Module) -> set[nn.Module]:

@@ -1,4 +1,4 @@
-"""Makes `save_pretrained` write a checkpoint that every reader loads rightly."""
+"""Makes `save_pretrained` write a block-scaled FP8 checkpoint that every reader loads rightly."""
 
 from __future__ import annotations
 
@@ -14,20 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from . import pretrained
-from .base import QuantizedModule, scale_name
+from .base import QuantizedModule
+from .fp8 import FP8Module, scale_name
 from .layout import Layout, choose_layout, rearranging_steps
+from .parallel import whole
 from .scales import grid_of, regridded
 
-_ABSENT = object()
+ABSENT = object()
 
 
 @contextlib.contextmanager
-def _attributes(owner: object, **values: object) -> Iterator[None]:
+def attributes(owner: object, **values: object) -> Iterator[None]:
     fields = vars(owner)
     before = {name: fields[name] for name in values if name in fields}
     for name, value in values.items():
         fields[name] = value
-        if value is _ABSENT:
+        if value is ABSENT:
             del fields[name]
     try:
         yield
@@ -37,24 +39,20 @@ def _attributes(owner: object, **values: object) -> Iterator[None]:
         fields.update(before)
 
 
-def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _plain_weight(module: QuantizedModule, matrix: str, stored: tuple[Tensor, Tensor]) -> Tensor:
+def plain_weight(module: QuantizedModule, matrix: str, tensors: dict[str, Tensor]) -> Tensor:
     if module.plain_is_transposed is None:
         raise ValueError(
             "these experts were pickled without their plain layout; convert a fresh model, "
             "load this one's state_dict into it, and save that"
         )
-    weight = module.plain_weight(matrix, stored).cpu()  # all of them may not fit on the GPU
+    weight = module.plain_weight(matrix, tensors).cpu()  # all of them may not fit on the GPU
     return weight.mT.contiguous() if module.plain_is_transposed else weight
 
 
-def _unstacked(model: Any, layout: Layout, key: str, stack: Tensor) -> dict[str, Tensor]:
+def unstacked(model: Any, stackers: list[Any], key: str, stack: Tensor) -> dict[str, Tensor]:
     """One matrix for each expert, under the names of the model's public checkpoints."""
     loading: Any = sys.modules["transformers.core_model_loading"]
-    with _attributes(model, _weight_conversions=layout.stackers):
+    with attributes(model, _weight_conversions=stackers):
         matrices: dict[str, Tensor] = loading.revert_weight_conversion(model, {key: stack})
     return matrices
 
@@ -69,8 +67,8 @@ def _fp8_entries(
         scale = scale.flatten(1, -2) if codes.dim() == 3 else scale
     if isinstance(module, nn.Linear):
         return {key: codes, scale_name(key): scale}
-    entries = _unstacked(model, layout, key, codes.cpu())
-    for name, part in _unstacked(model, layout, key, scale.cpu()).items():
+    entries = unstacked(model, layout.stackers, key, codes.cpu())
+    for name, part in unstacked(model, layout.stackers, key, scale.cpu()).items():
         # Some releases of transformers squeeze every axis of size 1 as they split.
         entries[scale_name(name)] = part.reshape(grid_of(entries[name].shape, layout.block_size))
     return entries
@@ -86,18 +84,19 @@ def _written(
             key = f"{name}.{matrix}"
             if key not in state:
                 continue
-            stored = _whole(state.pop(key)), _whole(state.pop(scale_name(key)))
+            stored = whole(state.pop(key)), whole(state.pop(scale_name(key)))
             if name in layout.quantised:
                 state |= _fp8_entries(model, layout, module, key, stored)
                 continue
             if (module, matrix) not in plain:
-                plain[module, matrix] = _plain_weight(module, matrix, stored)
+                tensors = dict(zip((matrix, scale_name(matrix)), stored))
+                plain[module, matrix] = plain_weight(module, matrix, tensors)
             state[key] = plain[module, matrix]
             state.pop(f"{name}.activation_scale", None)
     return state
 
 
-def _conversions(model: Any) -> list[Any]:
+def conversions(model: Any) -> list[Any]:
     """The steps of loading that saving undoes."""
     used = getattr(model, "_weight_conversions", None)
     if used is None:  # the model was not loaded from a checkpoint
@@ -115,9 +114,9 @@ def _conversions(model: Any) -> list[Any]:
 
 def _config_fields(model: Any, layout: Layout) -> dict[str, Any]:
     if not layout.quantised:
-        return {"quantization_config": _ABSENT, pretrained.DEQUANTISED: True}
+        return {"quantization_config": ABSENT, pretrained.DEQUANTISED: True}
     settings = pretrained.settings_for(model, layout.block_size, layout.quantised)
-    return {"quantization_config": settings, pretrained.DEQUANTISED: _ABSENT}
+    return {"quantization_config": settings, pretrained.DEQUANTISED: ABSENT}
 
 
 def _built_in_fp8(model: Any) -> set[str]:
@@ -129,7 +128,7 @@ def _built_in_fp8(model: Any) -> set[str]:
             fresh = type(model)(copy.deepcopy(model.config))
     except TypeError:  # it takes more than a config
         return set()
-    return {name for name, module in fresh.named_modules() if isinstance(module, QuantizedModule)}
+    return {name for name, module in fresh.named_modules() if isinstance(module, FP8Module)}
 
 
 def _replacements(model: Any) -> dict[str, Any]:
@@ -138,7 +137,7 @@ def _replacements(model: Any) -> dict[str, Any]:
     modules = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, QuantizedModule)
+        if isinstance(module, FP8Module)
         and (module.replaces_plain or is_fp8)
         and not (hasattr(module, "_hf_hook") and getattr(module, module.MATRICES[0]).is_meta)
     }
@@ -158,6 +157,6 @@ def save_pretrained(save: Callable[..., Any], model: Any, *arguments: Any, **opt
     state = model.state_dict() if state is None else state
     call.arguments["state_dict"] = _written(model, layout, modules, state)
     # With its quantiser in sight, transformers would drop the given state dict.
-    hidden = _attributes(model, hf_quantizer=None, _weight_conversions=_conversions(model))
-    with hidden, _attributes(model.config, **_config_fields(model, layout)):
+    hidden = attributes(model, hf_quantizer=None, _weight_conversions=conversions(model))
+    with hidden, attributes(model.config, **_config_fields(model, layout)):
         return save(*call.args, **call.kwargs)

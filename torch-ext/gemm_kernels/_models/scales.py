@@ -21,13 +21,13 @@ BLOCK_SIZES = sorted(
 )
 
 
-def checked_block(block_size: Any) -> tuple[int, int] | None:
+def checked_block(block_size: Any, others: str = "None") -> tuple[int, int] | None:
     if block_size is None:
         return None
     if isinstance(block_size, (tuple, list)) and tuple(block_size) in BLOCK_SIZES:
         return int(block_size[0]), int(block_size[1])
     raise ValueError(
-        f"block_size is {block_size!r}, but must be None or a pair of 1, 32, 64 or 128 rows "
+        f"block_size is {block_size!r}, but must be {others} or a pair of 1, 32, 64 or 128 rows "
         "and 32, 64 or 128 columns"
     )
 

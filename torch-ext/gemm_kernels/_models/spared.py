@@ -51,10 +51,15 @@ def _output_head(parent: nn.Module) -> Iterator[nn.Module]:
         yield base_layer(head)
 
 
+def modules_that_must_be_plain(model: nn.Module) -> dict[nn.Module, str]:
+    read = dict.fromkeys(read_modules(model), "its parent reads the weight directly")
+    tied = dict.fromkeys(survey.tied_modules(model), "its weight is tied to another module's")
+    return read | tied
+
+
 def spared_modules(model: nn.Module) -> dict[nn.Module, str]:
     """Each with its reason. Of several, the later one is given."""
-    reasons = dict.fromkeys(read_modules(model), "its parent reads the weight directly")
-    reasons |= dict.fromkeys(survey.tied_modules(model), "its weight is tied to another module's")
+    reasons = modules_that_must_be_plain(model)
     for find, reason in (
         (task_heads, "a task head"),
         (_routers, "a router"),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-WRAPPED = "its forward is wrapped or replaced, as tensor parallelism does"
+WRAPPED = "its forward is wrapped or replaced"
 SKIPPED = "named in skip"
 
 
@@ -23,16 +23,20 @@ class ModelReport(NamedTuple):
     left_alone: dict[str, str]
 
     def __str__(self) -> str:
-        lines = [
-            f"gemm-kernels changed {len(self.changed)} modules and left {len(self.left_alone)}"
-        ]
-        alike: dict[tuple[str, str], list[str]] = {}
-        for name, reason in self.left_alone.items():
-            alike.setdefault((re.sub(r"\b\d+\b", "*", name), reason), []).append(name)
-        for (pattern, reason), names in alike.items():
-            label = f"{pattern} ({len(names)})" if len(names) > 1 else names[0] or "the model"
-            lines.append(f"  {label}: {reason}")
-        return "\n".join(lines)
+        count = f"gemm-kernels changed {len(self.changed)} modules and left {len(self.left_alone)}"
+        return f"{count}\n{reasons(self.left_alone)}".rstrip()
+
+
+def reasons(by_module: dict[str, str]) -> str:
+    """A line for each kind of module."""
+    lines = []
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name, reason in by_module.items():
+        alike.setdefault((re.sub(r"\b\d+\b", "*", name), reason), []).append(name)
+    for (pattern, reason), names in alike.items():
+        label = f"{pattern} ({len(names)})" if len(names) > 1 else names[0] or "the model"
+        lines.append(f"  {label}: {reason}")
+    return "\n".join(lines)
 
 
 def with_progress(items: Sequence[Any], label: str, verbose: bool) -> Iterator[Any]:
@@ -47,12 +51,12 @@ def with_progress(items: Sequence[Any], label: str, verbose: bool) -> Iterator[A
 def modules_with_matrices(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}, but must be a torch.nn.Module")
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-        or any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
-    }
+    return {name: module for name, module in model.named_modules() if has_matrix(module)}
+
+
+def has_matrix(module: nn.Module) -> bool:
+    own = module.parameters(recurse=False)
+    return isinstance(module, nn.Linear) or any(parameter.dim() > 1 for parameter in own)
 
 
 def is_within(name: str, pattern: str) -> bool:
@@ -75,7 +79,11 @@ def tied_modules(model: nn.Module) -> set[nn.Module]:
     """Those that share a matrix with another module."""
     owned = [(m, id(p)) for m in model.modules() for p in m.parameters(False) if p.dim() > 1]
     owners = Counter(key for _, key in owned)
-    return {module for module, key in owned if owners[key] > 1}
+    tied = {module for module, key in owned if owners[key] > 1}
+    # While transformers loads a model, it has only a list of what it will tie.
+    pairs = getattr(model, "all_tied_weights_keys", None) or {}
+    names = {key.rpartition(".")[0] for key in (*pairs, *pairs.values()) if key.endswith("weight")}
+    return tied | {module for name, module in model.named_modules() if name in names}
 
 
 def _forward_slot(module: nn.Module) -> str:
@@ -83,14 +91,44 @@ def _forward_slot(module: nn.Module) -> str:
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"
 
 
+def _holders(module: nn.Module, wrapper: Any) -> Iterator[tuple[Any, str]]:
+    if not str(getattr(wrapper, "__module__", "")).startswith("transformers.distributed"):
+        return
+    cells = [(cell, "cell_contents") for cell in getattr(wrapper, "__closure__", None) or ()]
+    for holder, name in cells or [(wrapper, name) for name in vars(wrapper)]:
+        if getattr(held := getattr(holder, name), "__self__", None) is module:
+            yield holder, name
+        else:
+            yield from _holders(module, held)
+
+
+def _wrapped_forwards(module: nn.Module) -> list[tuple[Any, str]]:
+    """The places in which the wrappers of transformers' parallelism hold the module's forward."""
+    return list(_holders(module, getattr(module, _forward_slot(module))))
+
+
+def is_parallel(module: nn.Module) -> bool:
+    return bool(_wrapped_forwards(module))
+
+
+def is_managed(module: nn.Module) -> bool:
+    """Whether accelerate or FSDP brings its weights in for each call."""
+    is_offloaded = "_hf_hook" in vars(module) and any(p.is_meta for p in module.parameters())
+    return is_offloaded or "_is_fsdp_managed_module" in vars(module)
+
+
 def own_forward(module: nn.Module) -> Any:
     """The function that does the module's work, or None if a wrapper hides it."""
-    return getattr(getattr(module, _forward_slot(module)), "__func__", None)
+    places = _wrapped_forwards(module) or [(module, _forward_slot(module))]
+    return getattr(getattr(*places[0]), "__func__", None)
 
 
 def set_forward(module: nn.Module, function: Callable[..., Any]) -> None:
     slot = _forward_slot(module)
-    if slot == "forward" and function is type(module).forward:
+    if places := _wrapped_forwards(module):
+        for place in places:
+            setattr(*place, MethodType(function, module))
+    elif slot == "forward" and function is type(module).forward:
         vars(module).pop(slot, None)
     else:
         setattr(module, slot, MethodType(function, module))

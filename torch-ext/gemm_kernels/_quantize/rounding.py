@@ -73,10 +73,12 @@ def to_levels(groups: Tensor, levels: Levels) -> Rounded:
     return Rounded(codes.byte()[_nearest(groups / scale, values)], scale)
 
 
-def to_mxfp4(groups: Tensor, levels: Levels) -> Rounded:
+def to_mxfp4(groups: Tensor, levels: Levels, headroom: float = 0) -> Rounded:
+    """`headroom` is added to the significand of each group's largest magnitude."""
     amax = _amax(groups)
+    bits = amax.view(torch.int32) + int(headroom * 2**23)
     # The largest power of two in e2m1 is 4, so the scale lies two exponents below the group's.
-    exponent = torch.where(amax.isfinite(), (amax.view(torch.int32) >> 23) - 2, _E8M0_NAN)
+    exponent = torch.where(amax.isfinite(), (bits >> 23) - 2, _E8M0_NAN)
     magnitudes = _nearest(groups.abs() / (exponent << 23).view(torch.float32), levels()[:8])
     scale = exponent.to(torch.uint8).view(torch.float8_e8m0fnu)
     return Rounded(magnitudes + 8 * (groups < 0), scale)
