@@ -9,6 +9,7 @@ from .manifest import Manifest, ToolError
 from .toolchain import default_backends
 
 MANYLINUX = "manylinux_2_28"
+WHEEL_ONLY = "torch-ext/wheel_only"
 
 
 def wheel_tag() -> str:
@@ -27,6 +28,7 @@ def wheel_files(manifest: Manifest) -> dict[str, bytes]:
         files = {**manifest.package_files(), **cpu.extension_file()}
         files["_ops.py"] = templates.fill(templates.OPS_MODULE, cpu.id)
         c_library = cpu.c_library_files()
+    files |= {path.name: path.read_bytes() for path in (manifest.root / WHEEL_ONLY).glob("*.py")}
     if backend == "cuda":
         with compiled(manifest, "cuda", jobs) as cuda:
             assert cuda.toolchain.cuda

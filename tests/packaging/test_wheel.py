@@ -1,5 +1,6 @@
 """The CPU wheel, from the objects that are here already. release/ tests the one with CUDA."""
 
+import re
 import sys
 import zipfile
 
@@ -9,8 +10,9 @@ import torch
 from tools.load import find_variant, load_package
 from tools.manifest import ROOT
 
+from ..models.support import smollm_folder
 from .support import clean_environment, need, need_modules, pip_install, run
-from .wheels import check_installation
+from .wheels import check_installation, installed_package
 
 
 def build_wheel(folder, backend, fails=False):
@@ -30,6 +32,15 @@ def test_the_wheel_works_in_a_clean_environment(tmp_path):
     pip_install(python, "--no-index", wheel)
     assert "No module named 'kernels'" in run(python, "-c", "import kernels", fails=True)
     check_installation(python, tmp_path, "cpu")
+
+    arguments = ["-m", "gemm_kernels", "generate", smollm_folder(), "--format", "int4"]
+    arguments += ["--prompt", "What is the capital of France?", "--max-new-tokens", "8"]
+    assert "install the extra gemm-kernels[generate]" in run(python, *arguments, fails=True)
+    with_the_extra = {"PYTHONPATH": str(installed_package(python).parent)}
+    answer = run(sys.executable, *arguments, "--device", "cpu", cwd=tmp_path, env=with_the_extra)
+    assert "Paris" in answer
+    assert re.search(r"8 tokens, .* tokens per second\n112 MB of weights", answer)
+    assert not (find_variant("cpu") / "_generate.py").exists()
 
 
 def test_an_unknown_back_end_is_refused(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from pathlib import Path
 
@@ -116,8 +117,20 @@ def _report() -> bool:
     return _self_check(device)
 
 
+def _generate(arguments: list[str]) -> None:
+    if not (_FOLDER / "_generate.py").is_file():
+        sys.exit("error: only the pip package has generate, and this copy is a Hub variant")
+    importlib.import_module("._generate", __package__).main(arguments)
+
+
 def _main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m gemm_kernels", description=__doc__)
+    if sys.argv[1:2] == ["generate"]:
+        return _generate(sys.argv[2:])
+    parser = argparse.ArgumentParser(
+        prog="python -m gemm_kernels",
+        description=__doc__,
+        epilog="`python -m gemm_kernels generate MODEL --prompt TEXT` runs a model.",
+    )
     parser.add_argument(
         "--c-prefix",
         action="store_true",
