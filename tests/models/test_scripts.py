@@ -34,3 +34,10 @@ def test_the_benchmark_runs_and_a_peer_fails_alone(tmp_path):
         assert [name for name, time in row.times().items() if time is None] == ["Triton"]
         assert 0.01 < row.outcomes[OURS].error < 0.3
     assert "--triton" in (tmp_path / "models.md").read_text()
+
+
+def test_the_benchmark_of_loading_runs():
+    need_modules("transformers")
+    options = ["--smoke", "--rounds", "1", "--formats", "int4"]
+    table = run(sys.executable, "-m", "benchmarks.models.loading", *options, cwd=ROOT)
+    assert [table.count(f"| {layout} |") for layout in ("int4", "gptq", "awq")] == [2, 2, 2]
