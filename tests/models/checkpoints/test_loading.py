@@ -222,6 +222,17 @@ def test_an_automatic_map_counts_the_quantised_size(gk, tmp_path):
     assert not any(parameter.is_meta for parameter in model.parameters())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", VARIED)
+def test_the_default_device_and_another_stream(gk, name, tmp_path):
+    with torch.device("cuda"), torch.cuda.stream(torch.cuda.Stream()):
+        model = load(gk, name, None)
+        model.save_pretrained(tmp_path)
+    torch.cuda.synchronize()
+    assert model.device.type == "cuda"
+    assert_same_tensors(model.state_dict(), load(gk, tmp_path).state_dict())
+
+
 def test_tied_weights_stay_tied(gk):
     model = load(gk, "ct-w4a16-tied")
     assert model.lm_head.weight is model.model.embed_tokens.weight

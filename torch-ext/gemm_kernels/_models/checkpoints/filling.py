@@ -180,6 +180,8 @@ class Filling:
 
     def _fetch(self, job: Job, read: Reader, device: torch.device) -> list[list[transfer.Batch]]:
         batches = [transfer.fetch(each, read, device) for each in job]
+        if device.type == "cuda":  # the thread that decodes them may have another stream
+            torch.cuda.current_stream(device).synchronize()
         self.kept |= transfer.small_tensors([batch for own in batches for batch in own])
         return batches
 

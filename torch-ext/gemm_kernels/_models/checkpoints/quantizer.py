@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from typing import Any
+
+import torch
 
 from .filling import Filling
 
@@ -49,7 +52,9 @@ def _steps() -> tuple[type, type]:
 
         def convert(self, start: str, *_: Any, loading_info: Any, **__: Any) -> Any:
             loading_info.unexpected_keys -= {k for k in loading_info.unexpected_keys if _MARK in k}
-            return self.filling.fill(start)
+            is_usual = torch.get_default_device().type == "cpu"  # the context slows every call
+            with contextlib.nullcontext() if is_usual else torch.device("cpu"):
+                return self.filling.fill(start)
 
     return Claim, Fill
 

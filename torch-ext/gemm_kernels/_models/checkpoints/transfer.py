@@ -43,7 +43,7 @@ def _stacked(tensors: list[Tensor], device: Any) -> Tensor:
     else:
         runs = [[part] for t in tensors for part in t.flatten().split(_PINNED_BYTES // t.itemsize)]
     for run, place in zip(runs, stack.view(-1).split([len(r) * r[0].numel() for r in runs])):
-        pinned = torch.empty((len(run), *run[0].shape), dtype=first.dtype, pin_memory=True)
+        pinned = first.new_empty((len(run), *run[0].shape), pin_memory=True)
         place.copy_(torch.stack(run, out=pinned).view(-1), non_blocking=True)
     return stack
 

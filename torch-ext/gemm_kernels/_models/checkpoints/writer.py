@@ -148,7 +148,7 @@ def _save(save: Callable[..., Any], model: Any, call: inspect.BoundArguments) ->
         _whole_state(model, call.arguments.get("state_dict")),
         vars(model).get(pretrained.ORIGIN),
     )
-    with torch.no_grad():
+    with torch.no_grad(), torch.device("cpu"):
         transfers, entries, settings = (
             _loaded_entries(model, origin, state) if origin else _converted_entries(model, state)
         )
