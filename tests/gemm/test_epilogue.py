@@ -41,6 +41,7 @@ def test_each_activation_over_its_whole_range(gk, data, activation, dtype):
     a, b = data.exact((3, 128), dtype=dtype), data.exact((256, 128), dtype=dtype)
     result = gk.gemm(a, b, alpha=0.0, bias=data.put(points), activation=activation, out_dtype=F32)
     expected = reference.ACTIVATIONS[activation](points.double()).expand(3, -1)
+    expected = expected.where(expected < torch.finfo(F32).max, torch.inf)
     torch.testing.assert_close(result.cpu().double(), expected, rtol=1e-5, atol=2e-6)
 
 

@@ -110,7 +110,8 @@ def test_a_fraction_of_a_large_sum_is_rounded_once(gk, data, alpha):
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 def test_an_activation_leaves_a_large_int32_as_it_is(gk, data, activation):
     one, bias = data.put(torch.ones(1, 1, dtype=I8)), data.indices([2**30])
-    assert gk.gemm(one, one, bias=bias, activation=activation).item() == 2**30 + 1
+    expected = 2**31 - 1 if activation == "relu2" else 2**30 + 1  # the square saturates
+    assert gk.gemm(one, one, bias=bias, activation=activation).item() == expected
 
 
 @pytest.mark.memcheck

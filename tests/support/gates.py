@@ -18,7 +18,7 @@ def _capped(x: Tensor, cap: float) -> Tensor:
 GATES: dict[str, tuple[dict[str, Any], Callable[..., Tensor]]] = {
     **{
         name: ({"name": name}, lambda g, u, name=name: reference.ACTIVATIONS[name](g) * u)
-        for name in ("silu", "gelu", "gelu_tanh", "relu")
+        for name in ("silu", "gelu", "gelu_tanh", "relu", "relu2")
     },
     "gpt-oss": (
         {"alpha": 1.702, "gate_limit": 1.5, "up_limit": 1.5, "up_offset": 1.0},

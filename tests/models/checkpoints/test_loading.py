@@ -193,7 +193,9 @@ def test_it_is_an_ordinary_model(gk, device, name, tmp_path):
 @pytest.mark.compile
 @pytest.mark.parametrize("name", ["ct-nvfp4-moe", "ct-mixed"])
 def test_it_compiles_as_one_graph(gk, device, name):
-    model, ids = load(gk, name, device, dtype=BF16), expected(name)["input_ids"].to(device)
+    # While compiling, transformers gives SDPA a mask, and so another kernel.
+    model = load(gk, name, device, dtype=BF16, attn_implementation="eager")
+    ids = expected(name)["input_ids"].to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch.no_grad():
         for part in (ids, ids[:, :5]):

@@ -23,14 +23,16 @@ _SIGN_BITS = {8: 0x88, 128: 0x80}
 
 def _as_bits(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Torch cannot index or join one-byte floats on every device."""
-    bits = (t.view(torch.uint8) if t.itemsize == 1 else t for t in tensors)
+    if tensors[0].itemsize > 1 or tensors[0].dtype == torch.uint8:
+        return function(*tensors)
+    bits = (t.view(torch.uint8) for t in tensors)
     return function(*bits).view(tensors[0].dtype)
 
 
 def mapped(matrix: Packed, function: Callable[[Tensor], Tensor], *fields: str) -> Packed:
     parts = {field: getattr(matrix, field) for field in fields}
     changed: dict[str, Any] = {k: _as_bits(function, v) for k, v in parts.items() if v is not None}
-    return replace(matrix, **changed)
+    return replace(matrix, **changed) if changed else matrix
 
 
 def have_equal_bits(first: Tensor, second: Tensor) -> bool:
@@ -69,7 +71,7 @@ def _by_rows(matrix: Packed) -> Packed:
     return mapped(matrix, lambda terms: _resampled(terms, -2, rows, rows), *TERMS)
 
 
-def _compacted(matrix: Packed, *fields: str) -> Packed:
+def compacted(matrix: Packed, *fields: str) -> Packed:
     """With one term for a whole matrix or a block of rows, where they all have the same."""
     rows = matrix.shape[-2]
 
@@ -163,19 +165,9 @@ def selected(matrix: Packed, axis: int, indices: Tensor) -> Packed:
     return mapped(matrix, lambda t: t.index_select(0, indices), "data", "order", *TERMS)
 
 
-def _without_middle_zero_points(matrix: Packed) -> Packed:
-    """Symmetric integers in two's complement, so that products need not read zero points."""
-    for signed, (unsigned, middle) in _UNSIGNED.items():
-        points = matrix.zero_point
-        if matrix.format == unsigned and points is not None and (points == middle).all():
-            data = matrix.data ^ _SIGN_BITS[middle]
-            return replace(matrix, data=data, format=signed, zero_point=None)
-    return matrix
-
-
-def simplest(matrix: Packed, *fields: str) -> Packed:
-    """The form that products run fastest, with as few terms of these `fields` as can be."""
-    return _compacted(_without_middle_zero_points(matrix), *fields)
+def as_signed(data: Tensor, bits: int, scale: Tensor) -> Packed:
+    """Codes whose zero point is in the middle, so that products need not read it."""
+    return Packed(data ^ _SIGN_BITS[1 << bits - 1], f"int{bits}", scale)
 
 
 def as_unsigned(matrix: Packed) -> Packed:

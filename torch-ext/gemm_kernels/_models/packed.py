@@ -28,7 +28,7 @@ class PackedModule(QuantizedModule):
         """Each is `[P, N, K]`, as in `matrices`."""
         self.forms = {}
         for name, weight in weights.items():
-            weight = matrices.simplest(weight, "global_scale", *["scale"] * quantizes_input)
+            weight = matrices.compacted(weight, "global_scale", *["scale"] * quantizes_input)
             if name == "weight":
                 weight = matrices.mapped(weight, lambda part: part[0], "data", *_BUFFERS)
             self.forms[name] = weight.format, weight.padding

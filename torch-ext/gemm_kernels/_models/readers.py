@@ -13,7 +13,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import NamedTuple
 
 from torch import nn
@@ -73,11 +73,13 @@ def _chains(code: CodeType) -> frozenset[_Chain]:
 
 def _functions(member: object) -> Iterator[FunctionType]:
     """The code behind a method, a property or a decorated function."""
-    for attribute in ("__func__", "fget", "func", "__wrapped__"):
-        if (inner := inspect.getattr_static(member, attribute, None)) is not None:
-            yield from _functions(getattr(member, attribute, inner))
     if isinstance(member, FunctionType):
+        yield from _functions(member.__wrapped__) if hasattr(member, "__wrapped__") else ()
         yield member
+    elif member is not None and not isinstance(member, BuiltinFunctionType):
+        for attribute in ("__func__", "fget", "func", "__wrapped__"):
+            if (inner := inspect.getattr_static(member, attribute, None)) is not None:
+                yield from _functions(getattr(member, attribute, inner))
 
 
 def _named_by(function: FunctionType, chain: _Chain) -> object:
@@ -192,7 +194,10 @@ def read_modules(model: nn.Module) -> set[nn.Module]:
     for parent in model.modules():
         if is_adapter_layer(parent) or isinstance(parent, QuantizedModule):
             continue
-        own_forward = next(_functions(vars(parent).get("forward")), None)
+        replaced = vars(parent).get("forward")
+        if replaced is None and type(parent) is nn.Linear:  # most modules, which read no other
+            continue
+        own_forward = next(_functions(replaced), None)
         uses = _Uses(parent, chains_of(type(parent), own_forward))
         read |= uses.read
         passed_on |= uses.passed_on

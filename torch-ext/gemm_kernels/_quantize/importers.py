@@ -20,7 +20,6 @@ _FLOATS = tuple(modes.PLAIN_TYPES)
 _ZERO_OFFSETS: modes.Codes = {"gptq": 1, "gptq_v2": 0}
 _BORROWS = {"gptqmodel": True, "autogptq": False, "autoround": False}
 _GPTQ_FORMATS = {4: "uint4", 8: "uint8"}
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its 8 columns
 
 
 def _require_shape(name: str, tensor: Tensor, form: str, shape: list[int]) -> None:
@@ -48,8 +47,11 @@ def _codes_of(words: Tensor, bits: int) -> Tensor:
     return unpack(Packed(_bytes_of(words), _GPTQ_FORMATS[bits]))
 
 
-def _even_groups(depth: int, scales: Tensor, group_size: int | None) -> Tensor:
-    """Each column's group. The shapes do not tell the size of groups whose last one is partial."""
+def _even_groups(depth: int, scales: Tensor, group_size: int | None) -> Tensor | None:
+    """Each column's group, or None if the groups are blocks as they are.
+
+    The shapes do not tell the size of groups whose last one is partial.
+    """
     count = len(scales)
     if group_size is None:
         size = depth // max(count, 1)
@@ -65,6 +67,8 @@ def _even_groups(depth: int, scales: Tensor, group_size: int | None) -> Tensor:
         size = group_size
     size = max(size, 1)
     _require_shape("scales", scales, "[groups, N]", [-(-depth // size), scales.shape[1]])
+    if size in BLOCKS or size >= depth:
+        return None
     return torch.arange(depth, device=scales.device) // size
 
 
@@ -80,11 +84,16 @@ def _require_words(qweight: Any, qzeros: Any, scales: Any, form: str, per_word: 
     _require_shape("qzeros", qzeros, f"[groups, N / {per_word}]", [len(scales), words])
 
 
-def _with_groups(codes: Packed, scales: Tensor, zero_points: Tensor, groups: Tensor) -> Packed:
+def _with_groups(
+    codes: Packed, scales: Tensor, zero_points: Tensor, groups: Tensor | None
+) -> Packed:
     """`scales` and `zero_points` are [groups, N], and `groups` names each stored column's."""
     refuse_hidden_derivatives((scales,))
-    blocks = group_of_each_block(groups)
-    scale, zero_point = (column_major(part.detach()[blocks].t()) for part in (scales, zero_points))
+    blocks = slice(None) if groups is None else group_of_each_block(groups)
+    scale, zero_point = (
+        part.detach()[blocks].clone(memory_format=torch.contiguous_format).t()
+        for part in (scales, zero_points)
+    )
     return replace(codes, scale=scale, zero_point=zero_point)
 
 
@@ -102,6 +111,8 @@ def _gptq_zero_points(qzeros: Tensor, rows: int, bits: int, offset: int, quantiz
     borrows = _borrows(quantizer)
     mask = (1 << bits) - 1
     by_code = (_codes_of(qzeros, bits)[:, :rows] + offset) & mask
+    if borrows is False or not offset:
+        return by_code
     by_word = _codes_of((qzeros.long() + offset * (0xFFFFFFFF // mask)).int(), bits)[:, :rows]
     if borrows is None and not torch.equal(by_code, by_word):
         raise ValueError(
@@ -109,7 +120,7 @@ def _gptq_zero_points(qzeros: Tensor, rows: int, bits: int, offset: int, quantiz
             f"values, and quantizer is {quantizer!r}; pass the quantisation config's "
             "meta['quantizer'], or 'gptqmodel' or 'auto_gptq'"
         )
-    return by_word if borrows else by_code
+    return by_word
 
 
 def from_gptq(
@@ -163,8 +174,8 @@ def from_awq(
     _require_shape("scales", scales, "[groups, N]", [len(scales), 8 * qweight.shape[1]])
     groups = _even_groups(len(qweight), scales, group_size)
     codes = Packed(along_k_from_awq(qweight), "uint4", padding=len(qweight) % 2)
-    by_word = _codes_of(qzeros, 4).unflatten(1, (qzeros.shape[1], 8))
-    return _with_groups(codes, scales, by_word[..., _AWQ_PLACES].flatten(1), groups)
+    by_nibble = _codes_of(qzeros, 4).view(len(qzeros), qzeros.shape[1], 2, 4)
+    return _with_groups(codes, scales, by_nibble.mT.flatten(1), groups)
 
 
 def _read_quant_state(quant_state: Tensor, nested: bool) -> dict[str, Any]:

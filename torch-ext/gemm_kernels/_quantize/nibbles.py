@@ -26,13 +26,15 @@ def along_k_from_awq(words: Tensor) -> Tensor:
     if len(words) % 2:
         words = F.pad(words, (0, 0, 0, 1))
     # Whole words are transposed first, so that the bytes below stay within their rows.
-    pairs = words.t().contiguous().flatten().view(torch.uint8).view(count, width, 2, 4)
-    data = pairs.new_empty((count, 8, width))
-    for byte, output in enumerate((0, 4, 1, 5)):
-        even, odd = pairs[..., 0, byte].contiguous(), pairs[..., 1, byte].contiguous()
-        data[:, output] = even & 15 | odd << 4
-        data[:, output + 2] = even >> 4 | odd & 0xF0
-    return data.flatten(0, 1)
+    pairs = words.t().clone(memory_format=torch.contiguous_format).view(count, width, 2)
+    even, odd = pairs.unbind(-1)
+    # The two columns trade nibbles, after which each byte holds one output of both.
+    traded = (even >> 4).bitwise_xor_(odd).bitwise_and_(0x0F0F0F0F)
+    odd ^= traded
+    even ^= traded.bitwise_left_shift_(4)
+    del traded
+    by_output = pairs.view(torch.uint8).view(count, width, 2, 2, 2).permute(0, 4, 2, 3, 1)
+    return by_output.reshape(8 * count, width).contiguous()
 
 
 def rows_from_high_first(flat: Tensor, rows: int, depth: int) -> Tensor:

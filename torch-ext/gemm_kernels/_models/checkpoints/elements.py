@@ -99,7 +99,12 @@ class Nvfp4(Scheme):
     def decode(self, tensors: Tensors, rows: int, depth: int) -> Packed:
         codes = tensors[self.CODES]
         factor = self.as_factor(tensors[self.GLOBAL_SCALE].float()).reshape(-1, 1, 1)
-        return Packed(codes, "nvfp4", tensors["weight_scale"], global_scale=factor.to(codes.device))
+        return Packed(
+            codes,
+            "nvfp4",
+            tensors["weight_scale"],
+            global_scale=factor.to(codes.device, non_blocking=True),
+        )
 
     def encode(self, matrix: Packed, kept: Tensors) -> dict[str, Tensor]:
         return {self.CODES: matrix.data[0], "weight_scale": block_scales(matrix, (1, 16))}

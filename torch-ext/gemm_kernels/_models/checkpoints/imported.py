@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +14,16 @@ from ..._quantize.importers import from_awq, from_gptq, from_nf4
 from ..._quantize.packed import Packed, pack, unpack
 from ..._quantize.quantized import block_count, dequantize
 from .. import matrices
-from .scheme import FLOATS, UNUSED, Expected, Scheme, Tensors, block_scales, count_of
+from .scheme import (
+    FLOATS,
+    UNUSED,
+    Expected,
+    Scheme,
+    Tensors,
+    block_scales,
+    count_of,
+    in_known_blocks,
+)
 
 _WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
 _AWQ_OUTPUTS = [0, 2, 4, 6, 1, 3, 5, 7]  # that the nibbles of a word hold
@@ -36,6 +46,15 @@ def _side_by_side(stack: Tensor) -> Tensor:
     if not stack.is_contiguous():  # a transposed view, as compressed-tensors' tensors are here
         return stack.mT.flatten(0, 1).t()
     return stack.transpose(0, 1).flatten(1)
+
+
+@functools.lru_cache(8)
+def _in_turn(depth: int, size: int, dtype: torch.dtype) -> Tensor:
+    return torch.arange(depth, dtype=dtype, device="cpu") // size
+
+
+def _are_in_turn(groups: Tensor, size: int) -> bool:
+    return torch.equal(groups, _in_turn(groups.shape[-1], size, groups.dtype).expand_as(groups))
 
 
 def _unsigned_codes(matrix: Packed) -> Packed:
@@ -70,13 +89,26 @@ class Gptq(Scheme):
     def stored_bits(self, dtype: torch.dtype) -> int:
         return self.bits
 
+    def _is_symmetric(self, zeros: Tensor | None) -> bool:
+        if zeros is None:
+            return True
+        less_one = 0x11 if self.bits == 4 else 1
+        middle = _MIDDLES[self.bits] - (less_one if self.checkpoint_format == "gptq" else 0)
+        return all(int(end) == middle for end in zeros.flatten().view(torch.uint8).aminmax())
+
     def decode(self, tensors: Tensors, rows: int, depth: int) -> Packed:
-        words, zeros, scales = (tensors[name] for name in ("qweight", "qzeros", "scales"))
-        count, groups = len(words), tensors.get("g_idx")
-        parts = words, zeros.to(words.device), scales
-        in_turn = torch.arange(depth) // (self.group_size or depth)
-        if groups is not None and (groups == in_turn).all():
+        words, scales, zeros = tensors["qweight"], tensors["scales"], tensors.get("qzeros")
+        count, groups, per_word = len(words), tensors.get("g_idx"), 32 // self.bits
+        if groups is not None and _are_in_turn(groups, self.group_size or depth):
             groups = None
+        is_symmetric = self._is_symmetric(zeros)
+        if is_symmetric and groups is None and depth % per_word == 0:  # the usual case, made short
+            scale = in_known_blocks(scales.mT, rows, depth, (1, self.group_size))
+            return matrices.as_signed(words.mT.contiguous().view(torch.uint8), self.bits, scale)
+        if zeros is None:
+            shape = count, scales.shape[1], 4 * block_count(rows, per_word)
+            zeros = words.new_full(shape, _MIDDLES[self.bits], dtype=torch.uint8).view(torch.int32)
+        parts = words, zeros.to(words.device), scales
 
         def read(*layer: Tensor, index: int = 0) -> Packed:
             return from_gptq(
@@ -90,10 +122,14 @@ class Gptq(Scheme):
                 quantizer=self.quantizer,
             )
 
-        if groups is None and rows % (32 // self.bits) == 0:
+        if groups is None and rows % per_word == 0:
             matrix = _as_stack(read(*map(_side_by_side, parts)), count)
         else:
             matrix = _one_by_one(count, lambda i: read(*(part[i] for part in parts), index=i))
+        if is_symmetric:
+            assert matrix.scale is not None
+            signed = matrices.as_signed(matrix.data, self.bits, matrix.scale)
+            matrix = replace(signed, order=matrix.order)
         is_padded = matrix.shape[-1] > depth
         return matrices.selected(matrix, -1, torch.arange(depth)) if is_padded else matrix
 
@@ -140,16 +176,12 @@ class PackedIntegers(Gptq):
 
     def decode(self, tensors: Tensors, rows: int, depth: int) -> Packed:
         words, scales = tensors["weight_packed"], tensors["weight_scale"]
-        stated = tensors.get("weight_shape", torch.tensor([[rows, depth]]))
-        if (stated != torch.tensor([rows, depth])).any():
-            raise ValueError(f"weight_shape is {stated[0].tolist()}, but must be {[rows, depth]}")
+        for stated in tensors["weight_shape"].tolist() if "weight_shape" in tensors else ():
+            if stated != [rows, depth]:
+                raise ValueError(f"weight_shape is {stated}, but must be {[rows, depth]}")
+        transposed = {"qweight": words.mT, "scales": scales.mT}
         if self.has_zero_points:
-            zeros = tensors["weight_zero_point"]
-        else:
-            shape = len(words), block_count(rows, 32 // self.bits), 4 * scales.shape[-1]
-            middles = words.new_full(shape, _MIDDLES[self.bits], dtype=torch.uint8)
-            zeros = middles.view(torch.int32)
-        transposed = {"qweight": words.mT, "qzeros": zeros.mT, "scales": scales.mT}
+            transposed["qzeros"] = tensors["weight_zero_point"].mT
         return super().decode(transposed | self._groups(tensors), rows, depth)
 
     def encode(self, matrix: Packed, kept: Tensors) -> dict[str, Tensor]:
@@ -175,7 +207,12 @@ class Awq(Scheme):
 
     def decode(self, tensors: Tensors, rows: int, depth: int) -> Packed:
         words, zeros, scales = (_side_by_side(tensors[n]) for n in ("qweight", "qzeros", "scales"))
-        matrix = from_awq(words, zeros.to(words.device), scales, group_size=self.group_size or -1)
+        matrix = from_awq(
+            words,
+            zeros.to(words.device, non_blocking=True),
+            scales,
+            group_size=self.group_size or -1,
+        )
         return _as_stack(matrix, len(tensors["qweight"]))
 
     def encode(self, matrix: Packed, kept: Tensors) -> dict[str, Tensor]:

@@ -27,7 +27,10 @@ State = dict[str, Tensor]
 
 def _tensors_of(name: str, module: Any, state: State) -> State:
     keys = {own: f"{name}.{own}" for own in own_tensors(module)}
-    return {own: parallel.whole(state[key]) for own, key in keys.items() if key in state}
+    tensors = {own: parallel.whole(state[key]) for own, key in keys.items() if key in state}
+    # Offloading leaves the scales on the GPU.
+    device = next((tensors[own].device for own in module.MATRICES if own in tensors), None)
+    return {own: tensor.to(device) for own, tensor in tensors.items()}
 
 
 def _matrix(target: Target, state: State) -> Packed:
@@ -36,7 +39,7 @@ def _matrix(target: Target, state: State) -> Packed:
 
 
 def _has_the_same_terms(first: Packed, second: Packed) -> bool:
-    pair = [matrices.simplest(matrix, "scale", "global_scale") for matrix in (first, second)]
+    pair = [matrices.compacted(matrix, "scale", "global_scale") for matrix in (first, second)]
     fields = ([getattr(matrix, field) for matrix in pair] for field in (*matrices.TERMS, "order"))
     return all(
         a is b or (a is not None and b is not None and matrices.have_equal_bits(a, b))
