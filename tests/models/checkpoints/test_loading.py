@@ -2,8 +2,10 @@
 
 import copy
 import io
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -233,6 +235,22 @@ def test_the_default_device_and_another_stream(gk, name, tmp_path):
     torch.cuda.synchronize()
     assert model.device.type == "cuda"
     assert_same_tensors(model.state_dict(), load(gk, tmp_path).state_dict())
+
+
+def test_runs_of_bytes_cross_buffers_and_files(gk, device, monkeypatch, tmp_path):
+    upload = sys.modules[f"{gk.__name__}._models.checkpoints.upload"]
+    monkeypatch.setattr(upload, "_PINNED_BYTES", 64)
+    contents = {str(tmp_path / name): os.urandom(400) for name in "ab"}
+    for path, data in contents.items():
+        Path(path).write_bytes(data)
+    a, b = contents
+    runs = [
+        upload.Run(*run) for run in [(a, 3, 64), (b, 0, 10), (a, 100, 300), (b, 7, 0), (b, 9, 5)]
+    ]
+    wanted = b"".join(contents[path][start : start + size] for path, start, size in runs)
+    assert bytes(upload.uploaded(runs, device).tolist()) == wanted
+    with pytest.raises(ValueError, match="was truncated"):
+        upload.uploaded([upload.Run(a, 390, 11)], device)
 
 
 def test_tied_weights_stay_tied(gk):

@@ -1,4 +1,4 @@
-"""Converts one architecture, saves it, reloads it both ways, and says what came of each step."""
+"""Converts one architecture, saves it, reloads it each way, and says what came of each step."""
 
 import copy
 import tempfile
@@ -119,6 +119,32 @@ def _reload_steps(gk, model, plain, noise):
     return steps
 
 
+def _packed_steps(gk, plain, noise):
+    """In int4: converted, saved and loaded, and quantised while loading."""
+    model = copy.deepcopy(plain)
+    try:
+        if not (changed := gk.convert_model(model, format="int4", verbose=False).changed):
+            return {}
+        rounded = gk.dequantize_model(copy.deepcopy(model))
+        weights, results = rounded.state_dict(), noise and tiny.outputs(rounded, noise.inputs)
+        if difference := noise and noise.exceeded(tiny.outputs(model, noise.inputs), results):
+            return {"int4": (WRONG, difference)}
+    except Exception as error:
+        return {"int4": (RAISES, tiny.describe(error))}
+    steps, dtype = {}, model.get_submodule(changed[0]).compute_dtype
+    for step, saved, format in (("int4 saved", model, None), ("int4 on loading", plain, "int4")):
+        options = {"format": format, "dtype": dtype, "device_map": plain.device}
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                copy.deepcopy(saved).save_pretrained(folder)
+                loaded = gk.dequantize_model(gk.from_pretrained(type(plain), folder, **options))
+            except Exception as error:
+                steps[step] = REFUSED, tiny.describe(error)
+            else:
+                steps[step] = _compare(loaded, plain, weights, noise, results)
+    return steps
+
+
 def _blame(steps, plain, noise):
     """A model that does not survive saving as it is cannot be expected to in FP8."""
     if all(verdict == AGREES for verdict, _ in steps.values()):
@@ -152,5 +178,6 @@ def check(gk, kind, device="cpu", width=tiny.WIDTH):
         difference = noise.exceeded(results, noise.exact)
         steps["convert"] = (WRONG, difference) if difference else (AGREES, "")
         facts["noise"] = [round(level, 4) for level in noise.levels]
-    steps |= _blame(_reload_steps(gk, model, plain, noise), plain, noise)
+    reloads = _reload_steps(gk, model, plain, noise) | _packed_steps(gk, plain, noise)
+    steps |= _blame(reloads, plain, noise)
     return Outcome(kind, steps, facts)

@@ -33,13 +33,14 @@ def test_an_architecture_converts_and_reloads(gk, device, kind):
     assert outcome.verdict == AGREES, str(outcome)
 
 
-def broken(gk, damage):
+def broken(gk, damage, format=None):
     def convert_model(model, **options):
         report = gk.convert_model(model, **options)
-        damage(model, model.get_submodule(report.changed[-1]))
+        if options.get("format") == format:
+            damage(model, model.get_submodule(report.changed[-1]))
         return report
 
-    return SimpleNamespace(convert_model=convert_model, patch_model=gk.patch_model)
+    return SimpleNamespace(**vars(gk) | {"convert_model": convert_model})
 
 
 def test_misplaced_scales_in_one_layer_are_reported(gk, device):
@@ -59,3 +60,10 @@ def test_a_checkpoint_with_wrong_scales_is_reported(gk, device):
 
     steps = check(broken(gk, save_doubled), "llama", device, 256).steps
     assert [steps[step][0] for step in ("convert", "dequantised", "fp8")] == [AGREES, WRONG, WRONG]
+
+
+def test_wrong_scales_in_int4_are_reported(gk, device):
+    outcome = check(
+        broken(gk, lambda _, layer: layer.weight_scale.mul_(2), "int4"), "llama", device
+    )
+    assert [outcome.steps[step][0] for step in ("int4 saved", "int4 on loading")] == [AGREES, WRONG]

@@ -13,13 +13,18 @@ from .adapters import base_layer, is_adapter_layer
 from .pretrained import is_pretrained
 from .readers import read_modules
 
+_HEADS = ("classifier", "head", "score", "qa_outputs")
 _BESIDE_EXPERTS = ("gate", "shared_expert_gate")
 _ROUTER_CLASS = re.compile(r"(Router|Gating)$")
 
 
 def task_heads(model: Any) -> Iterator[nn.Module]:
     """What a transformers class puts on top of its backbones."""
-    if not is_pretrained(model) or model.base_model is model:
+    if not is_pretrained(model):
+        return
+    if model.base_model is model:  # it does not say which part is its backbone
+        heads = (child for name, child in model.named_children() if name.endswith(_HEADS))
+        yield from (module for head in heads for module in head.modules())
         return
     backbones = {model.base_model, *filter(is_pretrained, model.modules())} - {model}
     inside = {module for backbone in backbones for module in backbone.modules()}

@@ -18,6 +18,7 @@ from . import compressed
 from .elements import Bytes, DividedNvfp4, Mxfp4
 from .imported import BitsAndBytes, PackedIntegers
 from .layers import Layer
+from .places import Places
 from .plan import Source, Target, Transfer, target_of
 from .scheme import Scheme
 
@@ -62,6 +63,7 @@ class _Names:
 
     def __init__(self, model: Any) -> None:
         self.model, self.steps = model, saving.conversions(model)
+        self.places = Places(model, self.steps)
         undone = [step.reverse_transform() for step in reversed(self.steps)]
         self.renamings = [step for step in undone if not hasattr(step, "operations")]
         self.rearranging = [(s, s.reverse_transform()) for s in layout.rearranging_steps(model)]
@@ -74,7 +76,9 @@ class _Names:
         steps = [step for step, undo in self.rearranging if undo.rename_source_key(target.key)[1]]
         module = target.module
         if isinstance(module, nn.Linear):
-            return [] if steps else [self.stem(target.key)]
+            stem = self.stem(target.key)
+            is_found = self.places.new_name(f"{stem}.weight_scale") == f"{target.key}_scale"
+            return [stem] if is_found and not steps else []
         is_usual = not (module.interleaved or target.is_transposed or module.has_bias)
         if not (is_usual and steps and layout.is_stacking(steps[0])):
             return []
@@ -85,6 +89,8 @@ class _Names:
     def of_plain(self, name: str, module: Any) -> list[str]:
         """Entries of compressed-tensors' `ignore` for a module that is written plain."""
         if "weight" not in module._parameters:
+            if any(isinstance(m, QuantizedModule) for m in module.modules() if m is not module):
+                return []
             stems = dict.fromkeys([name, self.stem(f"{name}.weight")])
             return [f"re:{re.escape(stem)}\\." for stem in stems]
         shape = module.shape_of("weight") if isinstance(module, QuantizedModule) else None
@@ -128,7 +134,8 @@ def _compressed_settings(names: _Names, transfers: list[Transfer]) -> dict[str, 
         and not isinstance(module, nn.Embedding)
         for entry in names.of_plain(name, module)
     ]
-    return compressed.settings_for(layers, dict.fromkeys([*plain, *pretrained.OTHER_HEADS]))
+    heads = [name for name in pretrained.OTHER_HEADS if name not in written]
+    return compressed.settings_for(layers, dict.fromkeys([*plain, *heads]))
 
 
 def _nf4_settings(model: Any, transfers: list[Transfer]) -> dict[str, Any]:

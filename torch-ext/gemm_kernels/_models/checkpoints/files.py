@@ -14,9 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Header = tuple[tuple[int, ...], torch.dtype]
-Reader = Callable[[str], Tensor]
+from .upload import Run, uploaded
 
+Header = tuple[tuple[int, ...], torch.dtype]
+Reader = Callable[[Sequence[str], Any], Tensor]  # stacks these keys' tensors on a device
+
+_LARGE_BYTES = 1 << 17  # from which a tensor is worth a system call of its own
 _LONGEST_HEADER = 100_000_000  # as safetensors has it
 _STACKED_SCALE = re.compile(r"(.*)\.(gate_up_proj|up_proj|down_proj)_(scale_inv|activation_scale)")
 _OF_EACH_EXPERT = {
@@ -71,6 +74,15 @@ def _view(file: mmap.mmap, header: Header, start: int, end: int) -> Tensor:
     return torch.frombuffer(file, dtype=dtype, count=count, offset=start).view(shape)
 
 
+def stacked(tensors: Sequence[Tensor], device: Any) -> Tensor:
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first.to(device)[None]
+    if first.itemsize == 1 and first.is_floating_point():  # which torch cannot always join
+        return stacked([tensor.view(torch.uint8) for tensor in tensors], device).view(first.dtype)
+    return torch.stack(list(tensors)).to(device)
+
+
 class Files:
     def __init__(self, paths: Sequence[str]) -> None:
         self.headers: dict[str, Header] = {}
@@ -118,12 +130,20 @@ class Files:
         paths, parts, spans = self._paths, self._parts, self._spans
         mapped, unpickled = functools.cache(_mapped), functools.cache(_modeling().load_state_dict)
 
-        def read(key: str) -> Tensor:
+        def tensor_of(key: str) -> Tensor:
             key, expert, rows = parts.get(key, (key, None, None))
             path, span = paths[key], spans.get(key)
             tensor: Tensor = _view(mapped(path), *span) if span else unpickled(path)[key]
             if expert is None:
                 return tensor
             return tensor[expert, rows] if tensor.dim() > 1 else tensor[expert]
+
+        def read(keys: Sequence[str], device: Any) -> Tensor:
+            if torch.device(device).type == "cuda" and all(key in spans for key in keys):
+                (shape, dtype), start, end = spans[keys[0]]
+                if end - start >= _LARGE_BYTES:
+                    runs = [Run(paths[key], spans[key][1], end - start) for key in keys]
+                    return uploaded(runs, device).view(dtype).view(len(keys), *shape)
+            return stacked([tensor_of(key) for key in keys], device)
 
         return read

@@ -131,7 +131,7 @@ class Filling:
         for key in self.files.headers if is_quantised else ():
             is_spare = key not in self.claims and SPARE.fullmatch(key.rpartition(".")[2])
             if is_spare and not self.places.is_known(key):
-                self.claims[key], self.kept[key] = None, self.files.read(key).clone()
+                self.claims[key], self.kept[key] = None, self.files.read([key], "cpu")[0].clone()
 
     def _obstacle(self, job: Job, spared: dict[nn.Module, str]) -> str | None:
         if any(len({s.scheme for s in each.sources}) > 1 or each.is_plain() for each in job):
@@ -198,7 +198,7 @@ class Filling:
             batches = self._fetched.pop(start).result()
         else:
             is_copied = is_shared or len(job[0].sources) > 1  # stacking copies them
-            batches = self._fetch(job, read if is_copied else lambda k: read(k).clone(), device)
+            batches = self._fetch(job, read if is_copied else lambda *at: read(*at).clone(), device)
         if job[0].targets[0].name in self.expanded:
             for each, own in zip(job, batches):
                 parameters |= self._plain_parameters(each, own, each.targets)
@@ -220,7 +220,7 @@ class Filling:
                     f"{next(filter(None, keys))} is not zero, but the model has no bias"
                 )
             else:  # as early GPTQ checkpoints have for every layer
-                self.kept |= {key: read(key).clone() for key in keys if key}
+                self.kept |= {key: read([key], "cpu")[0].clone() for key in keys if key}
         return parameters
 
     def _plain_parameters(

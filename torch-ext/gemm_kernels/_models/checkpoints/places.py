@@ -52,10 +52,12 @@ class Places:
                 return f"{renamed[1]}.{match[2]}.{renamed[3]}.weight"
         return self._new_name(key)
 
+    def target(self, key: str) -> str:
+        return self._renamed(key, self._renamings, self._converters)[0]
+
     def is_known(self, key: str) -> bool:
         """Whether transformers finds a place for it."""
-        renamed, _ = self._renamed(key, self._renamings, self._converters)
-        return renamed in self.state or key in self.state
+        return self.target(key) in self.state or key in self.state
 
     def of(self, layer: Layer) -> Place | None:
         """Stacked experts share the answer, since renaming each would slow loading down."""

@@ -161,7 +161,11 @@ def _matrices_in_layers(model: Any) -> Iterator[str]:
 
 
 def _require_nothing_lost(
-    model: Any, places: Places, covered: Collection[str], homeless: list[Layer]
+    model: Any,
+    places: Places,
+    layers: Iterable[Layer],
+    covered: Collection[str],
+    homeless: list[Layer],
 ) -> None:
     """transformers would only warn, and run with random weights or without a step."""
     modules = {name for name, _ in model.named_modules()}
@@ -169,15 +173,18 @@ def _require_nothing_lost(
         parent = places.new_name(layer.plain_key).removesuffix(".weight").rpartition(".")[0]
         if _IN_A_LAYER.search(parent + ".") and {parent, parent.partition(".")[2]} & modules:
             raise ValueError(f"{layer.label} has no place in {type(model).__name__}")
-    for key in _matrices_in_layers(model):
-        if key not in covered:
+    missing = [key for key in _matrices_in_layers(model) if key not in covered]
+    # A plain matrix need not be called a weight on disk.
+    others = {places.target(k) for layer in layers for k in layer.keys.values()} if missing else ()
+    for key in missing:
+        if key not in others:
             raise ValueError(f"the checkpoint has no tensor for {key}")
 
 
 def plan(
     model: Any,
     places: Places,
-    layers: Iterable[Layer],
+    layers: Collection[Layer],
     method: Method | None,
     wanted: Collection[str] = (),
     is_whole: bool = True,
@@ -211,5 +218,7 @@ def plan(
         if any(key.rpartition(".")[0] in ours for key in targets)
     ]
     if method and is_whole:
-        _require_nothing_lost(model, places, {key for keys in found for key in keys}, homeless)
+        _require_nothing_lost(
+            model, places, layers, {key for keys in found for key in keys}, homeless
+        )
     return transfers

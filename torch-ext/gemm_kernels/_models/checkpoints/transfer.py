@@ -12,12 +12,9 @@ from torch import Tensor
 from ..._quantize.packed import Packed
 from ..._quantize.quantized import dequantize
 from .. import matrices
-from .files import Reader
+from .files import Reader, stacked
 from .plan import Source, Transfer
 from .scheme import Plain
-
-# Values go to a GPU through pinned buffers of this size, which several threads can fill at once.
-_PINNED_BYTES = 1 << 23
 
 
 class Batch(NamedTuple):
@@ -26,26 +23,6 @@ class Batch(NamedTuple):
     sources: list[Source]
     tensors: dict[str, Tensor]
     small: dict[str, Tensor]  # copies of all that cannot be rebuilt, as on disk and stacked
-
-
-def _stacked(tensors: list[Tensor], device: Any) -> Tensor:
-    first = tensors[0]
-    is_upload = first.is_cpu and torch.device(device).type == "cuda" and first.numel() > 0
-    if len(tensors) == 1 and not is_upload:
-        return first.to(device)[None]
-    if first.itemsize == 1 and first.is_floating_point():  # which torch cannot always join
-        return _stacked([tensor.view(torch.uint8) for tensor in tensors], device).view(first.dtype)
-    if not is_upload:
-        return torch.stack(tensors).to(device)
-    stack = first.new_empty((len(tensors), *first.shape), device=device)
-    if step := _PINNED_BYTES // first.nbytes:
-        runs = [tensors[start : start + step] for start in range(0, len(tensors), step)]
-    else:
-        runs = [[part] for t in tensors for part in t.flatten().split(_PINNED_BYTES // t.itemsize)]
-    for run, place in zip(runs, stack.view(-1).split([len(r) * r[0].numel() for r in runs])):
-        pinned = first.new_empty((len(run), *run[0].shape), pin_memory=True)
-        place.copy_(torch.stack(run, out=pinned).view(-1), non_blocking=True)
-    return stack
 
 
 def _as_expected(stack: Tensor, source: Source, shape: tuple[int, ...] | None) -> Tensor:
@@ -68,8 +45,8 @@ def fetch(transfer: Transfer, read: Reader, device: Any) -> list[Batch]:
         layer, scheme, shape, _ = sources[0]
         expected, tensors, small = scheme.expected(*shape[1:]), {}, {}
         for name in layer.keys.keys() - {"bias"}:
-            parts, wanted = [read(each.layer.keys[name]) for each in sources], expected.get(name)
-            stack = _stacked(parts, device if name in scheme.rebuilt() else "cpu")
+            keys, wanted = [each.layer.keys[name] for each in sources], expected.get(name)
+            stack = read(keys, device if name in scheme.rebuilt() else "cpu")
             if name not in scheme.rebuilt():
                 small[name] = stack.clone()
             if wanted and (wanted.is_required or wanted.dtypes):
@@ -147,7 +124,9 @@ def plain_matrices(transfer: Transfer, batches: list[Batch], dtype: torch.dtype)
 def biases(transfer: Transfer, read: Reader) -> list[Tensor]:
     """One for each target, as `[P, N]`."""
     parts = [
-        read(layer.keys["bias"]).float() if "bias" in layer.keys else torch.zeros(shape[:2])
+        read([layer.keys["bias"]], "cpu").float()
+        if "bias" in layer.keys
+        else torch.zeros(shape[:2])
         for layer, _, shape, _ in transfer.sources
     ]
     return [bias[..., 0] for bias in _from_rows(transfer, [p.reshape(1, -1, 1) for p in parts])]
@@ -172,7 +151,7 @@ def _for_sources(transfer: Transfer, whole: Any, select: Callable[..., Any]) -> 
 
 def _as_on_disk(pieces: list[Tensor], source: Source, name: str) -> Tensor:
     pieces = [piece.t() if source.is_transposed else piece for piece in pieces]
-    stack = _stacked([piece.contiguous() for piece in pieces], "cpu")
+    stack = stacked([piece.contiguous() for piece in pieces], "cpu")
     if name not in source.layer.headers:
         return stack[0].clone()
     shape, dtype = source.layer.headers[name]

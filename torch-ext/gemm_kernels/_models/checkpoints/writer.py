@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 import sys
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from ..._quantize.packed import Packed
 from .. import matrices, parallel, pretrained, saving
-from ..base import QuantizedModule, is_scale, own_tensors
+from ..base import QuantizedModule, frozen, is_scale, own_tensors
 from ..packed import PackedModule
 from . import converted, transfer
+from .files import stacked
 from .layers import layers_of
 from .methods import method_of
 from .places import Places
@@ -50,7 +52,9 @@ def _has_the_same_terms(first: Packed, second: Packed) -> bool:
 def _as_loaded(each: Transfer, state: State, kept: State, places: Places) -> State:
     weights = [_matrix(target, state) for target in each.targets]
     entries = transfer.written(each, weights, kept)
-    batches = transfer.fetch(each, entries.__getitem__, weights[0].data.device)
+    batches = transfer.fetch(
+        each, lambda keys, to: stacked([entries[k] for k in keys], to), weights[0].data.device
+    )
     input_scale = transfer.input_scale(batches)
     for target, weight, read in zip(
         each.targets, weights, transfer.quantised_matrices(each, batches)
@@ -116,7 +120,13 @@ def _plain_entries(model: Any, state: State, written: set[str]) -> State:
     ignored = model._keys_to_ignore_on_save or ()
     state = {key: tensor for key, tensor in state.items() if key not in ignored}
     state = modeling.remove_tied_weights_from_state_dict(state, model)
-    with saving.attributes(model, _weight_conversions=saving.conversions(model)):
+    with contextlib.ExitStack() as changes:
+        changes.enter_context(
+            saving.attributes(model, _weight_conversions=saving.conversions(model))
+        )
+        for (module, own), weight in shared.items():  # some steps look at the model's shapes
+            parameters = {**module._parameters, own: frozen(weight)}
+            changes.enter_context(saving.attributes(module, _parameters=parameters))
         reverted: State = modeling.revert_weight_conversion(model, state)
     return reverted
 
