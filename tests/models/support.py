@@ -190,7 +190,10 @@ def _simulated_experts(module, x, ids, weights):
         )
         return y + getattr(module, f"{name}_bias")[:, None] if module.has_bias else y
 
-    outputs = product(module._apply_gate(product(x, "gate_up_proj")), "down_proj")
+    if module.has_gate:
+        outputs = product(module._apply_gate(product(x, "gate_up_proj")), "down_proj")
+    else:
+        outputs = product(module.act_fn(product(x, "up_proj")), "down_proj")
     chosen = outputs[ids, torch.arange(len(x), device=x.device)[:, None]]
     return (chosen * weights[..., None]).sum(1).to(x.dtype)
 

@@ -60,7 +60,7 @@ def main():
     parser.add_argument("--out", type=Path, help="a JSON file for every outcome")
     parser.add_argument("--build", type=Path, default=BUILD)
     parser.add_argument("--width", type=int, default=WIDTH, help="the models' hidden size")
-    parser.add_argument("--seconds", type=int, default=300, help="for each architecture")
+    parser.add_argument("--seconds", type=int, default=900, help="for each architecture")
     parser.add_argument("--gigabytes", type=int, default=8, help="for each architecture")
     options = parser.parse_args()
 

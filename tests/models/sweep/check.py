@@ -93,7 +93,9 @@ def _compare(loaded, plain, weights, noise, results):
     try:
         difference = _weights_differ(_true_weights(loaded, plain), weights)
         if noise and not difference:
-            difference = noise.exceeded(tiny.outputs(loaded, noise.inputs), results)
+            # Scales that were found again round the inputs in their own way, as a conversion does.
+            found = tiny.outputs(loaded, noise.inputs)
+            difference = noise.exceeded(found, results) and noise.exceeded(found, noise.exact)
     except Exception as error:
         return RAISES, f"after loading, {tiny.describe(error)}"
     return (WRONG, difference) if difference else (AGREES, "")

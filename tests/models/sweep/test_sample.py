@@ -10,10 +10,19 @@ from .check import AGREES, WRONG, check
 
 DENSE = ["llama", "gemma3_text", "phi3", "opt", "bert", "modernbert", "t5", "longt5", "bart"]
 EXPERTS = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "aria_text", "jetmoe", "llama4_text"]
-RECURRENT = ["mamba2", "jamba", "qwen3_next"]
+RECURRENT = ["mamba2", "jamba", "qwen3_next", "nemotron_h"]
 # Their checkpoints have names that the loader of FP8 would misread.
 MISREAD = ["qwen4_moe_text", "inkling2_text", "ergo"]
-MEDIA = ["vit", "dinov2", "whisper", "wav2vec2", "clip", "llava", "qwen3_vl_moe"]
+MEDIA = [
+    "vit",
+    "dinov2",
+    "whisper",
+    "wav2vec2",
+    "clip",
+    "llava",
+    "qwen3_vl_moe",
+    "tipsv2_text_model",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +40,11 @@ def test_an_architecture_converts_and_reloads(gk, device, kind):
         pytest.skip(f"this release of transformers lacks {kind}")
     outcome = check(gk, kind, device)
     assert outcome.verdict == AGREES, str(outcome)
+
+
+def test_a_parameter_that_is_called_scale_survives(gk):
+    steps = check(gk, "sam3_tracker_video").steps
+    assert [steps[step][0] for step in ("dequantised", "fp8")] == [AGREES, AGREES]
 
 
 def broken(gk, damage, format=None):

@@ -48,6 +48,21 @@ def _splits_weights(step: Any) -> bool:
     return len(step.target_patterns) > 1 and step.source_patterns[0].endswith("weight")
 
 
+def _renames_a_scale(model: Any) -> bool:
+    """The loader of FP8 takes any `.scale` for a weight's, unless the model has that very key."""
+    if model.config.model_type.startswith("inkling2"):  # the one exception that it makes
+        return False
+    renamings = _undone_renamings(model)
+    keys = [key for key in model.state_dict() if key.endswith(".scale")]
+    on_disk = (pretrained.renamed(key, renamings) for key in keys)
+    return any(name != key and name.endswith(".scale") for name, key in zip(on_disk, keys))
+
+
+def _undone_renamings(model: Any) -> list[Any]:
+    steps = reversed(pretrained.loading_steps(model))
+    return [step.reverse_transform() for step in steps if not hasattr(step, "operations")]
+
+
 def _loads_as_the_same_experts(model: Any, module: Any, settings: dict[str, Any]) -> bool:
     """transformers builds its FP8 experts from the config, and knows only some kinds."""
     if module.interleaved or module.plain_is_transposed or module.down_proj_bias is not None:
@@ -70,16 +85,14 @@ def _loadable(model: Any, modules: dict[str, Any], steps: list[Any]) -> dict[str
     """The modules that transformers would load rightly, whether or not it dequantises."""
     settings = pretrained.current_settings(model)
     reversed_steps = [(step.reverse_transform(), is_stacking(step)) for step in steps]
-    renamings = [
-        step.reverse_transform()
-        for step in reversed(pretrained.loading_steps(model))
-        if not hasattr(step, "operations")
-    ]
+    renamings = _undone_renamings(model)
     kept_plain = getattr(model, "_keep_in_fp32_modules", None) or ()
     uses = Counter(modules.values())
 
     def is_loadable(name: str, module: Any) -> bool:
         if uses[module] > 1 or any(pretrained.may_match(entry, name) for entry in kept_plain):
+            return False
+        if not _size(module):  # transformers would divide by the number of its scales
             return False
         if "weight" in name:  # transformers takes the first such word of a key for its last part
             return False
@@ -148,7 +161,8 @@ def _best_block(modules: list[Any]) -> BlockSize:
 def choose_layout(model: Any, modules: dict[str, Any]) -> Layout:
     """For these modules of the model. Its other FP8 modules are written as they are."""
     steps = rearranging_steps(model)
-    loadable = {} if any(map(_splits_weights, steps)) else _loadable(model, modules, steps)
+    is_misread = any(map(_splits_weights, steps)) or _renames_a_scale(model)
+    loadable = {} if is_misread else _loadable(model, modules, steps)
     named = model.named_modules(remove_duplicate=False)
     others = {name for name, m in named if name not in modules and pretrained.holds_fp8(m)}
     if others or not loadable:

@@ -82,7 +82,7 @@ def tied_modules(model: nn.Module) -> set[nn.Module]:
     tied = {module for module, key in owned if owners[key] > 1}
     # While transformers loads a model, it has only a list of what it will tie.
     pairs = getattr(model, "all_tied_weights_keys", None) or {}
-    names = {key.rpartition(".")[0] for key in (*pairs, *pairs.values()) if key.endswith("weight")}
+    names = {key.rpartition(".")[0] for key in (*pairs, *pairs.values()) if "bias" not in key}
     return tied | {module for name, module in model.named_modules() if name in names}
 
 

@@ -52,12 +52,14 @@ class Places:
                 return f"{renamed[1]}.{match[2]}.{renamed[3]}.weight"
         return self._new_name(key)
 
-    def target(self, key: str) -> str:
-        return self._renamed(key, self._renamings, self._converters)[0]
+    def targets(self, key: str) -> tuple[str, ...]:
+        """What transformers would fill with it."""
+        renamed, pattern = self._renamed(key, self._renamings, self._converters)
+        return self._by_step(key, False, renamed, pattern).targets if pattern else (renamed,)
 
     def is_known(self, key: str) -> bool:
         """Whether transformers finds a place for it."""
-        return self.target(key) in self.state or key in self.state
+        return self.targets(key)[0] in self.state or key in self.state
 
     def of(self, layer: Layer) -> Place | None:
         """Stacked experts share the answer, since renaming each would slow loading down."""

@@ -175,7 +175,8 @@ def _require_nothing_lost(
             raise ValueError(f"{layer.label} has no place in {type(model).__name__}")
     missing = [key for key in _matrices_in_layers(model) if key not in covered]
     # A plain matrix need not be called a weight on disk.
-    others = {places.target(k) for layer in layers for k in layer.keys.values()} if missing else ()
+    keys = [key for layer in layers for key in layer.keys.values()] if missing else []
+    others = {target for key in keys for target in places.targets(key)}
     for key in missing:
         if key not in others:
             raise ValueError(f"the checkpoint has no tensor for {key}")
