@@ -8,11 +8,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .results import OURS, Row
+from .results import OTHER_BUILD, OURS, Row
 from .suites.base import Bench, Suite
 from .timing import Contender, Outcome
 
-OTHER = "other build"
 _ROUNDS = 21  # a difference of 2% is to be told from noise
 
 
@@ -44,8 +43,10 @@ def _rows(other: Any, suite: Suite[Any], bench: Bench, case: Any) -> Iterator[Ro
         next(their_rows)
 
     def enter_theirs(contender: Contender, calls: int, **options: Any) -> None:
-        outcomes.append(bench.race({OURS: ours.pop(), OTHER: contender}, calls, _ROUNDS, **options))
+        outcomes.append(
+            bench.race({OURS: ours.pop(), OTHER_BUILD: contender}, calls, _ROUNDS, **options)
+        )
 
     their_rows = iter(suite.run(_diverted(bench, other, enter_theirs), case))
     for row in suite.run(_diverted(bench, bench.gk, enter_ours), case):
-        yield dataclasses.replace(row, outcomes=outcomes.pop(), peers=[OTHER], work=1.0)
+        yield dataclasses.replace(row, outcomes=outcomes.pop(), peers=[OTHER_BUILD], work=1.0)

@@ -12,7 +12,7 @@ from .results import Results, Row, SuiteResult
 PLOTTED = ("dense", "models", "grouped", "moe")
 
 
-def _table(lines: list[list[str]]) -> list[str]:
+def markdown_table(lines: list[list[str]]) -> list[str]:
     lines = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
     return [f"| {' | '.join(line)} |" for line in lines]
 
@@ -51,7 +51,7 @@ def summary(suite: SuiteResult) -> list[str]:
         lines.append(
             ["all", f"{len(every)} of {len(suite.rows)}", overall, f"{min(every):.2f}", ""]
         )
-    return _table(lines)
+    return markdown_table(lines)
 
 
 def details(suite: SuiteResult) -> list[str]:
@@ -64,7 +64,7 @@ def details(suite: SuiteResult) -> list[str]:
         cells = [times.get(name, "") for name in names]
         speed = _figure(row.speed(), [row])
         lines.append([row.case, *cells, speed, *(values.get(name, "") for name in facts)])
-    return _table(lines)
+    return markdown_table(lines)
 
 
 def failures(suite: SuiteResult) -> list[str]:
@@ -95,7 +95,7 @@ def markdown(results: Results) -> str:
     return "\n".join(lines)
 
 
-def plot(results: Results, path: Path) -> None:
+def plot(results: Results, path: Path, metadata: dict[str, str] | None = None) -> None:
     from matplotlib.figure import Figure
 
     names = [name for name in PLOTTED if name in results.suites] or list(results.suites)[:4]
@@ -117,7 +117,7 @@ def plot(results: Results, path: Path) -> None:
             axes.scatter([row.size for row in rows], speeds, alpha=0.75, label=label)
         if buckets:
             axes.legend(title="geometric mean", fontsize="small")
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, metadata=metadata)
 
 
 def write(results: Results, folder: Path) -> None:
@@ -135,11 +135,10 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     results, *later = (Results.load(path) for path in options.saved)
     for other in later:
-        if other.device != results.device:
-            parser.error(f"cannot merge results from {results.device} and {other.device}")
-        results.suites |= other.suites
-        results.versions |= other.versions
-        results.notes = _unique(results.notes + other.notes)
+        try:
+            results.update(other)
+        except ValueError as error:
+            parser.error(str(error))
     options.out.mkdir(parents=True, exist_ok=True)
     results.save(options.out / "results.json")
     write(results, options.out)

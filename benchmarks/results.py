@@ -11,6 +11,7 @@ from typing import Any
 from .timing import Outcome
 
 OURS = "gemm-kernels"
+OTHER_BUILD = "other build"
 SMOKE_NOTE = "A smoke run: the times mean nothing."
 
 
@@ -33,10 +34,12 @@ class Row:
                 times.append(outcome.microseconds)
         return {name: min(times, default=None) for name, times in settings.items()}
 
-    def speed(self) -> float | None:
+    def peer_time(self) -> float | None:
         times = self.times()
-        ours = times[OURS]
-        peer = min((time for name in self.peers if (time := times[name]) is not None), default=0.0)
+        return min((time for name in self.peers if (time := times[name]) is not None), default=None)
+
+    def speed(self) -> float | None:
+        ours, peer = self.times()[OURS], self.peer_time() or 0.0
         return self.work * peer / ours if ours is not None and ours > 0 and peer > 0 else None
 
     def lacks_a_peer(self) -> bool:
@@ -73,6 +76,13 @@ class Results:
     versions: dict[str, str]
     notes: list[str] = field(default_factory=list)
     suites: dict[str, SuiteResult] = field(default_factory=dict)
+
+    def update(self, later: Results) -> None:
+        if later.device != self.device:
+            raise ValueError(f"cannot merge results from {self.device} and {later.device}")
+        self.suites |= later.suites
+        self.versions |= later.versions
+        self.notes = list(dict.fromkeys(self.notes + later.notes))
 
     def save(self, path: Path) -> None:
         """Small enough to keep in the repository, with a line for each row."""

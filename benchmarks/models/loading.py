@@ -81,6 +81,7 @@ def measured(load: Callable[[], Any]) -> tuple[Any, float, int]:
         return model, time.perf_counter() - start, 0
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
+    gc.collect()
     return model, seconds, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
@@ -106,7 +107,10 @@ def rows_for(gk: Any, case: Model, options: argparse.Namespace, root: Path) -> I
 
     def row(layout: str, bits: int, converting: int | None = None) -> list[str]:
         ours, theirs, peak = race(gk, root / layout, plain[bits], options.rounds)
-        spares = [f"{each / module:.2f}" if each else "" for each in (peak, converting)]
+        spares = [
+            "" if each is None or DEVICE == "cpu" else f"{each / module:.2f}"
+            for each in (peak, converting)
+        ]
         times = [f"{value:.2f}" for value in (ours, theirs, ours / theirs)]
         return [case.name, layout, f"{size_of(root / layout) / 1e6:,.0f}", *times, *spares]
 
@@ -134,6 +138,7 @@ def main() -> None:
     parser.add_argument("--smoke", action="store_true", help="tiny sizes")
     options, gk = parser.parse_args(), load_package()
     transformers.logging.disable_progress_bar()
+    gc.freeze()  # so that collecting between loads is quick
     name = torch.cuda.get_device_name() if DEVICE == "cuda" else "The CPU"
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}.\n")
     print(f"| {' | '.join(TITLES)} |\n{'|---' * len(TITLES)}|")

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from benchmarks.against import OTHER, against
-from benchmarks.results import OURS
+from benchmarks.against import against
+from benchmarks.results import OTHER_BUILD, OURS
 from benchmarks.suites import SUITES
 from benchmarks.suites.base import Bench
 
@@ -24,12 +24,12 @@ class SlowLinear:
         return self.package.linear(*arguments)
 
 
-@pytest.mark.parametrize("slow", [OURS, OTHER])
+@pytest.mark.parametrize("slow", [OURS, OTHER_BUILD])
 def test_each_build_is_timed_under_its_own_name_and_nothing_else_is(gk, slow):
-    builds = {OURS: gk, OTHER: gk, slow: SlowLinear(gk)}
-    suite = against(builds[OTHER], SUITES["four_bit"])
+    builds = {OURS: gk, OTHER_BUILD: gk, slow: SlowLinear(gk)}
+    suite = against(builds[OTHER_BUILD], SUITES["four_bit"])
     [row] = suite.run(Bench(builds[OURS], "cpu", smoke=True), suite.cases[0].shrunk())
-    assert list(row.outcomes) == [OURS, OTHER]
+    assert list(row.outcomes) == [OURS, OTHER_BUILD]
     assert row.times()[slow] >= 1e6 * DELAY
     assert (row.speed() < 1) == (slow == OURS)
 

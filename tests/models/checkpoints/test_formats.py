@@ -142,6 +142,16 @@ def test_the_libraries_read_what_we_write(gk, tmp_path):
             assert reference.relative_error(theirs[key], weight) < 4e-3, (label, key)
 
 
+@pytest.mark.parametrize("name", ["int4", "nf4", "mxfp4", "nvfp4"])
+def test_scales_lie_as_the_products_read_them_fastest(gk, name, tmp_path):
+    model = converted(gk, "qwen3_moe", name)
+    model.save_pretrained(tmp_path)
+    for each in (model, copy.deepcopy(model).half(), load(gk, tmp_path)):
+        for module in quantised(gk, each).values():
+            scale = getattr(module, f"{module.MATRICES[0]}_scale")
+            assert scale.stride(-1 if name == "nvfp4" else -2) == 1
+
+
 def test_formats_mix(gk, tmp_path):
     model = mixed(gk)
     gk.convert_model(model, verbose=False)
@@ -223,6 +233,7 @@ def test_the_peak_is_the_model_and_one_plain_module(gk, kind, name, tmp_path):
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         model = load(gk, tmp_path / folder, "cuda", dtype="auto", **options)
+        gc.collect()
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= largest
         return model
 

@@ -41,7 +41,8 @@ class PackedModule(QuantizedModule):
     def _laid(self, term: Tensor) -> Tensor:
         """As the products read it fastest. Torch cannot copy e8m0 on every device."""
         term = term.view(torch.uint8) if term.dtype == torch.float8_e8m0fnu else term
-        is_by_groups = self.code_dtype == torch.uint8 and term.dtype != torch.int32
+        is_along_k = term.dtype in (torch.int32, torch.float8_e4m3fn)  # orders, and NVFP4's scales
+        is_by_groups = self.code_dtype == torch.uint8 and not is_along_k
         return column_major(term) if is_by_groups else term.contiguous()
 
     def _packed(self, name: str, codes: Tensor, terms: Mapping[str, Any]) -> Packed:

@@ -32,7 +32,7 @@ class Places:
         self._converters = [step for step in steps if hasattr(step, "operations")]
         self._by_pattern = {p: step for step in self._converters for p in step.source_patterns}
         self._prefix = model.base_model_prefix
-        self.state = model.state_dict()
+        self.state = model.state_dict(keep_vars=True)  # or it would copy the scales
         self._of_first_expert = functools.cache(self._place)
         self._name_of_first_expert = functools.cache(self._new_name)
 

@@ -1,0 +1,1 @@
+"""The measured figures of the docs, from the recorded results: `python -m benchmarks.tables`."""

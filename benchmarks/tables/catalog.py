@@ -1,0 +1,156 @@
+"""Every table of the docs, by the name in its marker."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..results import OURS
+from .form import Cell, Part, Table, fact, mean_speed, pair, speed, time, tokens_per_second
+
+_SHAPE = r"(?P<m>\d+)x(?P<n>\d+)x(?P<k>\d+)"
+_WEIGHTS = _SHAPE + " (?P<kind>.*)"
+_FEW_ROWS = r"(?=(1|16)x)"
+_MANY_ROWS = r"(?=4096x)"
+_GROUPS = r"(?P<groups>\d+)x(?P<rows>~\d+)x(?P<n>\d+)x(?P<k>\d+) (?P<routing>\w+)"
+_LAYER = r"(?P<model>\S+) tokens=\d+ ?(?P<routing>\w*)"
+_PASS = r"(?P<name>.+) \d+x\d+ block=128"
+
+_FOUR_BIT = "four_bit four_bit-formats"
+_DEEPSEEK, _OTHERS = "DeepSeek-V3's layers", "Llama, Qwen and Mistral"
+_DENSE = {"dense": _DEEPSEEK, "models": _OTHERS, "alone": "DeepSeek-V3's, each alone"}
+_SPEED = {"Speed": speed}
+_GROUP_LINE = "{groups} x {rows} x {n} x {k}, {routing}"
+
+
+def _times(*names: str) -> Mapping[str, Cell]:
+    return {name: time(name) for name in (OURS, *names)}
+
+
+def _by_layer(suite: str, line: str, match: str = "") -> list[Part]:
+    return [Part(suite, line, cells, match + _SHAPE) for cells in ({"{n} x {k}": pair}, _SPEED)]
+
+
+def _each_shape(suite: str) -> Table:
+    return Table("N x K", Part(suite, "{n} x {k}", {"M = {m}": pair}, _SHAPE))
+
+
+def _against(peer: str, suite: str, line: str, match: str = "") -> Part:
+    return Part(suite, line, {"Against": lambda rows: peer, "Speed": speed}, match)
+
+
+def _headline(peer: str, suite: str, line: str, match: str) -> Part:
+    return Part(suite, line, {"Against": lambda rows: peer, "Speed": mean_speed}, match)
+
+
+TABLES = {
+    "headline-dense": Table(
+        "Dense FP8",
+        Part("dense", "{bucket}", {_DEEPSEEK: mean_speed}),
+        Part("models", "{bucket}", {_OTHERS: mean_speed}),
+    ),
+    "headline-others": Table(
+        "Work",
+        _headline(
+            "DeepGEMM's two products alone", "moe", "A whole MoE layer, {bucket}", ".*uniform"
+        ),
+        _headline(
+            "16-bit weights",
+            "four_bit-formats",
+            "GPTQ, AWQ, NF4 and MXFP4 checkpoints, 1 to 16 rows",
+            _FEW_ROWS + "(?!.*quantiser)",
+        ),
+    ),
+    "dense": Table(
+        "Rows",
+        *(
+            Part(suite, line, {title: speed})
+            for line in ("{bucket}", "all")
+            for suite, title in _DENSE.items()
+        ),
+    ),
+    "dense-shapes": _each_shape("dense"),
+    "models-shapes": _each_shape("models"),
+    "variations": Table(
+        "Variation",
+        _against("`torch._scaled_mm`", "scales", "A scale {bucket}", ".* per "),
+        _against("cuBLASLt", "scales", "Scales of {bucket}", ".* both sides"),
+        _against("Those from `quantize`", "scales", "Row-major activation scales", ".* row-major"),
+        _against("fp32 scales", "scales", "bf16 weight scales", ".* bf16"),
+        _against("The default", "invariant", "`batch_invariant=True`, {bucket}"),
+        _against("torch", "plain", "fp16, bf16 and fp32 in every transposition"),
+        _against("`torch.einsum`", "einsum", "`einsum` per head in bf16"),
+        _against("`torch._grouped_mm`", "grouped-bf16", "`grouped_gemm` in bf16"),
+    ),
+    "overheads": Table(
+        "Overhead",
+        Part(
+            "linear", "`linear` from bf16 over `gemm`, 1 to 16 rows", {"Time": fact("Extra time")}
+        ),
+        Part("host", "The host's, for an eager `gemm`", {"Time": time()}),
+        Part("host", "The host's, for an eager `linear`", {"Time": time(f"{OURS} linear")}),
+        Part("host", "The host's, for `torch._scaled_mm`", {"Time": time("torch._scaled_mm")}),
+    ),
+    "grouped": Table(
+        "Groups x rows x N x K",
+        Part("grouped", _GROUP_LINE, {**_times(f"{OURS} masked", "DeepGEMM"), **_SPEED}, _GROUPS),
+    ),
+    "moe": Table("Layers", Part("moe", "{bucket}", _SPEED)),
+    "moe-layers": Table(
+        "Layer and tokens",
+        Part(
+            "moe", "{model}, {size:,}", {"Time, {routing}": pair, "Speed, {routing}": speed}, _LAYER
+        ),
+    ),
+    "moe-inner": Table("Layer", Part("moe-inner", "{case}", {"Share of the bandwidth": speed})),
+    "moe-growth": Table(
+        "Layer and tokens",
+        Part(
+            "moe-growth",
+            "{model}, {size:,}",
+            {title: fact(title) for title in ("Time, times", "Memory, times")},
+            _LAYER,
+        ),
+    ),
+    "route": Table("Gate", Part("route", "{bucket}", {**_times("torch"), **_SPEED})),
+    "four-bit": Table(
+        "Weights",
+        Part(_FOUR_BIT, "{kind}", {"{n} x {k}": time()}, _FEW_ROWS + _WEIGHTS),
+        Part(_FOUR_BIT, "{kind}", {"Speed over 16 bits": speed}, _FEW_ROWS + _WEIGHTS),
+        Part(_FOUR_BIT, "{kind}", {"The same at 4,096 rows": speed}, _MANY_ROWS + _WEIGHTS),
+        *(
+            Part("four_bit", line, {"{n} x {k}": time(name)}, _FEW_ROWS + _SHAPE)
+            for line, name in (
+                ("`torch._weight_int4pack_mm`", "torch int4"),
+                ("bf16 in torch", "16 bits"),
+            )
+        ),
+    ),
+    "integers": Table(
+        "Work, and its peer",
+        *_by_layer("four_bit", "int4 weights, 64 rows; bf16", "(?=64x)"),
+        *_by_layer("int8", "int8, {size:,} rows; `torch._int_mm`"),
+    ),
+    "portable": Table("Rows", *_by_layer("portable", "{size:,}")),
+    "quantisers": Table(
+        "Pass",
+        Part("quantize", "`quantize`, `{bucket}`", {"Time": time(), "Share of a copy": speed}),
+        Part("fused", "{name}", {"Time": time(), "Share of a copy": speed}, _PASS),
+        Part("fused-compile", "{name}", {"Speed over `torch.compile`": speed}, _PASS),
+    ),
+    "training": Table(
+        "Tokens x N x K",
+        Part("training", "{m} x {n} x {k}", {**_times("torch bf16"), **_SPEED}, _SHAPE),
+    ),
+    "weight-gradients": Table(
+        "Groups x rows x N x K",
+        Part("weight_gradients", _GROUP_LINE, _times(f"{OURS} added to fp32", "DeepGEMM"), _GROUPS),
+    ),
+    "decoders": Table(
+        "Step",
+        Part(
+            "decoders",
+            "{case}, {bucket}",
+            {name: tokens_per_second(name) for name in (OURS, "bf16", "stand-in")},
+        ),
+    ),
+}
