@@ -22,7 +22,7 @@ Reader = Callable[[Sequence[str], Any], Tensor]  # stacks these keys' tensors on
 _LARGE_BYTES = 1 << 17  # from which a tensor is worth a system call of its own
 _LONGEST_HEADER = 100_000_000  # as safetensors has it
 _STACKED_SCALE = re.compile(r"(.*)\.(gate_up_proj|up_proj|down_proj)_(scale_inv|activation_scale)")
-_OF_EACH_EXPERT = {
+_OF_EACH_EXPERT: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
