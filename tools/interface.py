@@ -86,6 +86,14 @@ def _signature_facts(name: str, function: Any) -> Iterator[str]:
         yield f"python {name}({p.name}{default}): {p.kind.description}{place}"
 
 
+def _public_methods(value: Any) -> dict[str, Any]:
+    """A class's own, and a module's `forward` wherever it is defined."""
+    if not inspect.isclass(value):
+        return {}
+    members = {"forward": getattr(value, "forward", None), **vars(value)}
+    return {k: v for k, v in members.items() if inspect.isfunction(v) and not k.startswith("_")}
+
+
 def python_facts(module: Any, prefix: str = "") -> Iterator[str]:
     for name in module.__all__:
         value = getattr(module, name)
@@ -97,9 +105,8 @@ def python_facts(module: Any, prefix: str = "") -> Iterator[str]:
             yield f"python {prefix}{name} exists"
         else:
             yield from _signature_facts(prefix + name, value)
-            for method, member in vars(value).items() if inspect.isclass(value) else []:
-                if inspect.isfunction(member) and not method.startswith("_"):
-                    yield from _signature_facts(f"{prefix}{name}.{method}", member)
+            for method, member in _public_methods(value).items():
+                yield from _signature_facts(f"{prefix}{name}.{method}", member)
 
 
 def recorded_facts() -> list[str]:

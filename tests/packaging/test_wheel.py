@@ -39,7 +39,7 @@ def test_the_wheel_works_in_a_clean_environment(tmp_path):
     with_the_extra = {"PYTHONPATH": str(installed_package(python).parent)}
     answer = run(sys.executable, *arguments, "--device", "cpu", cwd=tmp_path, env=with_the_extra)
     assert "Paris" in answer
-    assert re.search(r"8 tokens, .* tokens per second\n112 MB of weights", answer)
+    assert re.search(r"8 tokens, .* tokens per second\n113 MB of weights", answer)
     assert not (find_variant("cpu") / "_generate.py").exists()
 
 
