@@ -25,6 +25,15 @@ constexpr int blocks_that_fit(int on_hopper) {
 #endif
 }
 
+// For a kernel whose registers ptxas chooses well up to Hopper, but too few for later GPUs.
+constexpr int blocks_after_hopper([[maybe_unused]] int blocks) {
+#if __CUDA_ARCH__ >= 1000
+  return blocks;
+#else
+  return 0;
+#endif
+}
+
 struct Place {
   int64_t batch, row, col;
 };

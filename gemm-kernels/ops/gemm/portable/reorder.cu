@@ -32,7 +32,8 @@ GK_DEVICE float sum_of_sources(const ReorderParams& p, int group, int row, int64
 
 // Each group has an order of its own, so this follows the product's tiles. A thread writes a
 // column. The order may name that column any number of times, so each block searches all of it.
-__global__ void __launch_bounds__(kThreads) reorder_columns(const ReorderParams p) {
+__global__ void __launch_bounds__(kThreads, cuda::blocks_after_hopper(2))
+    reorder_columns(const ReorderParams p) {
   __shared__ int counts[kThreads], sources[kThreads];
   counts[threadIdx.x] = 0;
   ptx::wait_for_predecessor();

@@ -30,7 +30,8 @@ struct RescaleParams {
 
 // A warp takes 256 columns of `kChunks` rows.
 template <class Source, int kChunks>
-__global__ void __launch_bounds__(kRescaleWarps * 32, Source::kWhole ? 0 : 1)
+__global__ void __launch_bounds__(kRescaleWarps * 32,
+                                  Source::kWhole ? blocks_after_hopper(kChunks == 1 ? 4 : 0) : 1)
     rescale_rows(const RescaleParams<Source> p) {
   ptx::admit_successor();
   const Place at =
