@@ -15,6 +15,7 @@ import torch
 
 from tools.manifest import ROOT, Manifest
 from tools.toolchain import find_cuda
+from tools.wheel import WHEEL_ONLY
 
 BUILD = ROOT / "build"
 BACKEND = "cuda" if torch.cuda.is_available() else "cpu"
@@ -89,7 +90,8 @@ def copy_listed_files(target):
     """The sources that Nix would copy, and the files that stand in for kernel-builder."""
     manifest = Manifest()
     package = [f"torch-ext/gemm_kernels/{name}" for name in manifest.package_files()]
-    tools = [path.relative_to(ROOT) for path in ROOT.glob("tools/*.py")]
+    folders = ["tools", WHEEL_ONLY]
+    tools = [path.relative_to(ROOT) for name in folders for path in (ROOT / name).glob("*.py")]
     others = ["LICENSE", "pyproject.toml", "gemm-kernels/cmake/gemm_kernels-config.cmake"]
     sources = ["build.toml", *manifest.files("cpu"), *manifest.files("cuda")]
     return copy_files([*sources, *package, *tools, *others], target)
