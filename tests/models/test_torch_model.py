@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import weakref
 
 import pytest
@@ -47,7 +48,8 @@ def test_copies_and_pickles_run_on_their_own_weights(gk, data, tmp_path, how):
     ids, file = tokens(data.device), io.BytesIO()
     expected = logits(model, ids)
     torch.save(model, file)
-    copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    copies = copy.deepcopy(model), loaded, pickle.loads(pickle.dumps(model))
     for tensor in codes_and_scales(model):
         tensor.zero_()
     for each in copies:

@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -176,7 +177,7 @@ def test_it_is_an_ordinary_model(gk, device, name, tmp_path):
     for tensor in filled.state_dict(keep_vars=True).values():
         tensor.data.view(torch.uint8 if tensor.itemsize == 1 else tensor.dtype).zero_()
     filled.load_state_dict(model.state_dict())
-    for other in (copy.deepcopy(model), unpickled, filled):
+    for other in (copy.deepcopy(model), unpickled, pickle.loads(pickle.dumps(model)), filled):
         assert torch.equal(logits_of(other, ids), wanted)
     unpickled.save_pretrained(tmp_path)
     assert torch.equal(logits_of(load(gk, tmp_path, device, dtype=BF16), ids), wanted)

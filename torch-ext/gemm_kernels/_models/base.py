@@ -43,6 +43,23 @@ def apply_keeping_types(
     return nn.Module._apply(module, keeping_types, recurse)  # type: ignore[no-untyped-call]
 
 
+def _as_bytes(tensor: Tensor | None) -> Any:
+    """`pickle.loads` cannot read a tensor of 8-bit floats, though `torch.load` can."""
+    if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
+        return tensor
+    if tensor.itemsize > 1 or not tensor.is_floating_point():
+        return tensor
+    return tensor.detach().view(torch.uint8), tensor.dtype, vars(tensor)
+
+
+def _restore_types(tensors: dict[str, Any], wrap: Callable[[Tensor], Tensor]) -> None:
+    for name, stored in tensors.items():
+        if isinstance(stored, tuple):
+            codes, dtype, attributes = stored
+            tensors[name] = wrap(codes.view(dtype))
+            vars(tensors[name]).update(attributes)
+
+
 class _Loan(NamedTuple):
     codes: Any
     plain: nn.Parameter
@@ -67,6 +84,17 @@ class QuantizedModule(nn.Module):
     plain_is_transposed: bool | None = False
     shards: dict[str, Any] | None = None  # of each matrix of which this rank holds a part
     _loans: dict[str, _Loan] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        for kind in ("_parameters", "_buffers"):
+            state[kind] = {name: _as_bytes(tensor) for name, tensor in state[kind].items()}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _restore_types(state["_parameters"], frozen)
+        _restore_types(state["_buffers"], Tensor.detach)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def operand(self, name: str) -> Operand:
         """A matrix as the products take it."""

@@ -26,7 +26,7 @@ def autocast_input(x: Tensor) -> Tensor:
 
 class _Forward(QuantizedModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         hosts.prepare()
 
     def _under_fsdp(self, product: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

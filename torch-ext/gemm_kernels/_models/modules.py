@@ -39,7 +39,7 @@ class _FP8Module(FP8Module):
         hosts.prepare()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         if "compute_dtype" not in state:  # format version 1
             self.keep_scales_as_buffers()
             self.plain_is_transposed = None if "is_transposed" in state else False
