@@ -404,6 +404,68 @@ GK_API gk_status gk_moe_workspace_size(const gk_moe_args* args, const gk_options
 GK_API gk_status gk_moe(const gk_moe_args* args, const gk_options* options, void* workspace,
                         size_t workspace_size, void* stream);
 
+/* Causal attention of each sequence's newest tokens over a paged cache, which holds them already.
+ * Key j of sequence b is slot j % page size of page page_table[b, j / page size]. Keys past the
+ * table's end, or in a page that does not exist, are left out. Indices are int32 or int64. */
+typedef struct gk_paged_attention_args {
+  size_t struct_size;
+  const gk_tensor* q; /* [B, T, heads, size], or [all tokens, heads, size] with cu_seqlens_q */
+  const gk_tensor* k_cache;      /* [pages, page size, KV heads, size]: plain floats or FP8 */
+  const gk_tensor* v_cache;      /* likewise, with a size of its own; may overlap k_cache */
+  const gk_tensor* page_table;   /* [B, most pages] */
+  const gk_tensor* lengths;      /* [B]: each sequence's keys, the new tokens included */
+  const gk_tensor* out;          /* q's sizes with v_cache's last; any plain float type */
+  const gk_tensor* lse;          /* q's sizes without the last, float32, optional */
+  const gk_tensor* cu_seqlens_q; /* [B + 1], optional: where each sequence's tokens start */
+  const gk_tensor* k_scale;      /* one element or [KV heads], optional: multiplies the cache */
+  const gk_tensor* v_scale;
+  const gk_tensor* sinks; /* [heads], optional: one more logit, which has no value */
+  const float* scale;     /* on the host; NULL for size^-0.5 */
+  int64_t window;         /* how many keys a token sees, its own included; 0 for all */
+  float softcap;          /* a logit x becomes softcap * tanh(x / softcap); 0 for none */
+  int32_t reserved;
+} gk_paged_attention_args;
+
+GK_API gk_status gk_paged_attention_workspace_size(const gk_paged_attention_args* args,
+                                                   const gk_options* options, size_t* size);
+GK_API gk_status gk_paged_attention(const gk_paged_attention_args* args, const gk_options* options,
+                                    void* workspace, size_t workspace_size, void* stream);
+
+/* Writes the newest tokens' keys and values, over their scales, where gk_paged_attention reads
+ * them. The fields are as there. A token without a slot is not written. */
+typedef struct gk_append_kv_args {
+  size_t struct_size;
+  const gk_tensor* k; /* like q, with KV heads */
+  const gk_tensor* v; /* NULL, like v_cache, where the values are the keys' first columns */
+  const gk_tensor* k_cache;
+  const gk_tensor* v_cache;
+  const gk_tensor* page_table;
+  const gk_tensor* lengths;
+  const gk_tensor* cu_seqlens_q;
+  const gk_tensor* k_scale;
+  const gk_tensor* v_scale;
+} gk_append_kv_args;
+
+GK_API gk_status gk_append_kv_workspace_size(const gk_append_kv_args* args,
+                                             const gk_options* options, size_t* size);
+GK_API gk_status gk_append_kv(const gk_append_kv_args* args, const gk_options* options,
+                              void* workspace, size_t workspace_size, void* stream);
+
+/* Joins the results of attention over disjoint sets of keys. A part whose lse is minus infinity
+ * has no effect. */
+typedef struct gk_merge_attention_args {
+  size_t struct_size;
+  const gk_tensor* outputs; /* [parts, ..., size], with at most five axes: plain floats */
+  const gk_tensor* lses;    /* [parts, ...], float32 */
+  const gk_tensor* out;     /* [..., size]: any plain float type */
+  const gk_tensor* lse;     /* [...], float32, optional */
+} gk_merge_attention_args;
+
+GK_API gk_status gk_merge_attention_workspace_size(const gk_merge_attention_args* args,
+                                                   const gk_options* options, size_t* size);
+GK_API gk_status gk_merge_attention(const gk_merge_attention_args* args, const gk_options* options,
+                                    void* workspace, size_t workspace_size, void* stream);
+
 #ifdef __cplusplus
 }
 #endif

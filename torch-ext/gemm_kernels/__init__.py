@@ -1,6 +1,8 @@
 """Low-precision matrix products and mixture-of-experts layers."""
 
 from . import _tuning, deep_gemm, layers, pickled  # noqa: F401
+from ._attention.merge import merge_attention
+from ._attention.paged import append_kv, paged_attention
 from ._base.settings import configure
 from ._gemm.dense import gemm, linear
 from ._gemm.einsum import einsum
@@ -32,6 +34,7 @@ __all__ = [
     "Quantized",
     "QuantizedExperts",
     "QuantizedLinear",
+    "append_kv",
     "configure",
     "convert_model",
     "deep_gemm",
@@ -51,8 +54,10 @@ __all__ = [
     "matmul_2d",
     "matmul_batched",
     "matmul_grouped",
+    "merge_attention",
     "moe",
     "pack",
+    "paged_attention",
     "patch_model",
     "pickled",
     "plan",

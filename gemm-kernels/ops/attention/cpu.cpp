@@ -1,0 +1,122 @@
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "core/rows.h"
+#include "ops/attention/problem.h"
+
+namespace gk::cpu {
+namespace {
+
+using Values = std::vector<float>;
+
+const Values& read(const Matrix& head, Values& values) {
+  values.resize(head.cols);
+  load(head, {0, 0, 0, head.cols}, values.data());
+  return values;
+}
+
+float number(const Matrix& numbers, int64_t index, float if_absent) {
+  if (numbers.present()) load(numbers, {0, 0, index, 1}, &if_absent);
+  return if_absent;
+}
+
+// A mean of vectors, each weighted by the exponential of its logit.
+class SoftMean {
+ public:
+  explicit SoftMean(int64_t size) : sums_(size) {}
+
+  // A sink adds to the weights alone.
+  void add(double logit, const Values& values = {}) {
+    if (logit == -INFINITY) return;
+    if (logit > largest_) {
+      const double correction = std::exp(largest_ - logit);
+      total_ *= correction;
+      for (double& sum : sums_) sum *= correction;
+      largest_ = logit;
+    }
+    const double weight = std::exp(logit - largest_);
+    total_ += weight;
+    for (size_t i = 0; i < values.size(); ++i) sums_[i] += weight * values[i];
+  }
+
+  void write(const Tokens& out, const Tokens& lse, int64_t token, int64_t head,
+             float factor = 1.0f) const {
+    Values mean;
+    for (const double sum : sums_) mean.push_back(total_ == 0 ? 0 : sum / total_ * factor);
+    store(out.head_of(token, head), {0, 0, 0, out.size()}, mean.data());
+    const float logarithm = largest_ + std::log(total_);
+    if (lse.present()) store(lse.head_of(token, head), {0, 0, 0, 1}, &logarithm);
+  }
+
+ private:
+  std::vector<double> sums_;
+  double largest_ = -INFINITY, total_ = 0;
+};
+
+void attend(const PagedAttentionProblem& p, int64_t token, int64_t head) {
+  const auto [sequence, position] = p.sequences.standing_of(token);
+  const auto [first, end] = p.seen_from(position);
+  const int64_t kv_head = p.kv_head(head);
+  const double scale = double(p.scale) * number(p.k.scales, kv_head, 1.0f);
+  Values q, row;
+  read(p.q.head_of(token, head), q);
+  SoftMean mean(p.out.size());
+  mean.add(number(p.sinks, head, -INFINITY));
+  for (int64_t key = first; key < end; ++key) {
+    const int64_t slot = p.sequences.slot_of(sequence, key);
+    if (slot < 0) continue;
+    read(p.k.values.head_of(slot, kv_head), row);
+    double logit = scale * std::inner_product(q.begin(), q.end(), row.begin(), 0.0);
+    if (p.softcap > 0) logit = p.softcap * std::tanh(logit / p.softcap);
+    mean.add(logit, read(p.v.values.head_of(slot, kv_head), row));
+  }
+  mean.write(p.out, p.lse, token, head, number(p.v.scales, kv_head, 1.0f));
+}
+
+void append(const Tokens& given, const Cache& cache, int64_t token, int64_t slot) {
+  Values row;
+  for (int64_t head = 0; head < given.heads(); ++head) {
+    const float scale = number(cache.scales, head, 1.0f);
+    read(given.head_of(token, head), row);
+    for (float& value : row) value = cache.stored(value, scale);
+    store(cache.values.head_of(slot, head), {0, 0, 0, given.size()}, row.data());
+  }
+}
+
+}  // namespace
+
+void paged_attention(const PagedAttentionProblem& problem, Call& call) {
+  if (call.dry_run) return;
+  for (int64_t token = 0; token < problem.q.count(); ++token) {
+    for (int64_t head = 0; head < problem.q.heads(); ++head) attend(problem, token, head);
+  }
+}
+
+void append_kv(const AppendProblem& p, Call& call) {
+  if (call.dry_run) return;
+  for (int64_t token = 0; token < p.k.count(); ++token) {
+    const auto [sequence, position] = p.sequences.standing_of(token);
+    const int64_t slot = p.sequences.slot_of(sequence, position);
+    if (slot < 0) continue;
+    append(p.k, p.k_cache, token, slot);
+    if (p.v.present()) append(p.v, p.v_cache, token, slot);
+  }
+}
+
+void merge_attention(const MergeProblem& p, Call& call) {
+  if (call.dry_run) return;
+  Values row;
+  for (int64_t token = 0; token < p.out.count(); ++token) {
+    for (int64_t head = 0; head < p.out.heads(); ++head) {
+      SoftMean mean(p.out.size());
+      for (int64_t part = 0; part < p.parts; ++part) {
+        mean.add(number(p.lses.head_of(token, head, part * p.lse_stride), 0, 0.0f),
+                 read(p.outputs.head_of(token, head, part * p.output_stride), row));
+      }
+      mean.write(p.out, p.lse, token, head);
+    }
+  }
+}
+
+}  // namespace gk::cpu

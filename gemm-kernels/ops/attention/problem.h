@@ -1,0 +1,144 @@
+// The checked calls of attention over a paged cache.
+#pragma once
+
+#include <cmath>
+
+#include "core/call.h"
+#include "core/matrix.h"
+
+namespace gk {
+
+// [outer, inner, heads, size]. The first two are a batch and its tokens, or pages and their slots.
+struct Tokens {
+  Matrix first;  // [inner, heads, size]
+  int64_t outer = 1, outer_stride = 0;
+
+  GK_HOST_DEVICE bool present() const { return first.present(); }
+  GK_HOST_DEVICE int64_t count() const { return outer * first.batches; }
+  GK_HOST_DEVICE int64_t heads() const { return first.rows; }
+  GK_HOST_DEVICE int64_t size() const { return first.cols; }
+
+  // In elements, from `first.data`.
+  GK_HOST_DEVICE int64_t offset(int64_t token, int64_t head) const {
+    return token / first.batches * outer_stride + first.offset(token % first.batches, head, 0);
+  }
+  // As [1, 1, size].
+  GK_HOST_DEVICE Matrix head_of(int64_t token, int64_t head, int64_t shift = 0) const {
+    void* data =
+        static_cast<char*>(first.data) + (offset(token, head) + shift) * size_of(first.type);
+    return {data, first.type, 1, 1, first.cols, 0, 0, first.col_stride};
+  }
+};
+
+// Where a call's new tokens stand. The indices come from the device, and may be wrong.
+struct Sequences {
+  Matrix page_table;        // [1, B, P]
+  Matrix lengths;           // [1, 1, B], the new tokens included
+  Matrix starts;            // [1, 1, B + 1], if the tokens are packed
+  int64_t tokens_each = 0;  // if they are not
+  int64_t pages = 0, page_size = 0;
+
+  struct Standing {
+    int64_t sequence = 0;
+    int64_t position = -1;  // negative for a token that is in no sequence
+  };
+
+  GK_HOST_DEVICE int64_t capacity() const { return page_table.cols * page_size; }
+
+  GK_HOST_DEVICE Standing standing_of(int64_t token) const {
+    int64_t sequence = 0, end;
+    if (starts.present()) {
+      for (int64_t last = lengths.cols; sequence < last;) {  // the first that ends after the token
+        const int64_t middle = (sequence + last) / 2;
+        if (index(starts, 0, middle + 1) > token) {
+          last = middle;
+        } else {
+          sequence = middle + 1;
+        }
+      }
+      if (sequence == lengths.cols || token < index(starts, 0, sequence)) return {};
+      end = index(starts, 0, sequence + 1);
+    } else {
+      sequence = token / tokens_each;
+      end = (sequence + 1) * tokens_each;
+    }
+    return {sequence, index(lengths, 0, sequence) - (end - token)};
+  }
+
+  // Which of the cache's tokens holds that position, or -1 if none does.
+  GK_HOST_DEVICE int64_t slot_of(int64_t sequence, int64_t position) const {
+    if (position < 0 || position >= capacity()) return -1;
+    const int64_t page = index(page_table, sequence, position / page_size);
+    return page < 0 || page >= pages ? -1 : page * page_size + position % page_size;
+  }
+
+ private:
+  // Bounded, so that no difference of two overflows.
+  GK_HOST_DEVICE static int64_t index(const Matrix& indices, int64_t row, int64_t col) {
+    const int64_t at = indices.offset(0, row, col);
+    const int64_t value = indices.type == DType::i32
+                              ? static_cast<const int32_t*>(indices.data)[at]
+                              : static_cast<const int64_t*>(indices.data)[at];
+    return smaller(larger<int64_t>(value, -1), int64_t{1} << 60);
+  }
+};
+
+struct Cache {
+  Tokens values;  // [pages, page size, KV heads, size]
+  Matrix scales;  // [1, 1, KV heads], optional; its stride may be 0
+
+  // Before its rounding. FP8 saturates, so an infinity becomes NaN rather than a finite value.
+  GK_HOST_DEVICE float stored(float value, float scale) const {
+    return (is_fp8(values.first.type) ? std::fma(value, 0.0f, value) : value) / scale;
+  }
+};
+
+struct PagedAttentionProblem {
+  Tokens q, out;
+  Tokens lse;  // of size 1, f32, optional
+  Cache k, v;
+  Sequences sequences;
+  Matrix sinks;  // [1, 1, heads], optional
+  float scale = 1.0f, softcap = 0.0f;
+  int64_t window = 0;  // how many keys a token sees, its own included; 0 for all
+
+  struct Range {
+    int64_t first, end;
+  };
+
+  GK_HOST_DEVICE Range seen_from(int64_t position) const {
+    const int64_t end = larger<int64_t>(position + 1, 0);
+    const int64_t first = window > 0 && window < end ? end - window : 0;
+    return {smaller(first, sequences.capacity()), smaller(end, sequences.capacity())};
+  }
+  GK_HOST_DEVICE int64_t kv_head(int64_t head) const {
+    return head / (q.heads() / k.values.heads());
+  }
+};
+
+struct AppendProblem {
+  Tokens k, v;  // `v` may be absent, and then so is its cache
+  Cache k_cache, v_cache;
+  Sequences sequences;
+};
+
+struct MergeProblem {
+  int64_t parts = 0;
+  Tokens outputs, lses;  // of the first part
+  int64_t output_stride = 0, lse_stride = 0;
+  Tokens out, lse;  // the latter is optional
+};
+
+namespace cpu {
+void paged_attention(const PagedAttentionProblem& problem, Call& call);
+void append_kv(const AppendProblem& problem, Call& call);
+void merge_attention(const MergeProblem& problem, Call& call);
+}  // namespace cpu
+
+namespace cuda {
+void paged_attention(const PagedAttentionProblem& problem, Call& call);
+void append_kv(const AppendProblem& problem, Call& call);
+void merge_attention(const MergeProblem& problem, Call& call);
+}  // namespace cuda
+
+}  // namespace gk

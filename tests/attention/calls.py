@@ -1,0 +1,41 @@
+"""What the promises run of this family: see support/calls.py."""
+
+import torch
+
+from ..support.calls import Call
+from ..support.data import F32
+from .support import paged_inputs
+
+NAMES = ("q", "k_cache", "v_cache", "page_table")
+
+
+def _paged(gk, data, longest):
+    """The lengths differ from call to call, and the shapes do not."""
+    inputs = paged_inputs(data, [longest] * 3, 2, unused=0.0)
+    lengths = data.put(torch.randint(longest, [3], dtype=torch.int32))
+
+    def function(*tensors):
+        return gk.paged_attention(*tensors, softcap=30.0, return_lse=True)
+
+    return Call(function, (*map(inputs.get, NAMES), lengths))
+
+
+def _append(gk, data):
+    inputs = paged_inputs(data, [20, 7], 2, heads=(2, 2), unused=0.0)
+
+    def function(k, *rest):
+        return gk.append_kv(k, -k, *rest)
+
+    return Call(function, (*map(inputs.get, NAMES), inputs["lengths"]))
+
+
+def _merge(gk, data):
+    return Call(gk.merge_attention, (data.normal((3, 5, 4, 64)), data.normal((3, 5, 4), F32)))
+
+
+CALLS = {
+    "paged attention": lambda gk, data: _paged(gk, data, 40),
+    "paged attention, many keys": lambda gk, data: _paged(gk, data, 700),
+    "merge attention": _merge,
+}
+FURTHER_CALLS = {"append kv": _append}

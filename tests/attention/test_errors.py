@@ -1,0 +1,76 @@
+"""This family's bad arguments: see support/errors.py."""
+
+import math
+
+import pytest
+import torch
+
+from ..support import errors
+from ..support.data import F32
+from ..support.errors import zeros
+from .support import paged_inputs
+
+I32 = torch.int32
+
+
+def valid_arguments(data, function):
+    if function == "merge_attention":
+        return {"outputs": data.normal((2, 3, 4, 8)), "lses": data.normal((2, 3, 4), F32)}
+    inputs = paged_inputs(data, [20, 7], 3, unused=0.0)
+    if function == "append_kv":
+        inputs |= {"k": inputs["q"][:, :, :2], "v": inputs.pop("q")[:, :, 2:]}
+    return inputs
+
+
+OF_BOTH = [
+    ("k_cache", zeros(6, 16, 128), ValueError, "6, 16, 128"),
+    ("k_cache", zeros(6, 16, 2, 64, dtype=torch.int8), TypeError, "int8"),
+    ("k_cache", zeros(6, 16, 2, 32), ValueError, "32"),
+    ("v_cache", zeros(6, 2, 16, 64), ValueError, "6, 2, 16, 64"),
+    ("page_table", zeros(3, 3, dtype=I32), ValueError, "3, 3"),
+    ("page_table", zeros(2, 3), TypeError, "float32"),
+    ("lengths", zeros(3, dtype=I32), ValueError, r"\[3\]"),
+    ("lengths", [20, 7], TypeError, "list"),
+    ("cu_seqlens_q", zeros(3, dtype=I32), ValueError, "all tokens"),
+    ("k_scale", zeros(3), ValueError, r"\[3\]"),
+    ("v_scale", "1", TypeError, "str"),
+]
+CASES = [
+    *((function, *case) for function in ("paged_attention", "append_kv") for case in OF_BOTH),
+    ("paged_attention", "q", zeros(2, 3, 5, 64), ValueError, "5 heads"),
+    ("paged_attention", "q", zeros(6, 4, 64), ValueError, "cu_seqlens_q"),
+    ("paged_attention", "sinks", zeros(2), ValueError, r"\[2\]"),
+    ("paged_attention", "scale", math.nan, ValueError, "nan"),
+    ("paged_attention", "softcap", -1.0, ValueError, "-1"),
+    ("paged_attention", "window", 128, TypeError, "128"),
+    ("paged_attention", "window", (-2, 0), ValueError, "-2"),
+    ("append_kv", "k", zeros(2, 3, 4, 64), ValueError, "2, 3, 4, 64"),
+    ("append_kv", "v", zeros(2, 2, 2, 64), ValueError, "2, 2, 2, 64"),
+    ("append_kv", "v", None, ValueError, "v_cache"),
+    ("merge_attention", "lses", zeros(2, 4, 3), ValueError, "2, 4, 3"),
+    ("merge_attention", "outputs", zeros(8), ValueError, r"\[8\]"),
+    ("merge_attention", "outputs", [zeros(3, 4, 8), zeros(3, 4, 9)], ValueError, "9"),
+    ("merge_attention", "outputs", [], ValueError, r"\[\]"),
+]
+
+
+@errors.each_bad_argument(CASES)
+def test_a_bad_argument(gk, data, case):
+    errors.check_bad_argument(gk, data, valid_arguments, case)
+
+
+@pytest.mark.parametrize("function", ["paged_attention", "append_kv", "merge_attention"])
+def test_the_other_arguments_are_valid(gk, data, function):
+    errors.check_valid(getattr(gk, function), valid_arguments(data, function))
+
+
+def test_caches_that_overlap_are_refused(gk, data):
+    inputs = valid_arguments(data, "append_kv")
+    inputs["v_cache"] = inputs["k_cache"]
+    errors.assert_refused(gk.append_kv, inputs, "v_cache", ValueError, "overlaps k_cache")
+
+
+def test_a_cache_takes_no_gradient(gk, data):
+    inputs = valid_arguments(data, "append_kv")
+    inputs["k"] = inputs["k"].clone().requires_grad_()
+    errors.assert_refused(gk.append_kv, inputs, "append_kv", NotImplementedError, "no_grad")

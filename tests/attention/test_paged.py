@@ -1,0 +1,170 @@
+"""`paged_attention` and `merge_attention` against float64."""
+
+import math
+
+import pytest
+import torch
+
+from ..support.checks import assert_close, assert_same_bits
+from ..support.data import BF16, F16, F32, FLOATS, LAYOUTS
+from ..support.reference import E4M3
+from .support import attention, paged_inputs
+
+LENGTHS = [37, 0, 1, 300, 16]
+
+
+def assert_matches(results, expected):
+    assert_close(results[0], expected[0])
+    assert results[1].dtype == F32
+    torch.testing.assert_close(results[1].cpu().double(), expected[1], rtol=1e-5, atol=1e-5)
+
+
+def check(gk, inputs, **options):
+    results = gk.paged_attention(**inputs, **options, return_lse=True)
+    assert results[0].dtype == inputs["q"].dtype
+    assert_matches(results, attention(**inputs, **options))
+    return results
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("size", [5, 64, 96, 128, 256])
+def test_types_and_head_sizes(gk, data, dtype, size):
+    inputs = paged_inputs(data, LENGTHS, sizes=(size, size), dtype=dtype)
+    assert_same_bits(gk.paged_attention(**inputs), check(gk, inputs)[0])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("page_size", [1, 3, 16, 256, 1000])
+@pytest.mark.parametrize("tokens", [1, 2, 16, [3, 0, 1, 16, 2]], ids=str)
+def test_pages_and_new_tokens(gk, data, page_size, tokens):
+    check(gk, paged_inputs(data, LENGTHS, tokens, page_size=page_size))
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (6, 2), (5, 1), (12, 2), (7, 1), (8, 8)], ids=str)
+def test_any_ratio_of_heads(gk, data, heads):
+    check(gk, paged_inputs(data, LENGTHS, 2, heads=heads))
+
+
+@pytest.mark.parametrize("cache", [E4M3, torch.float8_e5m2, F16], ids=str)
+def test_scaled_caches(gk, data, cache):
+    inputs = paged_inputs(data, LENGTHS, 2, cache=cache)
+    each_head = data.put(torch.tensor([0.3, 1.7]))
+    check(gk, inputs)
+    check(gk, inputs, k_scale=0.25, v_scale=each_head)
+    check(gk, inputs, k_scale=each_head.to(BF16), v_scale=each_head[1])
+
+
+@pytest.mark.parametrize("window", [(0, 0), (15, 0), (127, None), (-1, -1), (None, 4), (999, 0)])
+def test_windows(gk, data, window):
+    check(gk, paged_inputs(data, LENGTHS, 3), window=window)
+
+
+def test_keys_before_the_window_are_never_read(gk, data):
+    inputs = paged_inputs(data, [100], page_size=1)
+    for cache in (inputs["k_cache"], inputs["v_cache"]):
+        cache[inputs["page_table"][0, :92]] = math.nan
+    check(gk, inputs, window=(7, 0))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1.0])
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_scale_soft_cap_and_sinks(gk, data, scale, softcap):
+    sinks = data.put(torch.tensor([0.5, -math.inf, 6.0, -3.0]))
+    check(gk, paged_inputs(data, LENGTHS, 2), scale=scale, softcap=softcap, sinks=sinks)
+
+
+def test_logits_whose_exponential_overflows(gk, data):
+    check(gk, paged_inputs(data, LENGTHS), scale=20.0)
+
+
+@pytest.mark.memcheck
+def test_latent_attention(gk, data):
+    inputs = paged_inputs(data, [70, 5], 2, heads=(16, 1), sizes=(576, 1))
+    check(gk, inputs | {"v_cache": inputs["k_cache"][..., :512]}, scale=192**-0.5)
+
+
+def test_a_long_sequence_beside_short_ones(gk, data):
+    check(gk, paged_inputs(data, [3, 20_000, 130], heads=(2, 1), dtype=F32))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("layout", [*LAYOUTS[1:], "heads first"])
+def test_any_strides_give_the_same_bits(gk, data, layout):
+    inputs = paged_inputs(data, LENGTHS, 2) | {"sinks": data.normal([4])}
+    if layout == "heads first":
+        names = ("q", "k_cache", "v_cache")
+        moved = {name: inputs[name].transpose(1, 2).contiguous().transpose(1, 2) for name in names}
+    else:
+        moved = {name: data.put(tensor.cpu(), layout) for name, tensor in inputs.items()}
+    assert_same_bits(check(gk, inputs | moved), check(gk, inputs))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_keys_without_a_page_are_left_out(gk, data, dtype):
+    inputs, limits = paged_inputs(data, [60] * 4, 2, unused=0.5), torch.iinfo(dtype)
+    table = inputs["page_table"].to(dtype)
+    table[0, :4] = data.indices([-1, table.numel(), limits.max, limits.min], dtype)
+    table[1, 1] = -7
+    lengths = data.indices([60, 60, limits.max, limits.min], dtype)
+    out, lse = check(gk, inputs | {"page_table": table, "lengths": lengths})
+    assert not out[[0, 3]].any() and (lse[[0, 3]] == -math.inf).all()
+
+
+@pytest.mark.memcheck
+def test_packed_tokens_outside_every_sequence_give_zeros(gk, data):
+    inputs = paged_inputs(data, [40, 9], [4, 4])
+    out, _ = check(gk, inputs | {"cu_seqlens_q": data.indices([1, 3, 6])})
+    assert not out[[0, 6, 7]].any()
+    for wrong in ([9, 2, -5], [-(2**31), 2**31 - 1, 3]):
+        assert gk.paged_attention(**inputs | {"cu_seqlens_q": data.indices(wrong)}).isfinite().all()
+
+
+def test_nan_in_a_key_that_is_seen_spoils_only_its_rows(gk, data):
+    inputs = paged_inputs(data, [300, 300], 2, page_size=1)
+    inputs["k_cache"][inputs["page_table"][0, 299], 0, 1, 7] = math.nan
+    spoilt = torch.zeros(2, 2, 4, dtype=torch.bool)
+    spoilt[0, 1, 2:] = True
+    out, lse = gk.paged_attention(**inputs, return_lse=True)
+    assert torch.equal(out.isnan().all(-1).cpu(), spoilt) and torch.equal(lse.isnan().cpu(), spoilt)
+
+
+@pytest.mark.parametrize(("lengths", "tokens"), [([], 1), ([5], 0), ([5, 3], [0, 0]), ([0], 1)])
+def test_empty_calls(gk, data, lengths, tokens):
+    inputs = paged_inputs(data, lengths, tokens)
+    check(gk, inputs)
+    check(gk, inputs | {"page_table": inputs["page_table"][:, :0]})
+
+
+@pytest.mark.huge
+@pytest.mark.raw_memory
+def test_a_cache_past_2_to_the_31_elements(gk, data):
+    small = paged_inputs(data, [40], cache=E4M3, unused=0.0)
+    new, first = data.normal((1, 40, 2, 64)), 2**31 // (16 * 2 * 64)
+    cache = torch.empty((first + 4, 16, 2, 64), dtype=E4M3, device=data.device)
+    large = small | {"k_cache": cache, "v_cache": cache, "page_table": small["page_table"] + first}
+    small["v_cache"] = small["k_cache"]
+    for each in (small, large):
+        gk.append_kv(new, None, each["k_cache"], None, each["page_table"], each["lengths"])
+    assert_same_bits(gk.paged_attention(**large), check(gk, small)[0])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [(3, 2, 5, 7, 40), (1, 5, 3, 128), (4, 33), (0, 2, 8)], ids=str)
+def test_merging(gk, data, dtype, shape):
+    outputs = data.put(torch.randn(shape).to(dtype), "misaligned")
+    lses = data.put(100 + 3 * torch.randn(shape[:-1]), "stepped")
+    exact = lses.cpu().double()
+    expected = (exact.softmax(0)[..., None] * outputs.cpu().double()).sum(0), exact.logsumexp(0)
+    assert_matches(gk.merge_attention(outputs, lses), expected)
+
+
+def test_merged_parts_are_attention_over_all_keys(gk, data):
+    inputs = paged_inputs(data, LENGTHS, 2, dtype=F32)
+    table, parts = inputs["page_table"], []
+    for remainder in range(3):
+        own = table.where(table % 3 == remainder, -1)
+        out, lse = gk.paged_attention(**inputs | {"page_table": own}, return_lse=True)
+        parts.append((out.where(lse.isfinite()[..., None], math.nan), lse))
+    assert_matches(gk.merge_attention(*zip(*parts, strict=True)), attention(**inputs))

@@ -1,0 +1,105 @@
+"""Writes new tokens to a paged cache, and attends over it."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from .._base import modes
+from .._base.calls import any_requires_grad, call, run_raw
+from .._base.op import Op
+
+
+def _results(q: Tensor, _: Tensor, v_cache: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
+    heads = q.shape[:-1]
+    out = q.new_empty(size=(*heads, *v_cache.shape[-1:]))
+    return out, q.new_empty(size=heads, dtype=torch.float32)
+
+
+_ATTEND = Op("paged_attention", _results)
+_APPEND = Op("append_kv")
+
+
+def _as_tensor(name: str, scale: Any, neighbour: Any) -> Tensor | None:
+    if scale is None or isinstance(scale, Tensor):
+        return scale
+    if not isinstance(scale, (float, int, Real)):
+        raise TypeError(f"{name} has type {type(scale).__name__}, but must be a tensor or a number")
+    device = neighbour.device if isinstance(neighbour, Tensor) else None  # else the op names it
+    return torch.full((), float(scale), dtype=torch.float32, device=device)
+
+
+def _keys_seen(window: Any) -> int:
+    """0 for all. No key to the right is ever seen."""
+    if window is None:
+        return 0
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}, but must be (left, right) or None")
+    left, right = [-1 if side is None else side for side in window]
+    for side in (left, right):
+        modes.require_count("a side of window", side, least=-1, most=2**62)
+    return int(left) + 1
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Causal attention of `q` `[batch, tokens, heads, size]`, each sequence's newest tokens.
+
+    The caches are `[pages, page size, KV heads, size]`. `page_table` `[batch, most pages]` lists
+    each sequence's pages, and `lengths` counts its keys, with those just appended.
+    """
+    scales = _as_tensor("k_scale", k_scale, q), _as_tensor("v_scale", v_scale, q)
+    numbers = (
+        None if scale is None else modes.as_float("scale", scale),
+        _keys_seen(window),
+        0.0 if softcap is None else modes.as_float("softcap", softcap),
+    )
+    tensors = (q, k_cache, v_cache, page_table, lengths, cu_seqlens_q, *scales, sinks)
+    results: tuple[Tensor, Tensor] = call(_ATTEND, tensors + numbers)
+    return results if return_lse else results[0]
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    page_table: Tensor,
+    lengths: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+) -> None:
+    """Writes each sequence's newest keys and values, over their scales, into its last slots.
+
+    `lengths` counts them already. For latent attention, `v` and `v_cache` are None.
+    """
+    for_keys = _as_tensor("k_scale", k_scale, k)
+    for_values = for_keys if v_scale is k_scale else _as_tensor("v_scale", v_scale, k)
+    arguments = (k_cache, v_cache, k, v, page_table, lengths, cu_seqlens_q, for_keys, for_values)
+    if is_grad_enabled() and any_requires_grad(arguments):
+        raise NotImplementedError(
+            "a cache passes no gradient, and an argument of append_kv requires one; "
+            "call it under torch.no_grad(), or detach that argument"
+        )
+    run_raw(_APPEND.write, *arguments)
+    if not torch.compiler.is_compiling():  # a graph that saved the old values must know
+        torch.autograd.graph.increment_version([t for t in (k_cache, v_cache) if t is not None])
