@@ -49,6 +49,7 @@ class Call {
   // Bytes of 0x30 are a small, finite number in every float type; integers are 1.
   void tensor(const gk_tensor*& slot, gk_dtype dtype, std::vector<int64_t> sizes) {
     size_t bits = dtype == GK_UINT4 ? 4 : dtype == GK_FLOAT8_E4M3 || dtype == GK_UINT8 ? 8 : 32;
+    if (dtype == GK_INT64) bits = 64;
     for (const int64_t size : sizes) bits *= size;
     const size_t bytes = (bits + 7) / 8;
     Bytes& data = memory_.emplace_back(bytes, 0x30);

@@ -58,11 +58,12 @@ def test_inference_mode(gk, data, name):
 def test_a_gradient_is_refused_rather_than_lost(gk, data, name):
     call = CALLS[name](gk, data)
     expected = call()
-    needy = next(tensor for tensor in call.tensors if tensor.element_size() > 1)
+    needy = next(t for t in call.tensors if t.is_floating_point() and t.element_size() > 1)
     needy.requires_grad_()
     result = tensors_in(call())
     assert_same_bits([tensor.detach() for tensor in result], expected)
-    with pytest.raises(RuntimeError, match=r"backward|gradient"):
+    refusal = "backward|gradient" if result[-1].is_floating_point() else "does not require grad"
+    with pytest.raises(RuntimeError, match=refusal):
         result[-1].sum().backward()
 
 

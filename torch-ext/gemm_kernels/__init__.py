@@ -24,6 +24,7 @@ from ._quantize.fused import quantize_gated, quantize_layer_norm, quantize_rms_n
 from ._quantize.importers import from_awq, from_gptq, from_mxfp4, from_nf4
 from ._quantize.packed import Packed, pack, unpack
 from ._quantize.quantized import Quantized, dequantize, quantize
+from ._sampling.draws import sample, verify_draft
 
 __all__ = [
     "FP8Experts",
@@ -67,6 +68,8 @@ __all__ = [
     "quantize_packed",
     "quantize_rms_norm",
     "route",
+    "sample",
     "stack_experts",
     "unpack",
+    "verify_draft",
 ]
