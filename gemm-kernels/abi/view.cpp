@@ -197,6 +197,13 @@ void require_same_type(const View& view, const View& model) {
            " like ", model.name);
 }
 
+Matrix one_or_each(const View& view, const Shape& shape, const char* form, const View& source) {
+  if (view.elements != 1) require_shape(view, shape, form, {&source});
+  Matrix row = view.matrix();
+  if (view.elements == 1) row.col_stride = 0;
+  return row;
+}
+
 Activation read_activation(gk_activation activation) {
   switch (activation) {
     case GK_NO_ACTIVATION:

@@ -127,6 +127,8 @@ void require_rows(const View& view, const char* form);  // at least one axis
 void require_shape(const View& view, const Shape& shape, const char* form,
                    std::initializer_list<const View*> sources);
 void require_same_type(const View& view, const View& model);
+// A row of that shape, for which a single element may stand.
+Matrix one_or_each(const View& view, const Shape& shape, const char* form, const View& source);
 
 Activation read_activation(gk_activation activation);
 

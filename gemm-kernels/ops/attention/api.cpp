@@ -38,12 +38,8 @@ struct CacheViews {
 
   Cache checked() const {
     require_rank(values, 4, kCacheForm);
-    if (scales.elements != 1) {
-      require_shape(scales, {values.shape.last(1)}, "one number, or [KV heads]", {&values});
-    }
-    Matrix each_head = scales.matrix();
-    if (scales.elements == 1) each_head.col_stride = 0;
-    return {tokens_of(values), each_head};
+    return {tokens_of(values),
+            one_or_each(scales, {values.shape.last(1)}, "one number, or [KV heads]", values)};
   }
 };
 

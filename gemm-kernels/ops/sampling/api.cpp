@@ -43,10 +43,7 @@ class Sample final : public Operation {
     require_shape(ids, rows, "[B]", {&logits});
     require_writable(ids, {&logits, &random, &temperatures, &top_ks, &top_ps, &min_ps});
     const auto for_each_row = [&](const View& setting) {
-      if (setting.elements != 1) require_shape(setting, rows, "one number, or [B]", {&logits});
-      Matrix values = setting.matrix();
-      if (setting.elements == 1) values.col_stride = 0;
-      return values;
+      return one_or_each(setting, rows, "one number, or [B]", logits);
     };
     problem_ = {logits.matrix(),
                 random.matrix(),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any
 
 import torch
@@ -26,10 +25,9 @@ _APPEND = Op("append_kv")
 def _as_tensor(name: str, scale: Any, neighbour: Any) -> Tensor | None:
     if scale is None or isinstance(scale, Tensor):
         return scale
-    if not isinstance(scale, (float, int, Real)):
-        raise TypeError(f"{name} has type {type(scale).__name__}, but must be a tensor or a number")
+    value = modes.as_float(name, scale, "a tensor or a number")
     device = neighbour.device if isinstance(neighbour, Tensor) else None  # else the op names it
-    return torch.full((), float(scale), dtype=torch.float32, device=device)
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 def _keys_seen(window: Any) -> int:

@@ -64,8 +64,8 @@ def require_count(name: str, value: object, least: int = 1, most: int = 2**31 - 
         raise ValueError(f"{name} is {value}, but must be {least} to {most}")
 
 
-def as_float(name: str, value: Any) -> float:
+def as_float(name: str, value: Any, wanted: str = "a Python number") -> float:
     """Torch would take a tensor for a float too, and wait for the GPU to read it."""
     if isinstance(value, (float, int, Real)):
         return float(value)
-    raise TypeError(f"{name} has type {type(value).__name__}, but must be a Python number")
+    raise TypeError(f"{name} has type {type(value).__name__}, but must be {wanted}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any
 
 import torch
@@ -40,10 +39,7 @@ def _bits_for_each_row(name: str, rows: Tensor, generator: torch.Generator | Non
 def _number(name: str, setting: Any, default: float) -> float:
     if setting is None or isinstance(setting, Tensor):
         return default
-    if not isinstance(setting, (float, int, Real)):
-        kind = type(setting).__name__
-        raise TypeError(f"{name} has type {kind}, but must be a tensor or a number")
-    return float(setting)
+    return modes.as_float(name, setting, "a tensor or a number")
 
 
 def sample(
