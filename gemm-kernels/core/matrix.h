@@ -20,6 +20,12 @@ struct Matrix {
   }
 };
 
+GK_HOST_DEVICE int64_t load_index(const Matrix& indices, int64_t row, int64_t col) {
+  const int64_t offset = indices.offset(0, row, col);
+  return indices.type == DType::i64 ? static_cast<const int64_t*>(indices.data)[offset]
+                                    : static_cast<const int32_t*>(indices.data)[offset];
+}
+
 // The shift of a scale that covers a whole axis. That axis' stride is 0.
 inline constexpr int kWholeAxis = 62;
 

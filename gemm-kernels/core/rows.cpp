@@ -159,12 +159,6 @@ void load(const Matrix& matrix, const Run& run, double* values) {
   }
 }
 
-int64_t load_index(const Matrix& indices, int64_t row, int64_t col) {
-  const int64_t at = indices.offset(0, row, col);
-  return indices.type == DType::i32 ? static_cast<const int32_t*>(indices.data)[at]
-                                    : static_cast<const int64_t*>(indices.data)[at];
-}
-
 void store(const Matrix& matrix, const Run& run, const float* values) {
   const int64_t first = matrix.offset(run.batch, run.row, run.col);
   const int64_t stride = matrix.col_stride, count = run.count;

@@ -17,7 +17,6 @@ void load(const Operand& operand, const Packing& packing, const Run& run, float*
 void apply_global_scale(const Packing& packing, const Run& run, float* values);
 void load(const Matrix& matrix, const Run& run, double* values);  // which hold any int32
 float load_scale(const Scales& scales, int64_t batch, int64_t row, int64_t col);
-int64_t load_index(const Matrix& indices, int64_t row, int64_t col);
 
 // Rounds to nearest even. FP8 and integers saturate.
 void store(const Matrix& matrix, const Run& run, const float* values);

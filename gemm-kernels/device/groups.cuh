@@ -10,12 +10,6 @@ namespace gk::cuda {
 
 inline constexpr int kTableThreads = 256;
 
-GK_DEVICE int64_t load_index(const Matrix& indices, int64_t row, int64_t col) {
-  const int64_t offset = indices.offset(0, row, col);
-  return indices.type == DType::i64 ? static_cast<const int64_t*>(indices.data)[offset]
-                                    : static_cast<const int32_t*>(indices.data)[offset];
-}
-
 // A group's offset or count within [0, limit]; 0 past the last group.
 GK_DEVICE int clamped_index(const Matrix& indices, int64_t group, int64_t limit) {
   if (group >= indices.cols) return 0;

@@ -75,11 +75,7 @@ struct Sequences {
  private:
   // Bounded, so that no difference of two overflows.
   GK_HOST_DEVICE static int64_t index(const Matrix& indices, int64_t row, int64_t col) {
-    const int64_t at = indices.offset(0, row, col);
-    const int64_t value = indices.type == DType::i32
-                              ? static_cast<const int32_t*>(indices.data)[at]
-                              : static_cast<const int64_t*>(indices.data)[at];
-    return smaller(larger<int64_t>(value, -1), int64_t{1} << 60);
+    return smaller(larger<int64_t>(load_index(indices, row, col), -1), int64_t{1} << 60);
   }
 };
 

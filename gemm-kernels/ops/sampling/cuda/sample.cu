@@ -1,6 +1,5 @@
 // A block takes a row.
 #include "device/convert.cuh"
-#include "device/groups.cuh"
 #include "device/runtime.h"
 #include "device/tiling.cuh"
 #include "ops/sampling/cuda/select.cuh"
