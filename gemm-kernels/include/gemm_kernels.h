@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 /* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
-#define GK_ABI_VERSION 5
+#define GK_ABI_VERSION 6
 
 typedef int32_t gk_status;
 enum {
