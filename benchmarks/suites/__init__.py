@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import gemm, moe, quantize
+from . import attention, gemm, moe, quantize, sampling
 from .base import Suite
 
-SUITES: dict[str, Suite[Any]] = quantize.SUITES | gemm.SUITES | moe.SUITES
+SUITES: dict[str, Suite[Any]] = (
+    quantize.SUITES | gemm.SUITES | moe.SUITES | attention.SUITES | sampling.SUITES
+)
