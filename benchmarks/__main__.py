@@ -82,8 +82,9 @@ def run(options: argparse.Namespace, selected: dict[str, list[Any]], warm_up: Wa
         result = SuiteResult(suite.description, beside_warm_up=warm_up.running())
         run_suite(suite, cases, bench, result)
         results.suites[name] = result
-        if "deep_gemm" in sys.modules:
-            results.versions["DeepGEMM"] = sys.modules["deep_gemm"].__version__
+        for peer, module in (("DeepGEMM", "deep_gemm"), ("FlashInfer", "flashinfer")):
+            if module in sys.modules:
+                results.versions[peer] = sys.modules[module].__version__
         results.save(options.out / "results.json")
         lines = report.summary(result)[2:] + report.failures(result)
         if options.verbose or any(row.facts for row in result.rows):

@@ -17,6 +17,8 @@ class Model:
     experts: int = 0
     top_k: int = 0
     head_size: int = 128
+    layers: int = 2
+    words: int = 151_936
 
     def linear_shapes(self) -> set[tuple[int, int]]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -28,7 +30,9 @@ class Model:
         return [(2 * self.inner, self.hidden), (self.hidden, self.inner)] if self.experts else []
 
     def shrunk(self) -> Model:
-        return Model(self.name, 256, 256, 2, 2, min(self.experts, 4), min(self.top_k, 2))
+        return Model(
+            self.name, 256, 256, 2, 2, min(self.experts, 4), min(self.top_k, 2), words=4096
+        )
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,17 @@ class Step:
 
 
 MODELS = [
-    Model("Qwen3-8B", hidden=4096, inner=12288, heads=32, kv_heads=8),
-    Model("Qwen3-30B-A3B", hidden=2048, inner=768, heads=32, kv_heads=4, experts=128, top_k=8),
+    Model("Qwen3-8B", hidden=4096, inner=12288, heads=32, kv_heads=8, layers=36),
+    Model(
+        "Qwen3-30B-A3B",
+        hidden=2048,
+        inner=768,
+        heads=32,
+        kv_heads=4,
+        experts=128,
+        top_k=8,
+        layers=48,
+    ),
 ]
 STEPS = [Step(1, 1, context=1024), Step(16, 1, context=1024), Step(2, 2048)]
 

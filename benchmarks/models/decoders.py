@@ -23,9 +23,9 @@ from .cases import BLOCK, Model, Step
 _TOLERANCE = 0.3
 
 
-def plain_model(case: Model, layers: int, device: str) -> Any:
+def config_of(case: Model, layers: int, words: int) -> Any:
     sizes = {
-        "vocab_size": 128,
+        "vocab_size": words,
         "hidden_size": case.hidden,
         "num_hidden_layers": layers,
         "num_attention_heads": case.heads,
@@ -34,11 +34,14 @@ def plain_model(case: Model, layers: int, device: str) -> Any:
     }
     if case.experts:
         routing = {"num_experts": case.experts, "num_experts_per_tok": case.top_k}
-        config = transformers.Qwen3MoeConfig(
+        return transformers.Qwen3MoeConfig(
             moe_intermediate_size=case.inner, norm_topk_prob=True, **routing, **sizes
         )
-    else:
-        config = transformers.Qwen3Config(intermediate_size=case.inner, **sizes)
+    return transformers.Qwen3Config(intermediate_size=case.inner, **sizes)
+
+
+def plain_model(case: Model, layers: int, device: str) -> Any:
+    config = config_of(case, layers, 128)
     with torch.device(device):
         return transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
 

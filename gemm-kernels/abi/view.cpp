@@ -1,6 +1,7 @@
 #include "abi/view.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "abi/sized_struct.h"
 
@@ -202,6 +203,18 @@ Matrix one_or_each(const View& view, const Shape& shape, const char* form, const
   Matrix row = view.matrix();
   if (view.elements == 1) row.col_stride = 0;
   return row;
+}
+
+float read_finite(const char* name, float value) {
+  if (!std::isfinite(value)) bad_value(name, " is ", value, ", but must be finite");
+  return value;
+}
+
+float read_eps(const char* name, const float* eps) {
+  if (eps && (!std::isfinite(*eps) || *eps < 0.0f)) {
+    bad_value(name, " is ", *eps, ", but must be finite and not negative");
+  }
+  return eps ? *eps : 1e-6f;
 }
 
 Activation read_activation(gk_activation activation) {

@@ -131,5 +131,7 @@ void require_same_type(const View& view, const View& model);
 Matrix one_or_each(const View& view, const Shape& shape, const char* form, const View& source);
 
 Activation read_activation(gk_activation activation);
+float read_finite(const char* name, float value);
+float read_eps(const char* name, const float* eps);  // of a norm; NULL for 1e-6
 
 }  // namespace gk::api

@@ -20,10 +20,13 @@ struct Matrix {
   }
 };
 
-GK_HOST_DEVICE int64_t load_index(const Matrix& indices, int64_t row, int64_t col) {
-  const int64_t offset = indices.offset(0, row, col);
+GK_HOST_DEVICE int64_t load_index_at(const Matrix& indices, int64_t offset) {
   return indices.type == DType::i64 ? static_cast<const int64_t*>(indices.data)[offset]
                                     : static_cast<const int32_t*>(indices.data)[offset];
+}
+
+GK_HOST_DEVICE int64_t load_index(const Matrix& indices, int64_t row, int64_t col) {
+  return load_index_at(indices, indices.offset(0, row, col));
 }
 
 // The shift of a scale that covers a whole axis. That axis' stride is 0.

@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 /* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
-#define GK_ABI_VERSION 6
+#define GK_ABI_VERSION 7
 
 typedef int32_t gk_status;
 enum {
@@ -222,7 +222,7 @@ GK_API gk_status gk_gemm_workspace_size(const gk_gemm_args* args, const gk_optio
 GK_API gk_status gk_gemm(const gk_gemm_args* args, const gk_options* options, void* workspace,
                          size_t workspace_size, void* stream);
 
-/* out = activation(x @ weight.T + bias)
+/* out = activation(norm(x) @ weight.T + bias), or that sum plus a residual.
  * For an FP8 or int8 weight, each row of x is first quantised to that type, in the weight's blocks
  * along K. */
 typedef struct gk_linear_args {
@@ -233,7 +233,15 @@ typedef struct gk_linear_args {
   const gk_tensor* bias;        /* [N], optional */
   const gk_tensor* input_scale; /* one element, optional: quantise all of x with this scale */
   gk_activation activation;
-  int32_t reserved; /* 0 */
+  int32_t reserved;             /* 0 */
+  const gk_tensor* norm_weight; /* [K], optional: first an RMS norm of x, as by gk_norm */
+  const float* norm_eps;        /* on the host; NULL for 1e-6 */
+  float norm_offset;            /* added to each norm_weight */
+  /* out is [..., N / 2], of plain floats: the activation of the first half of the sums, times the
+   * second half. Here GK_NO_ACTIVATION means GK_SILU. */
+  int32_t gated;
+  /* Like out, and may be the same view. Not beside a gate or an activation. */
+  const gk_tensor* residual;
 } gk_linear_args;
 
 GK_API gk_status gk_linear_workspace_size(const gk_linear_args* args, const gk_options* options,
@@ -371,6 +379,25 @@ GK_API gk_status gk_quantize_norm_workspace_size(const gk_quantize_norm_args* ar
 GK_API gk_status gk_quantize_norm(const gk_quantize_norm_args* args, const gk_options* options,
                                   void* workspace, size_t workspace_size, void* stream);
 
+/* gk_quantize_norm's values, not quantised. The fields are as there. */
+typedef struct gk_norm_args {
+  size_t struct_size;
+  const gk_tensor* x;
+  const gk_tensor* out; /* x's sizes and type */
+  const gk_tensor* weight;
+  const gk_tensor* bias;
+  const gk_tensor* residual;
+  const gk_tensor* sum;
+  const float* eps;
+  int32_t subtract_mean;
+  float weight_offset; /* added to each weight */
+} gk_norm_args;
+
+GK_API gk_status gk_norm_workspace_size(const gk_norm_args* args, const gk_options* options,
+                                        size_t* size);
+GK_API gk_status gk_norm(const gk_norm_args* args, const gk_options* options, void* workspace,
+                         size_t workspace_size, void* stream);
+
 /* out[t] = the sum over slots s of expert_weights[t, s] * expert(expert_ids[t, s])(x[t])
  * An id outside [0, E) adds nothing. The experts are both FP8, both int8, both packed, or both of
  * x's type. Where the halves of an 8-bit gate_up were quantised apart, its scale is [E, 2, i, h]
@@ -450,6 +477,53 @@ GK_API gk_status gk_append_kv_workspace_size(const gk_append_kv_args* args,
                                              const gk_options* options, size_t* size);
 GK_API gk_status gk_append_kv(const gk_append_kv_args* args, const gk_options* options,
                               void* workspace, size_t workspace_size, void* stream);
+
+/* Turns pairs of each head's first columns by their token's angles, and copies the other columns.
+ * A position that the tables lack turns them to NaN. */
+typedef struct gk_rope_args {
+  size_t struct_size;
+  const gk_tensor* x;         /* [B, T, heads, size] or [T, heads, size]: plain floats */
+  const gk_tensor* cos;       /* [positions, pairs]: plain floats */
+  const gk_tensor* sin;       /* cos's sizes and type */
+  const gk_tensor* out;       /* x's sizes; any plain float type */
+  const gk_tensor* positions; /* [T] or [B, T], int32 or int64; NULL for 0 to T - 1 */
+  int64_t interleaved;        /* a pair is two neighbours; else columns i and pairs + i */
+} gk_rope_args;
+
+GK_API gk_status gk_rope_workspace_size(const gk_rope_args* args, const gk_options* options,
+                                        size_t* size);
+GK_API gk_status gk_rope(const gk_rope_args* args, const gk_options* options, void* workspace,
+                         size_t workspace_size, void* stream);
+
+/* In one pass: an RMS norm of each head of q and k, gk_rope of both, and gk_append_kv. The fields
+ * are as in those, but without `positions` a token's position is that in the cache. */
+typedef struct gk_rope_append_args {
+  size_t struct_size;
+  const gk_tensor* q; /* like k, with heads of its own */
+  const gk_tensor* k;
+  const gk_tensor* v;
+  const gk_tensor* cos;
+  const gk_tensor* sin;
+  const gk_tensor* k_cache;
+  const gk_tensor* v_cache;
+  const gk_tensor* page_table;
+  const gk_tensor* lengths;
+  const gk_tensor* out; /* what becomes of q */
+  const gk_tensor* positions;
+  const gk_tensor* cu_seqlens_q;
+  const gk_tensor* k_scale;
+  const gk_tensor* v_scale;
+  const gk_tensor* q_weight; /* [size]; NULL for no norm, like the next */
+  const gk_tensor* k_weight;
+  const float* eps;    /* on the host; NULL for 1e-6 */
+  float weight_offset; /* added to each weight */
+  int32_t interleaved;
+} gk_rope_append_args;
+
+GK_API gk_status gk_rope_append_workspace_size(const gk_rope_append_args* args,
+                                               const gk_options* options, size_t* size);
+GK_API gk_status gk_rope_append(const gk_rope_append_args* args, const gk_options* options,
+                                void* workspace, size_t workspace_size, void* stream);
 
 /* Joins the results of attention over disjoint sets of keys. A part whose lse is minus infinity
  * has no effect. */

@@ -13,6 +13,12 @@
 
 namespace gk::ptx {
 
+// Transposes a warp's 8 x 8 fragment of 16-bit values.
+GK_DEVICE uint32_t transpose_fragment(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // clang-format off
 #define GK_MMA(FORM, SUM)                                                                  \
   asm("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

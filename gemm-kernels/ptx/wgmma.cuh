@@ -41,12 +41,6 @@ GK_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Transposes a warp's 8 x 8 fragment of 16-bit values.
-GK_DEVICE uint32_t transpose_fragment(uint32_t pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 // Read anew at each call, so that it need not stay in a register across a change of their number.
 GK_DEVICE int lane_index() {
   uint32_t lane;

@@ -29,6 +29,25 @@ ABI_CASE(attention_operations) {
     call.tensor(args.k, GK_FLOAT32, {kBatch, 2, kKvHeads, kSize});
     call.tensor(args.v, GK_FLOAT32, {kBatch, 2, kKvHeads, kSize});
   });
+  const auto angles = [](Call& call, auto& args) {
+    call.tensor(args.cos, GK_FLOAT32, {5, kSize / 2});
+    call.tensor(args.sin, GK_FLOAT32, {5, kSize / 2});
+    call.tensor(args.positions, GK_INT32, {kBatch, 2});
+    call.tensor(args.out, GK_FLOAT32, {kBatch, 2, kHeads, kSize});
+  };
+  CHECK_OPERATION(rope, {
+    angles(call, args);
+    call.tensor(args.x, GK_FLOAT32, {kBatch, 2, kHeads, kSize});
+  });
+  CHECK_OPERATION(rope_append, {
+    caches(call, args);
+    angles(call, args);
+    call.tensor(args.q, GK_FLOAT32, {kBatch, 2, kHeads, kSize});
+    call.tensor(args.k, GK_FLOAT32, {kBatch, 2, kKvHeads, kSize});
+    call.tensor(args.v, GK_FLOAT32, {kBatch, 2, kKvHeads, kSize});
+    call.tensor(args.q_weight, GK_FLOAT32, {kSize});
+    call.tensor(args.k_weight, GK_FLOAT32, {kSize});
+  });
   CHECK_OPERATION(merge_attention, {
     call.tensor(args.outputs, GK_FLOAT32, {3, kRows, kHeads, kSize});
     call.tensor(args.lses, GK_FLOAT32, {3, kRows, kHeads});

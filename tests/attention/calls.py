@@ -29,6 +29,20 @@ def _append(gk, data):
     return Call(function, (*map(inputs.get, NAMES), inputs["lengths"]))
 
 
+def _rope(gk, data):
+    return Call(gk.rope, (data.normal((2, 5, 3, 64)), data.normal((9, 32)), data.normal((9, 32))))
+
+
+def _rope_append(gk, data):
+    inputs = paged_inputs(data, [20, 7], 2, heads=(2, 2), unused=0.0)
+
+    def function(q, cos, *rest):
+        return gk.rope_append(q, -q, q, cos, -cos, *rest, q_weight=cos[0].repeat(2))
+
+    q, *rest = map(inputs.get, NAMES)
+    return Call(function, (q, data.normal((20, 32)), *rest, inputs["lengths"]))
+
+
 def _merge(gk, data):
     return Call(gk.merge_attention, (data.normal((3, 5, 4, 64)), data.normal((3, 5, 4), F32)))
 
@@ -37,5 +51,8 @@ CALLS = {
     "paged attention": lambda gk, data: _paged(gk, data, 40),
     "paged attention, many keys": lambda gk, data: _paged(gk, data, 700),
     "merge attention": _merge,
+    "rope": _rope,
+    "rope and append": _rope_append,
 }
+DIFFERENTIABLE = ["rope"]
 FURTHER_CALLS = {"append kv": _append}

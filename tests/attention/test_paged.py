@@ -83,8 +83,49 @@ def test_latent_attention(gk, data):
     check(gk, inputs | {"v_cache": inputs["k_cache"][..., :512]}, scale=192**-0.5)
 
 
-def test_a_long_sequence_beside_short_ones(gk, data):
-    check(gk, paged_inputs(data, [3, 20_000, 130], heads=(2, 1), dtype=F32))
+@pytest.mark.memcheck
+@pytest.mark.parametrize("cache", [BF16, E4M3], ids=str)
+@pytest.mark.parametrize("size", [64, 96, 128, 256, 576])
+@pytest.mark.parametrize(("heads", "tokens"), [((4, 1), 1), ((6, 2), 5), ((40, 2), 4)], ids=str)
+def test_few_and_many_rows_of_each_size(gk, data, cache, size, heads, tokens):
+    inputs = paged_inputs(data, [700, 4, 131], tokens, heads=heads, sizes=(size, size), cache=cache)
+    check(gk, inputs | ({"v_cache": inputs["k_cache"][..., :512]} if size == 576 else {}))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("longest", [100, 400])
+@pytest.mark.parametrize("batch", [33, 1100])
+def test_many_sequences(gk, data, batch, longest):
+    lengths = torch.randint(longest, [batch]).tolist()
+    check(gk, paged_inputs(data, lengths, heads=(2, 1), sizes=(8, 8), page_size=64))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("window", [(None, 0), (40, 0)], ids=str)
+def test_a_prompt_packed_among_single_tokens(gk, data, window):
+    lengths, tokens = [50, 600, 9, 0, 77, 300], [1, 200, 1, 0, 1, 1]
+    check(gk, paged_inputs(data, lengths, tokens, heads=(8, 2)), window=window)
+
+
+def test_queries_beyond_the_range_of_fp16_meet_an_fp8_cache(gk, data):
+    inputs = paged_inputs(data, LENGTHS, cache=E4M3)
+    for factor in (2.0**40, 2.0**-40):
+        check(gk, inputs | {"q": inputs["q"] * factor}, scale=0.125 / factor)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_many_faint_keys_add_up(gk, data, dtype):
+    inputs = paged_inputs(data, [60_000], heads=(8, 1), dtype=dtype, unused=0.0)
+    inputs["q"][...], inputs["k_cache"][...] = 1, 0
+    inputs["k_cache"][inputs["page_table"][0, ::40], 0] = 2.25
+    inputs["v_cache"] += 100
+    inputs["v_cache"][inputs["page_table"][0, ::40], 0] = 0
+    check(gk, inputs)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_long_sequence_beside_short_ones(gk, data, dtype):
+    check(gk, paged_inputs(data, [3, 20_000, 130], heads=(2, 1), dtype=dtype))
 
 
 @pytest.mark.memcheck

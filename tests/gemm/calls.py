@@ -21,6 +21,14 @@ def _linear(gk, data, m):
     return Call(gk.linear, (data.normal((m, K)), data.weight((N, K)), data.normal([N])))
 
 
+def _with_steps(gk, data):
+    def function(x, first, terms, second):
+        return gk.linear(gk.linear(x, first, norm_weight=terms, gated=True), second, residual=x)
+
+    weights = data.weight((2 * N, K)), data.weight((K, N))
+    return Call(function, (data.normal((3, K)), weights[0], data.normal([K]), weights[1]))
+
+
 def _grouped(gk, data, m, dtype=torch.float8_e4m3fn):
     offsets = data.put(torch.randint(m // 8, m, [4]).sort().values.int())
     a, b = data.operand((m, K), dtype=dtype), data.weight((4, N, K), dtype=dtype)
@@ -88,12 +96,13 @@ CALLS = {
     "gemm on cuBLASLt": lambda gk, data: Call(gk.gemm, (data.normal((40, K)), data.normal((N, K)))),
     "linear, few rows": lambda gk, data: _linear(gk, data, 4),
     "linear, many rows": lambda gk, data: _linear(gk, data, 200),
+    "linear with its steps": _with_steps,
     "grouped_gemm": lambda gk, data: _grouped(gk, data, 200),
     "grouped_gemm in bf16": lambda gk, data: _grouped(gk, data, 40, BF16),
     "grouped_gemm, masked": lambda gk, data: _masked(gk, data, 40),
     "k_grouped_gemm": _k_grouped,
 }
-DIFFERENTIABLE = ["linear, few rows", "linear, many rows"]
+DIFFERENTIABLE = ["linear, few rows", "linear, many rows", "linear with its steps"]
 WRITING_CALLS = {
     "gemm into out": _into_out,
     "gemm into c": lambda gk, data: _into_out(gk, data, accumulates=True),

@@ -23,6 +23,14 @@ ABI_CASE(quantize_operations) {
     call.operand(args.out, {kRows, kDepth});
     call.link(args.activation, {});
   });
+  CHECK_OPERATION(norm, {
+    call.tensor(args.x, GK_FLOAT32, {kRows, kDepth});
+    call.tensor(args.out, GK_FLOAT32, {kRows, kDepth});
+    call.tensor(args.weight, GK_FLOAT32, {kDepth});
+    call.tensor(args.bias, GK_FLOAT32, {kDepth});
+    call.tensor(args.residual, GK_FLOAT32, {kRows, kDepth});
+    call.tensor(args.sum, GK_FLOAT32, {kRows, kDepth});
+  });
   CHECK_OPERATION(quantize_norm, {
     call.tensor(args.x, GK_FLOAT32, {kRows, kDepth});
     call.operand(args.out, {kRows, kDepth});

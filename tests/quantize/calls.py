@@ -16,9 +16,9 @@ def _quantize_transposed(gk, data, m):
     return Call(function, (data.normal((m, N)), offsets))
 
 
-def _norm(gk, data, m):
+def _norm(norm, data, m):
     def function(x, weight, bias, residual):
-        return gk.quantize_layer_norm(x, weight, bias, residual=residual)
+        return norm(x, weight, bias, residual=residual)
 
     return Call(function, tuple(map(data.normal, [(m, K), [K], [K], (m, K)])))
 
@@ -44,15 +44,19 @@ CALLS = {
     "quantize per tensor": lambda gk, data: Call(
         lambda x: gk.quantize(x, block=(None, None)), (data.normal((300, K)),)
     ),
-    "quantize_layer_norm": lambda gk, data: _norm(gk, data, 37),
+    "quantize_layer_norm": lambda gk, data: _norm(gk.quantize_layer_norm, data, 37),
     "quantize_rms_norm": lambda gk, data: Call(gk.quantize_rms_norm, (data.normal((37, K)),)),
+    "rms_norm": lambda gk, data: Call(gk.rms_norm, (data.normal((37, K)), data.normal([K]))),
+    "layer_norm": lambda gk, data: _norm(gk.layer_norm, data, 37),
     "quantize_gated": lambda gk, data: Call(gk.quantize_gated, data.normal((37, K)).chunk(2, -1)),
     "dequantize": lambda gk, data: Call(gk.dequantize, (data.operand((37, K)),)),
     "quantize_transposed": lambda gk, data: _quantize_transposed(gk, data, 200),
 }
+DIFFERENTIABLE = ["rms_norm", "layer_norm"]
 FURTHER_CALLS = {"custom quantiser": _custom}
 FUNCTIONS_OF_X = {
     "quantize_packed": lambda gk, data: lambda x: gk.dequantize(gk.quantize_packed(x, "int4")),
     "from_awq": _from_awq,
+    "rms_norm": lambda gk, data: gk.rms_norm,
     "a custom gate": _custom_gate,
 }

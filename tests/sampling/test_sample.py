@@ -97,6 +97,36 @@ def test_a_whole_vocabulary(gk, data):
     assert_distributed(gk.sample(logits.expand(64, -1), top_k=50, top_p=0.9), expected)
 
 
+def kept_masses(logits, temperature=1.0, top_k=None, top_p=None):
+    """By a sort, for rows too long for `probabilities`."""
+    ordered = logits.sort(descending=True).values
+    least = ordered[top_k - 1] if top_k else -math.inf
+    if top_p:
+        sums = (ordered[ordered >= least] / temperature).softmax(0).cumsum(0)
+        least = ordered[(sums < top_p).sum()]
+    return (logits.where(logits >= least, -math.inf) / temperature).softmax(0)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("rows", [1, 20, 70])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"top_k": 3}, {"top_k": 25_000, "temperature": 30.0}, {"top_k": 50, "top_p": 0.6}],
+    ids=str,
+)
+def test_long_rows_draw_where_their_random_bits_say(gk, data, dtype, rows, settings):
+    logits, generator = data.normal((rows, 50_257), dtype, 3.0), torch.Generator(data.device)
+    logits[::2] -= 20
+    ids = gk.sample(logits, **settings, generator=generator.manual_seed(1)).tolist()
+    bits = torch.randint(1 << 53, [rows], generator=generator.manual_seed(1), device=data.device)
+    for row, word, point in zip(
+        logits.cpu().double(), ids, bits.cpu().double() / 2**53, strict=True
+    ):
+        masses = kept_masses(row, **settings)
+        assert masses[word] > 0 and -1e-6 < point - masses[:word].sum() < masses[word] + 1e-6
+
+
 @pytest.mark.memcheck
 @pytest.mark.parametrize("settings", [*SETTINGS, {"temperature": math.inf}], ids=str)
 def test_logits_that_are_not_finite(gk, data, settings):

@@ -8,6 +8,7 @@ namespace {
 
 // The switch that says that `out` is new, and not the caller's.
 constexpr int kFresh = 0;
+constexpr int kGated = 1;  // of a linear layer
 
 Input input_b(const Tensor& b, const MaybeTensor& scale, const MaybeTensor& zero_point = {},
               const MaybeTensor& order = {}, const MaybeTensor& global_scale = {},
@@ -47,12 +48,15 @@ void gemm(const Tensor& out, const Tensor& a, const MaybeTensor& a_scale, const 
   gemm_fused(out, a, a_scale, 0, b, b_scale, {}, {}, {}, 0, flags, bias, {}, 1.0, 1.0);
 }
 
-void general_linear(const Tensor& out, const Tensor& x, const Tensor& weight,
-                    const MaybeTensor& scale, const MaybeTensor& zero_point,
-                    const MaybeTensor& order, const MaybeTensor& global_scale, int64_t packing,
-                    int64_t flags, const MaybeTensor& bias, const MaybeTensor& input_scale) {
+void fused_linear(const Tensor& out, const Tensor& x, const Tensor& weight,
+                  const MaybeTensor& scale, const MaybeTensor& zero_point, const MaybeTensor& order,
+                  const MaybeTensor& global_scale, int64_t packing, int64_t flags,
+                  const MaybeTensor& bias, const MaybeTensor& input_scale,
+                  const MaybeTensor& norm_weight, double norm_eps, double norm_offset,
+                  const MaybeTensor& residual) {
   const Mode mode{flags};
-  const Rows rows("x", x);
+  const Rows rows("x", x), added("residual", residual);
+  const float eps = norm_eps;
   invoke(gk_linear, gk_linear_workspace_size,
          {.x = rows.view(),
           .weight = Input({"weight", weight}, {"weight.scale", scale}, {packing},
@@ -61,8 +65,21 @@ void general_linear(const Tensor& out, const Tensor& x, const Tensor& weight,
           .out = View("out", out),
           .bias = View("bias", bias),
           .input_scale = View("input_scale", input_scale),
-          .activation = mode.function()},
+          .activation = mode.function(),
+          .norm_weight = View("norm_weight", norm_weight),
+          .norm_eps = &eps,
+          .norm_offset = static_cast<float>(norm_offset),
+          .gated = mode.has(kGated),
+          .residual = added.view()},
          mode, rows.view());
+}
+
+void general_linear(const Tensor& out, const Tensor& x, const Tensor& weight,
+                    const MaybeTensor& scale, const MaybeTensor& zero_point,
+                    const MaybeTensor& order, const MaybeTensor& global_scale, int64_t packing,
+                    int64_t flags, const MaybeTensor& bias, const MaybeTensor& input_scale) {
+  fused_linear(out, x, weight, scale, zero_point, order, global_scale, packing, flags, bias,
+               input_scale, {}, 0, 0, {});
 }
 
 void linear(const Tensor& out, const Tensor& x, const Tensor& weight, const MaybeTensor& scale,
@@ -147,6 +164,9 @@ GK_SCHEMAS(ops) {
           ", int flags, Tensor? bias) -> ()");
   ops.def("general_linear_out(Tensor(a!) out, Tensor x, " GK_PARTS("weight")
           ", int flags, Tensor? bias, Tensor? input_scale) -> ()");
+  ops.def("fused_linear_out(Tensor(a!) out, Tensor x, " GK_PARTS("weight")
+          ", int flags, Tensor? bias, Tensor? input_scale, Tensor? norm_weight, float norm_eps, "
+          "float norm_offset, Tensor? residual) -> ()");
   ops.def("batched_gemm_out(" PAIRS ") -> ()");
   ops.def("grouped_gemm_out(" OPERANDS
           ", Tensor? offsets, Tensor? counts, int expected_rows) -> ()");
@@ -161,6 +181,7 @@ GK_KERNELS(ops) {
   ops.impl("gemm_fused_out", TORCH_BOX(&gemm_fused));
   ops.impl("linear_out", TORCH_BOX(&linear));
   ops.impl("general_linear_out", TORCH_BOX(&general_linear));
+  ops.impl("fused_linear_out", TORCH_BOX(&fused_linear));
   ops.impl("batched_gemm_out", TORCH_BOX(&batched_gemm));
   ops.impl("grouped_gemm_out", TORCH_BOX(&grouped_gemm));
   ops.impl("grouped_gemm_in_runs_out", TORCH_BOX(&grouped_gemm_in_runs));

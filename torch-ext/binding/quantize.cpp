@@ -98,6 +98,35 @@ void quantize_norm_of_sum(const Tensor& data, const Tensor& scale, const Tensor&
   normalize(data, scale, sum, x, flags, block_cols, weight, bias, eps, residual);
 }
 
+void plain_norm(const Tensor& out, const MaybeTensor& sum, const Tensor& x, int64_t flags,
+                const MaybeTensor& weight, const MaybeTensor& bias, float eps, float weight_offset,
+                const MaybeTensor& residual) {
+  const Mode mode{flags};
+  const View input("x", x);
+  invoke(gk_norm, gk_norm_workspace_size,
+         {.x = input,
+          .out = View("out", out),
+          .weight = View("weight", weight),
+          .bias = View("bias", bias),
+          .residual = View("residual", residual),
+          .sum = View("sum", sum),
+          .eps = &eps,
+          .subtract_mean = mode.has(kSubtractMean),
+          .weight_offset = weight_offset},
+         mode, input);
+}
+
+void norm(const Tensor& out, const Tensor& x, int64_t flags, const MaybeTensor& weight,
+          const MaybeTensor& bias, double eps, double weight_offset) {
+  plain_norm(out, {}, x, flags, weight, bias, eps, weight_offset, {});
+}
+
+void norm_of_sum(const Tensor& out, const Tensor& sum, const Tensor& x, int64_t flags,
+                 const MaybeTensor& weight, const MaybeTensor& bias, double eps,
+                 double weight_offset, const MaybeTensor& residual) {
+  plain_norm(out, sum, x, flags, weight, bias, eps, weight_offset, residual);
+}
+
 void dequantize(const Tensor& out, const Tensor& q, const MaybeTensor& scale,
                 const MaybeTensor& zero_point, const MaybeTensor& order,
                 const MaybeTensor& global_scale, int64_t packing, int64_t flags) {
@@ -111,6 +140,8 @@ void dequantize(const Tensor& out, const Tensor& q, const MaybeTensor& scale,
 
 #define OUTPUT "Tensor(a!) data, Tensor(b!) scale"
 #define NORM "Tensor x, int flags, int block_cols, Tensor? weight, Tensor? bias, float eps"
+#define PLAIN_NORM \
+  "Tensor x, int flags, Tensor? weight, Tensor? bias, float eps, float weight_offset"
 
 // clang-format off
 GK_SCHEMAS(ops) {
@@ -122,6 +153,8 @@ GK_SCHEMAS(ops) {
   ops.def("quantize_norm_out(" OUTPUT ", " NORM ") -> ()");
   ops.def("quantize_norm_of_sum_out(" OUTPUT ", Tensor(c!) total, " NORM
           ", Tensor? residual) -> ()");
+  ops.def("norm_out(Tensor(a!) out, " PLAIN_NORM ") -> ()");
+  ops.def("norm_of_sum_out(Tensor(a!) out, Tensor(b!) total, " PLAIN_NORM ", Tensor? residual) -> ()");
   ops.def("dequantize_out(Tensor(a!) out, " GK_PARTS("q") ", int flags) -> ()");
 }
 // clang-format on
@@ -132,6 +165,8 @@ GK_KERNELS(ops) {
   ops.impl("quantize_gated_out", TORCH_BOX(&quantize_gated));
   ops.impl("quantize_norm_out", TORCH_BOX(&quantize_norm));
   ops.impl("quantize_norm_of_sum_out", TORCH_BOX(&quantize_norm_of_sum));
+  ops.impl("norm_out", TORCH_BOX(&norm));
+  ops.impl("norm_of_sum_out", TORCH_BOX(&norm_of_sum));
   ops.impl("dequantize_out", TORCH_BOX(&dequantize));
 }
 

@@ -2,16 +2,19 @@
 
 from . import _tuning, deep_gemm, layers, pickled  # noqa: F401
 from ._attention.merge import merge_attention
-from ._attention.paged import append_kv, paged_attention
+from ._attention.paged import append_kv, paged_attention, rope_append
+from ._attention.rope import rope
 from ._base.settings import configure
-from ._gemm.dense import gemm, linear
+from ._gemm.dense import gemm
 from ._gemm.einsum import einsum
 from ._gemm.grouped import grouped_gemm
+from ._gemm.linear import linear
 from ._gemm.planning import plan
 from ._models.checkpoints.loader import from_pretrained
 from ._models.convert import convert_model
 from ._models.expand import dequantize_model
 from ._models.finegrained import matmul_2d, matmul_batched, matmul_grouped
+from ._models.fusion.fuse import fuse_model
 from ._models.modules import FP8Experts, FP8Linear, QuantizedExperts, QuantizedLinear
 from ._models.patch import patch_model
 from ._models.survey import ModelReport
@@ -22,6 +25,7 @@ from ._quantize.activations import GatedActivation
 from ._quantize.four_bit import quantize_packed, stack_experts
 from ._quantize.fused import quantize_gated, quantize_layer_norm, quantize_rms_norm
 from ._quantize.importers import from_awq, from_gptq, from_mxfp4, from_nf4
+from ._quantize.norms import layer_norm, rms_norm
 from ._quantize.packed import Packed, pack, unpack
 from ._quantize.quantized import Quantized, dequantize, quantize
 from ._sampling.draws import sample, verify_draft
@@ -48,8 +52,10 @@ __all__ = [
     "from_mxfp4",
     "from_nf4",
     "from_pretrained",
+    "fuse_model",
     "gemm",
     "grouped_gemm",
+    "layer_norm",
     "layers",
     "linear",
     "matmul_2d",
@@ -67,6 +73,9 @@ __all__ = [
     "quantize_layer_norm",
     "quantize_packed",
     "quantize_rms_norm",
+    "rms_norm",
+    "rope",
+    "rope_append",
     "route",
     "sample",
     "stack_experts",

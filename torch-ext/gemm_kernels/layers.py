@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._gemm.dense import linear
+from ._gemm.linear import linear
 from ._models.finegrained import block_diagonal
 from ._models.forwards import autocast_input
 from ._models.gates import declared_gate

@@ -13,6 +13,7 @@ import torch
 from ._models.adapters import lend_weights, run_adapter_method, take_weights_back
 from ._models.base import apply_keeping_types
 from ._models.fp8 import dequantize_on_load
+from ._models.fusion.fuse import Fusion
 from ._models.modules import (
     FP8Experts,
     FP8GroupedLinear,
@@ -29,6 +30,7 @@ from ._quantize.quantized import Quantized
 
 __all__ = [
     "FP8GroupedLinear",
+    "Fusion",
     "Override",
     "Removed",
     "apply_keeping_types",

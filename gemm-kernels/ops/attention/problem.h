@@ -13,20 +13,26 @@ struct Tokens {
   Matrix first;  // [inner, heads, size]
   int64_t outer = 1, outer_stride = 0;
 
+  bool operator==(const Tokens&) const = default;
   GK_HOST_DEVICE bool present() const { return first.present(); }
   GK_HOST_DEVICE int64_t count() const { return outer * first.batches; }
   GK_HOST_DEVICE int64_t heads() const { return first.rows; }
   GK_HOST_DEVICE int64_t size() const { return first.cols; }
 
   // In elements, from `first.data`.
+  GK_HOST_DEVICE int64_t offset(int64_t at_outer, int64_t inner, int64_t head) const {
+    return at_outer * outer_stride + first.offset(inner, head, 0);
+  }
   GK_HOST_DEVICE int64_t offset(int64_t token, int64_t head) const {
-    return token / first.batches * outer_stride + first.offset(token % first.batches, head, 0);
+    return offset(token / first.batches, token % first.batches, head);
   }
   // As [1, 1, size].
-  GK_HOST_DEVICE Matrix head_of(int64_t token, int64_t head, int64_t shift = 0) const {
-    void* data =
-        static_cast<char*>(first.data) + (offset(token, head) + shift) * size_of(first.type);
+  GK_HOST_DEVICE Matrix head_at(int64_t place) const {
+    void* data = static_cast<char*>(first.data) + place * size_of(first.type);
     return {data, first.type, 1, 1, first.cols, 0, 0, first.col_stride};
+  }
+  GK_HOST_DEVICE Matrix head_of(int64_t token, int64_t head, int64_t shift = 0) const {
+    return head_at(offset(token, head) + shift);
   }
 };
 
@@ -35,7 +41,7 @@ struct Sequences {
   Matrix page_table;        // [1, B, P]
   Matrix lengths;           // [1, 1, B], the new tokens included
   Matrix starts;            // [1, 1, B + 1], if the tokens are packed
-  int64_t tokens_each = 0;  // if they are not
+  int64_t tokens_each = 0;  // of each sequence, or if they are packed, of all
   int64_t pages = 0, page_size = 0;
 
   struct Standing {
@@ -45,8 +51,9 @@ struct Sequences {
 
   GK_HOST_DEVICE int64_t capacity() const { return page_table.cols * page_size; }
 
-  GK_HOST_DEVICE Standing standing_of(int64_t token) const {
-    int64_t sequence = 0, end;
+  // `token` counts within `outer`, which is 0 if the tokens are packed.
+  GK_HOST_DEVICE Standing standing_of(int64_t outer, int64_t token) const {
+    int64_t sequence = outer, end = tokens_each;
     if (starts.present()) {
       for (int64_t last = lengths.cols; sequence < last;) {  // the first that ends after the token
         const int64_t middle = (sequence + last) / 2;
@@ -58,11 +65,25 @@ struct Sequences {
       }
       if (sequence == lengths.cols || token < index(starts, 0, sequence)) return {};
       end = index(starts, 0, sequence + 1);
-    } else {
-      sequence = token / tokens_each;
-      end = (sequence + 1) * tokens_each;
     }
     return {sequence, index(lengths, 0, sequence) - (end - token)};
+  }
+  GK_HOST_DEVICE Standing standing_of(int64_t token) const {
+    return standing_of(token / tokens_each, token % tokens_each);
+  }
+
+  struct NewTokens {
+    int64_t first, count;  // `first` is 0 unless they are packed
+    int64_t first_position;
+  };
+
+  // Those of a sequence that exist, among `all`.
+  GK_HOST_DEVICE NewTokens new_tokens(int64_t sequence, int64_t all) const {
+    const int64_t length = index(lengths, 0, sequence);
+    if (!starts.present()) return {0, tokens_each, length - tokens_each};
+    const int64_t end = index(starts, 0, sequence + 1);
+    const int64_t first = smaller(larger<int64_t>(index(starts, 0, sequence), 0), all);
+    return {first, larger<int64_t>(smaller(end, all) - first, 0), length - (end - first)};
   }
 
   // Which of the cache's tokens holds that position, or -1 if none does.
@@ -118,6 +139,29 @@ struct AppendProblem {
   Sequences sequences;
 };
 
+// Turns pairs of a head's first columns: neighbours, or else one from each half of them.
+struct Rotation {
+  Matrix cos, sin;   // [1, positions, pairs]; absent for no rotation
+  Tokens positions;  // of one head of size 1, optional
+  bool interleaved = false;
+
+  // A token at any other position gets NaN.
+  GK_HOST_DEVICE bool has(int64_t position) const { return position >= 0 && position < cos.rows; }
+};
+
+// Each head of `q` and of `append.k` is normed and rotated. Either may be absent. Without
+// `rotation.positions`, a token's position is that in the cache, or else its index.
+struct RopeProblem {
+  Tokens q, out;
+  AppendProblem append;
+  Rotation rotation;
+  Matrix norm_weights[3];  // [1, 1, size] for q and for k, each optional; v never has one
+  float eps = 0.0f, weight_offset = 0.0f;
+
+  const Tokens& tokens() const { return q.present() ? q : append.k; }
+  int64_t heads() const { return q.heads() + append.k.heads() + append.v.heads(); }
+};
+
 struct MergeProblem {
   int64_t parts = 0;
   Tokens outputs, lses;  // of the first part
@@ -127,13 +171,13 @@ struct MergeProblem {
 
 namespace cpu {
 void paged_attention(const PagedAttentionProblem& problem, Call& call);
-void append_kv(const AppendProblem& problem, Call& call);
+void rope(const RopeProblem& problem, Call& call);
 void merge_attention(const MergeProblem& problem, Call& call);
 }  // namespace cpu
 
 namespace cuda {
 void paged_attention(const PagedAttentionProblem& problem, Call& call);
-void append_kv(const AppendProblem& problem, Call& call);
+void rope(const RopeProblem& problem, Call& call);
 void merge_attention(const MergeProblem& problem, Call& call);
 }  // namespace cuda
 

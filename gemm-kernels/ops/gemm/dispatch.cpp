@@ -70,10 +70,13 @@ bool needs_second_pass(const GemmProblem& p) {
 }
 
 // Such a product is one read of its weights, which our kernel starts sooner.
-bool is_batch_of_few_rows(const GemmProblem& problem) {
+bool has_few_rows(const GemmProblem& problem, const Call& call) {
   const Matrix &a = problem.a.values, &b = problem.b.values;
-  return b.batches > 1 && a.rows <= 128 && is_loadable(a) &&
-         (is_loadable(b) || is_loadable(transposed(b)));
+  if (b.batches == 1) {
+    return a.rows <= 32 && is_loadable(a) && is_loadable(b) &&
+           device_facts(call.device).runs_hopper_kernels;
+  }
+  return a.rows <= 128 && is_loadable(a) && (is_loadable(b) || is_loadable(transposed(b)));
 }
 
 // cuBLASLt would leave that to the memory system, which adds a product that is already rounded.
@@ -81,13 +84,14 @@ bool adds_in_place(const GemmProblem& problem) {
   return problem.c.present() && problem.c.data == problem.out.data && problem.beta == 1.0f;
 }
 
-bool takes_cublaslt(const GemmProblem& problem, const Options& options) {
+bool takes_cublaslt(const GemmProblem& problem, const Call& call) {
+  const Options& options = call.options;
   if (problem.a.values.type == DType::f32) return true;  // no fast kernel of ours multiplies it
   if (size_of(problem.a.values.type) == 1 || is_grouped(problem) || options.batch_invariant)
     return false;
   if (problem.b.scales.present()) return false;  // the global scales of decoded weights
   if (options.forced_plan) return std::string_view(options.forced_plan) == cublaslt::kPlanName;
-  if (is_batch_of_few_rows(problem) || adds_in_place(problem)) return false;
+  if (has_few_rows(problem, call) || adds_in_place(problem)) return false;
   return cublaslt::fuses_epilogue(problem);  // ours fuses any, which beats a second pass
 }
 
@@ -153,7 +157,7 @@ Path path_of(const GemmProblem& problem, const Call& call) {
   if (needs_scalar_gemm(problem)) return Path::scalar;
   if (may_overflow_int32(problem)) return Path::in_parts;
   if (needs_second_pass(problem)) return Path::two_passes;
-  return takes_cublaslt(problem, call.options) ? Path::cublaslt : Path::tensor_cores;
+  return takes_cublaslt(problem, call) ? Path::cublaslt : Path::tensor_cores;
 }
 
 bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const Call& call) {
@@ -161,8 +165,23 @@ bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const C
   const Kernel kernel = kernel_for(problem, call);
   return !kernel.is_portable && !kernel.reads_transposed &&
          (type == DType::e4m3 || type == DType::bf16) && problem.a.values.type == type &&
-         problem.out.type == type && !is_fine(problem.a.scales) && !is_fine(problem.b.scales) &&
-         problem.out.cols % 4 == 0 && has_gated_blocks(problem.out, out_scales);
+         (problem.out.type == type || size_of(problem.out.type) == 2) &&
+         !is_fine(problem.a.scales) && !is_fine(problem.b.scales) && problem.out.cols % 4 == 0 &&
+         has_gated_blocks(problem.out, out_scales);
+}
+
+bool can_quantize_inside(const Product& product, const PlainInput& input, const Call& call) {
+  const auto* plan = std::get_if<plan::Plan>(&product.plan);
+  const Matrix &x = input.x, &weight = input.norm.weight;
+  const int shift = product.problem.a.scales.col_shift;
+  // Its norm adds in an order of its own.
+  const bool norm_suits =
+      !weight.present() ||
+      (weight.type == x.type && has_whole_pieces(weight, 16) && !call.options.batch_invariant);
+  return plan && plan::kCatalog[plan->choice.instance].can_quantize() &&
+         plan->choice.pairing == Pairing::none && x.rows <= plan::kMostRowsToQuantize &&
+         shift == 7 && size_of(x.type) == 2 && x.cols % 16 == 0 && has_aligned_rows(x, 16) &&
+         norm_suits;
 }
 
 bool can_run_in_series(const GemmProblem& problem, const Call& call) {

@@ -21,8 +21,10 @@ enum class Path {
 Path path_of(const GemmProblem& problem, const Call& call);
 
 // Whether `prepare` takes this problem with a gated half whose result has these scales. The answer
-// ignores the number of rows.
+// ignores the number of rows, which must be few if FP8 operands give a 16-bit result.
 bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const Call& call);
+
+bool can_quantize_inside(const Product& product, const PlainInput& input, const Call& call);
 
 // Whether a SeriesProblem's product may be one launch. That also needs a plan that
 // `takes_group_maps`.

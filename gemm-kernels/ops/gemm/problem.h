@@ -24,6 +24,17 @@ struct GemmProblem {
   double alpha64 = 1.0, beta64 = 1.0;  // unrounded, for an int32 result
 };
 
+struct InputNorm {
+  Matrix weight;  // [1, 1, K]; absent for no norm
+  float eps = 0.0f, weight_offset = 0.0f;
+};
+
+// Rows that a product norms and quantises as it loads them.
+struct PlainInput {
+  Matrix x;
+  InputNorm norm;
+};
+
 // A grouped product whose rows come in runs, each of which names its group, in any order.
 struct RunsProblem {
   GemmProblem product;  // with Groups::Kind::offsets, but no indices

@@ -38,7 +38,7 @@ struct DequantizeProblem {
 };
 
 // The fused quantisers fill `out` as a QuantizeProblem does, in blocks that are one row high and at
-// least 32 columns wide. No size is 0.
+// least 32 columns wide; or, if it has no scales, with plain floats. No size is 0.
 
 // Quantises (v - mean(v)) / sqrt(variance(v) + eps) * weight + bias for each row v, which is x, or
 // x + residual as `sum` stores it.
@@ -50,6 +50,7 @@ struct NormProblem {
   float eps = 0.0f;
   bool centered = false;  // without it the mean is taken as 0, which makes an RMS norm
   bool power_of_two = false;
+  float weight_offset = 0.0f;  // added to each weight
 };
 
 // Quantises gated(gate, up). Both have one type.

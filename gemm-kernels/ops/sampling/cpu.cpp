@@ -42,7 +42,7 @@ float threshold_of(std::vector<float> logits, const Filter& filter) {
   const float least = filter.has_top_k(logits.size()) ? logits[filter.top_k - 1] : -INFINITY;
   if (!filter.has_top_p()) return least;
   const auto sums = running_sums(logits.size(), [&](int64_t i) {
-    return logits[i] >= least ? filter.mass(logits[i], logits[0]) : 0;
+    return logits[i] >= least ? Masses(filter, logits[0]).of(logits[i]) : 0;
   });
   return logits[first_to_reach(sums, filter.nucleus(sums.back()))];
 }
@@ -55,7 +55,7 @@ int64_t sample_row(const SampleProblem& p, int64_t row) {
   if (filter.is_greedy() || *largest == -INFINITY) return largest - logits.begin();
   const float least = threshold_of(logits, filter);
   const auto sums = running_sums(logits.size(), [&](int64_t word) {
-    const Mass mass = filter.mass(logits[word], *largest);
+    const Mass mass = Masses(filter, *largest).of(logits[word]);
     return logits[word] >= least && mass >= mass_of(filter.min_p) ? mass : 0;
   });
   return first_to_reach(sums, drawn_point(integer_at(p.random, 0, row), sums.back()));

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/activation.h"
 #include "core/call.h"
 #include "core/matrix.h"
 
@@ -42,13 +43,23 @@ struct Filter {
   GK_HOST_DEVICE bool has_top_k(int64_t words) const { return top_k > 0 && top_k < words; }
   GK_HOST_DEVICE bool has_top_p() const { return top_p < 1.0f; }
 
-  // The largest logit has a unit mass, even if it is infinite.
-  GK_HOST_DEVICE Mass mass(float logit, float largest) const {
-    return mass_of(logit == largest ? 1.0f : expf((logit - largest) / temperature));
-  }
   GK_HOST_DEVICE Mass nucleus(Mass total) const {
     return smaller<Mass>(larger(ceil(double(top_p) * total), 1.0), total);
   }
+};
+
+// The masses of one row's logits. The largest has a unit mass, even if it is infinite.
+struct Masses {
+  float largest, factor;
+
+  // No factor may be 0, or an infinite temperature would give minus infinity a NaN.
+  GK_HOST_DEVICE Masses(const Filter& filter, float largest_logit)
+      : largest(largest_logit), factor(larger(kLog2E / filter.temperature, 0x1p-126f)) {}
+
+  GK_HOST_DEVICE float octaves(float logit) const {
+    return logit == largest ? 0.0f : (logit - largest) * factor;
+  }
+  GK_HOST_DEVICE Mass of(float logit) const { return mass_of(two_to_the(octaves(logit))); }
 };
 
 // NaN counts as minus infinity, and the two zeros as one.

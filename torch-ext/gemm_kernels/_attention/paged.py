@@ -10,6 +10,7 @@ from torch import Tensor, is_grad_enabled
 from .._base import modes
 from .._base.calls import any_requires_grad, call, run_raw
 from .._base.op import Op
+from .._quantize.packed import require_tensor
 
 
 def _results(q: Tensor, _: Tensor, v_cache: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
@@ -20,6 +21,7 @@ def _results(q: Tensor, _: Tensor, v_cache: Tensor, *__: Any) -> tuple[Tensor, T
 
 _ATTEND = Op("paged_attention", _results)
 _APPEND = Op("append_kv")
+_ROPE_APPEND = Op("rope_append")
 
 
 def _as_tensor(name: str, scale: Any, neighbour: Any) -> Tensor | None:
@@ -93,11 +95,53 @@ def append_kv(
     for_keys = _as_tensor("k_scale", k_scale, k)
     for_values = for_keys if v_scale is k_scale else _as_tensor("v_scale", v_scale, k)
     arguments = (k_cache, v_cache, k, v, page_table, lengths, cu_seqlens_q, for_keys, for_values)
+    _write_to_caches("append_kv", _APPEND, arguments, (k_cache, v_cache))
+
+
+def rope_append(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    page_table: Tensor,
+    lengths: Tensor,
+    *,
+    positions: Tensor | None = None,
+    interleaved: bool = False,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+) -> Tensor:
+    """`rms_norm` and `rope` of the heads of `q` and `k`, and `append_kv`, in one pass. Returns `q`'s.
+
+    Heads without a weight get no norm. By default a token's position is that in the cache.
+    """
+    require_tensor("q", q)
+    out = q.new_empty(size=q.shape)
+    scales = _as_tensor("k_scale", k_scale, q), _as_tensor("v_scale", v_scale, q)
+    tokens = (out, k_cache, v_cache, q, k, v, page_table, lengths, cu_seqlens_q, *scales)
+    angles = (cos, sin, positions, bool(interleaved))
+    numbers = modes.as_float("eps", eps), modes.as_float("weight_offset", weight_offset)
+    arguments = (*tokens, *angles, q_weight, k_weight, *numbers)
+    _write_to_caches("rope_append", _ROPE_APPEND, arguments, (k_cache, v_cache))
+    return out
+
+
+def _write_to_caches(
+    name: str, op: Op, arguments: tuple[Any, ...], caches: tuple[Any, Any]
+) -> None:
     if is_grad_enabled() and any_requires_grad(arguments):
         raise NotImplementedError(
-            "a cache passes no gradient, and an argument of append_kv requires one; "
+            f"a cache passes no gradient, and an argument of {name} requires one; "
             "call it under torch.no_grad(), or detach that argument"
         )
-    run_raw(_APPEND.write, *arguments)
+    run_raw(op.write, *arguments)
     if not torch.compiler.is_compiling():  # a graph that saved the old values must know
-        torch.autograd.graph.increment_version([t for t in (k_cache, v_cache) if t is not None])
+        torch.autograd.graph.increment_version([cache for cache in caches if cache is not None])

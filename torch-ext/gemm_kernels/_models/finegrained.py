@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._base import modes
-from .._gemm.dense import linear
 from .._gemm.grouped import grouped_gemm
+from .._gemm.linear import linear
 from .._quantize.quantized import quantize_for
 from .scales import BlockSize, has_scaled_halves, scale_for_each_row, stored_weight
 

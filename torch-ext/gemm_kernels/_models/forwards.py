@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import modes
-from .._gemm.dense import linear
+from .._gemm.linear import linear
 from .._moe.layer import moe
 from . import hosts, parallel
 from .base import QuantizedModule

@@ -36,7 +36,7 @@ _WRAPPERS: list[tuple[str, str, Callable[..., Any]]] = [
 
 
 @functools.cache
-def _wrap(module: str, path: str, wrapper: Callable[..., Any]) -> None:
+def wrap(module: str, path: str, wrapper: Callable[..., Any]) -> None:
     *owners, name = path.split(".")
     owner = functools.reduce(getattr, owners, importlib.import_module(module))
     if original := getattr(owner, name, None):
@@ -57,4 +57,4 @@ def prepare() -> None:
     _watch_for_adapters()
     for module, path, wrapper in _WRAPPERS:
         if module.partition(".")[0] in sys.modules:  # a Hub kernel brings in no other library
-            _wrap(module, path, wrapper)
+            wrap(module, path, wrapper)

@@ -73,7 +73,7 @@ def without_up(activation: Activation) -> Activation:
     return activation
 
 
-def _activate(name: str, x: Tensor) -> Tensor:
+def activate(name: str, x: Tensor) -> Tensor:
     if name == "relu":
         return F.relu(x)
     if name == "relu2":
@@ -123,7 +123,7 @@ class GateSlopes:
         self.limited = _at_most(gate, how.gate_limit)
         self.is_usual = how.alpha == 1.0 and not how.gate_cap
         if self.is_usual:
-            self.activated = _activate(how.name, self.limited)
+            self.activated = activate(how.name, self.limited)
         else:
             self.capped = _capped(self.limited, how.gate_cap)
             self.sigmoid = torch.sigmoid(how.alpha * self.limited)

@@ -12,9 +12,9 @@ from .._base.calls import call
 from .._base.op import Op
 from .activations import Activation, gating_of
 from .custom import formula_op, quantize_by_formula
+from .norms import SUBTRACT_MEAN
 from .quantized import POWER_OF_TWO, Quantized, new_quantized, require_pair
 
-_SUBTRACT_MEAN = modes.switch(1)
 _ROW_BLOCKS = {32: 32, 64: 64, 128: 128, None: -1}
 
 Block = tuple[Optional[int], Optional[int]]
@@ -147,4 +147,4 @@ def quantize_layer_norm(
 ) -> Any:
     """Like `quantize_rms_norm`, but subtracts each row's mean first and adds `bias` last."""
     form = _format(dtype, block, power_of_two)
-    return _norm(x, _SUBTRACT_MEAN, form, residual, weight, bias, modes.as_float("eps", eps))
+    return _norm(x, SUBTRACT_MEAN, form, residual, weight, bias, modes.as_float("eps", eps))

@@ -2,13 +2,13 @@
 #include "abi/entry.h"
 #include "abi/overlap.h"
 #include "abi/slices.h"
-#include "ops/gemm/problem.h"
-#include "ops/quantize/problem.h"
+#include "ops/gemm/linear.h"
 
 namespace gk::api {
 namespace {
 
-void require_dense_shapes(const View& a, OperandView& b, const View& bias, const View& out) {
+void require_dense_shapes(const View& a, OperandView& b, const View& bias, const View& out,
+                          bool gated = false) {
   require_rows(a, "[..., K]");
   require_rank(b.data, 2, "[N, K]");
   const int64_t n = b.data.shape.sizes[0], k = a.shape.last();
@@ -19,7 +19,11 @@ void require_dense_shapes(const View& a, OperandView& b, const View& bias, const
   }
   b.find_block();
   require_shape(bias, {n}, "[N]", {&b.data});
-  require_shape(out, a.shape.with_last(n), "[..., N]", {&a, &b.data});
+  if (gated && n % 2 != 0) {
+    bad_value(b.data.name, " has shape ", b.data.shape.text(), ", but with a gate N must be even");
+  }
+  require_shape(out, a.shape.with_last(gated ? n / 2 : n), gated ? "[..., N / 2]" : "[..., N]",
+                {&a, &b.data});
 }
 
 double read_factor(const char* name, const float* narrow, const double* wide) {
@@ -86,9 +90,11 @@ class Linear final : public Operation {
             args.weight, kWeightTypes)),
         bias_(reader_.optional("bias", args.bias, kPlainFloats)),
         input_scale_(reader_.optional("input_scale", args.input_scale, kScaleTypes)),
-        out_(reader_.required("out", args.out, kFloats)),
+        residual_(reader_.optional("residual", args.residual, kPlainFloats)),
+        out_(reader_.required("out", args.out, args.gated ? kPlainFloats : kFloats)),
         activation_(read_activation(args.activation)) {
     require_unused(args.reserved);
+    const View norm_weight = reader_.optional("norm_weight", args.norm_weight, kPlainFloats);
     if (!is_quantized(weight_.data.type)) {
       if (!is_packed(weight_.data.type)) require_same_type(weight_.data, x_);
       if (input_scale_.present()) {
@@ -99,41 +105,56 @@ class Linear final : public Operation {
     if (input_scale_.present() && input_scale_.elements != 1) {
       bad_value("input_scale has shape ", input_scale_.shape.text(), ", but must be one element");
     }
-    require_dense_shapes(x_, weight_, bias_, out_);
+    require_dense_shapes(x_, weight_, bias_, out_, args.gated);
+    require_shape(norm_weight, {x_.shape.last()}, "[K]", {&x_});
+    require_shape(residual_, out_.shape, "[..., N]", {&x_, &weight_.data});
+    if (residual_.present() && (args.gated || activation_ != Activation::none)) {
+      bad_value("residual is given beside a gate or an activation; add it in a step of its own");
+    }
+    if (args.norm_offset != 0.0f && !norm_weight.present())
+      bad_value("norm_offset is given, but no norm_weight");
     require_writable(out_, {&x_, &weight_.data, &weight_.scale, &weight_.zero_point, &weight_.order,
-                            &weight_.global_scale, &bias_, &input_scale_});
+                            &weight_.global_scale, &bias_, &input_scale_, &norm_weight});
+    if (residual_.present() && !same_view(residual_, out_)) require_writable(out_, {&residual_});
+    norm_ = {norm_weight.matrix(), read_eps("norm_eps", args.norm_eps),
+             read_finite("norm_offset", args.norm_offset)};
+    if (args.gated) {
+      gating_ =
+          Gate{.activation = activation_ == Activation::none ? Activation::silu : activation_};
+      activation_ = Activation::none;
+    }
   }
 
   void solve(Call& call) const override {
     if (out_.elements == 0) return;
-    const Slices slices({&out_, &x_}, nullptr);
+    const Slices slices({&out_, &x_, &residual_}, nullptr);
     slices.for_each(call, [&](int64_t slice) {
-      GemmProblem problem;
-      problem.a.values = slices.matrix(x_, slice);
-      if (is_quantized(weight_.data.type)) problem.a = quantized(problem.a.values, call);
-      problem.b = weight_.operand();
-      problem.b_packing = weight_.packing();
-      problem.out = slices.matrix(out_, slice);
-      problem.bias = bias_.matrix();
-      problem.activation = activation_;
-      GK_BACKEND(call, gemm)(problem, call);
+      LinearProblem layer = {slices.matrix(x_, slice), norm_, {}, {}, gating_};
+      if (input_scale_.present()) layer.fixed_scale = {input_scale_.at(0), input_scale_.type};
+      GemmProblem& product = layer.product;
+      product.a = room_for_input(layer, call);
+      product.b = weight_.operand();
+      product.b_packing = weight_.packing();
+      product.out = slices.matrix(out_, slice);
+      product.c = slices.matrix(residual_, slice);
+      product.bias = bias_.matrix();
+      product.activation = activation_;
+      GK_BACKEND(call, linear)(layer, call);
     });
   }
 
  private:
-  Operand quantized(const Matrix& x, Call& call) const {
-    // Rows padded like this need no further copy on any back end.
-    const int64_t pitch = round_up<int64_t>(x.cols, 16);
-    QuantizeProblem problem{x, {}};
-    problem.out.values = {
-        call.take(x.rows * pitch), weight_.data.type, 1, x.rows, x.cols, 0, pitch, 1};
-    if (x.cols == 0) return problem.out;
+  Operand room_for_input(const LinearProblem& layer, Call& call) const {
+    const Matrix& x = layer.x;
+    if (!is_quantized(weight_.data.type))
+      return {norm_.weight.present() ? take_rows(x.type, x.rows, x.cols, call) : x, {}};
+    Operand input = {take_rows(weight_.data.type, x.rows, x.cols, call), {}};
+    if (x.cols == 0) return input;
 
-    Scales& scales = problem.out.scales;
+    Scales& scales = input.scales;
     const bool is_fixed = input_scale_.present();
-    if (is_fixed) problem.fixed_scale = {input_scale_.at(0), input_scale_.type};
     if (is_fixed && is_fp8(weight_.data.type)) {
-      scales = problem.fixed_scale;
+      scales = layer.fixed_scale;
     } else {
       scales.col_shift = is_fixed ? kWholeAxis : weight_.col_shift;
       const int64_t blocks = ((x.cols - 1) >> scales.col_shift) + 1;
@@ -143,14 +164,15 @@ class Linear final : public Operation {
       scales.row_stride = x.rows > 1 ? 1 : 0;
       scales.col_stride = blocks > 1 ? x.rows : 0;
     }
-    GK_BACKEND(call, quantize)(problem, call);
-    return problem.out;
+    return input;
   }
 
   View x_;
   OperandView weight_;
-  View bias_, input_scale_, out_;
+  View bias_, input_scale_, residual_, out_;
   Activation activation_;
+  InputNorm norm_;
+  std::optional<Gate> gating_;
 };
 
 }  // namespace

@@ -39,7 +39,8 @@ struct Product {
   // Set this if a kernel that waits for the table's writer runs between that writer and `launch`.
   bool table_is_early = false;
   Series series = {};
-  bool is_transposed = false;  // the kernel reads weights that lie as [K, N]
+  PlainInput plain_input = {};  // if it has an `x`, the problem's `a` is not read
+  bool is_transposed = false;   // the kernel reads weights that lie as [K, N]
 
   // Whether the kernel may read its schedule before its predecessor has finished.
   bool schedule_is_early() const {

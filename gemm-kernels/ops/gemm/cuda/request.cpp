@@ -74,7 +74,7 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
     request.gated = true;
     request.weights_per_scale =
         std::min(request.weights_per_scale, weights_per_scale(gated->up.scales));
-    request.needs_swapped = !has_whole_pieces(problem.out, 16);
+    request.needs_swapped = !has_whole_pieces(problem.out, 16) || problem.out.type != a.type;
   }
   return request;
 }

@@ -8,6 +8,7 @@
 #include "ops/gemm/hopper/instances.h"
 #include "ops/gemm/hopper/loader.cuh"
 #include "ops/gemm/hopper/mainloop.cuh"
+#include "ops/gemm/hopper/quantizing_loader.cuh"
 #include "ops/gemm/hopper/scale_loader.cuh"
 #include "ops/gemm/hopper/tile_walk.cuh"
 
@@ -21,6 +22,13 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
   TileWalk<T> walk(params, T::kWarps + warp);
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
   if (T::kTakesGroupMaps && warp < 2) acquire_group_maps(params.load, warp == 0);
+  if constexpr (T::kCanQuantize) {
+    if (warp % 2 == 1 && quantizes_tokens<T>(params)) {
+      QuantizingLoader<T> loader(params, warp / 2, lane);
+      while (walk.next()) loader.load(ring, walk.tile, walk.is_first());
+      return ptx::wait_for_predecessor();
+    }
+  }
   while (walk.next()) {
     if (warp == 0) {
       load_weights<T>(params, ring, walk.tile, walk.is_first());

@@ -102,7 +102,9 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   // Waiting for `c` would take as long as the products of a short K. Each element is added once, so
   // the result never varies.
   epilogue.adds_to_out = accumulates_in_fp32(problem);
-  const bool is_plain = size_of(problem.out.type) == 2 && !problem.c.present() &&
+  const bool is_plain = size_of(problem.out.type) == 2 &&
+                        (!problem.c.present() ||
+                         (instance.adds_in_fragments() && problem.c.type == problem.out.type)) &&
                         problem.activation == Activation::none;
   epilogue.from_fragments =
       (instance.gated || is_plain) && has_whole_pieces(problem.out, instance.swapped ? 4 : 16);
@@ -160,6 +162,7 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
   load.weight_scales_are_runs = are_runs(runs) && (runs.col_stride | runs.batch_stride) % 4 == 0;
   load.token_run_step = load.token_scales_are_runs ? 4 * (load.token_scales.col_stride % 4) : 0;
   load.k = tokens.cols;
+  load.plain_input = product.plain_input;
   load.prefetch_stride = table.bands ? 1
                                      : std::min(table.capacity, table.band_tiles) *
                                            table.tile_rows / instance.tokens();

@@ -34,6 +34,7 @@ struct LoadParams {
   bool schedule_is_early;  // the schedule may be read before the predecessor has finished
   int32_t group_map_count;
   const CUtensorMap* group_maps;  // if any: each group's own, for its tokens and for its weights
+  PlainInput plain_input;
 };
 
 struct EpilogueParams {

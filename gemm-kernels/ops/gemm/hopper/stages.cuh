@@ -20,6 +20,11 @@ GK_DEVICE bool streams_scales(const Params& params) {
   return kOfWeights ? params.load.weight_scales_are_runs : params.load.token_scales_are_runs;
 }
 
+template <class T>
+GK_DEVICE bool quantizes_tokens(const Params& params) {
+  return T::kCanQuantize && params.load.plain_input.x.present();
+}
+
 // Where a block's shared memory holds what.
 template <class T>
 struct Stages : cuda::RingMemory {
@@ -35,7 +40,9 @@ struct Stages : cuda::RingMemory {
 
   // By one thread of each warp.
   GK_DEVICE void init(const Params& params, int warp) const {
-    const int scale_lanes = (streams_scales<T, false>(params) ? 1 : smaller(T::kTokens, 32)) +
+    const int scale_lanes = (streams_scales<T, false>(params) || quantizes_tokens<T>(params)
+                                 ? 1
+                                 : smaller(T::kTokens, 32)) +
                             (streams_scales<T, true>(params) ? 1 : smaller(T::kWeightScales, 32));
     const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
     const int fills = 2 + (T::kScaleSets ? scale_lanes : 0);

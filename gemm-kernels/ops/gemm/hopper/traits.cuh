@@ -35,6 +35,8 @@ struct Traits {
   static constexpr int kScaleSetBytes = kInstance.scale_set_bytes();
   static constexpr int kWeightScaleOffset = kInstance.weight_scale_offset();
   static constexpr bool kTakesGroupMaps = kInstance.takes_group_maps();
+  static constexpr bool kCanQuantize = kInstance.can_quantize();
+  static constexpr bool kAddsInFragments = kInstance.adds_in_fragments();
   static constexpr bool kStreamsScales = kInstance.streams_scales();
   static constexpr int kWeightScales = kInstance.weight_scales();
   static constexpr int kWeightsPerScale = kInstance.weights_per_scale();

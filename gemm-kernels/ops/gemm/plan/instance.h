@@ -17,6 +17,8 @@ enum class Scaling {
   fine,    // per 32 of K and per weight
 };
 
+inline constexpr int kMostRowsToQuantize = 4;
+
 struct Instance {
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
   Scaling scaling = Scaling::blocks;
@@ -58,6 +60,12 @@ struct Instance {
   constexpr bool streams_scales() const {
     return !swapped && scale_sets() == 1 && tokens() * weights() >= 128 * 64;
   }
+
+  // These two serve a layer's steps around a product of very few rows.
+  constexpr bool can_quantize() const {
+    return swapped && width <= 16 && token_type == DType::e4m3;
+  }
+  constexpr bool adds_in_fragments() const { return swapped && !gated && width <= 16; }
 
   // Whether each group along K may have tensor maps of its own. Only weight gradients need that.
   constexpr bool takes_group_maps() const { return !swapped && scaling == Scaling::rows; }

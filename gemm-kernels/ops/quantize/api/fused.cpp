@@ -1,6 +1,4 @@
-// gk_quantize_norm and gk_quantize_gated.
-#include <cmath>
-
+// gk_norm, gk_quantize_norm and gk_quantize_gated.
 #include "abi/entry.h"
 #include "abi/gate.h"
 #include "abi/overlap.h"
@@ -9,8 +7,6 @@
 
 namespace gk::api {
 namespace {
-
-constexpr float kDefaultEps = 1e-6f;
 
 // The result for an input like `model`, with scales that no two rows share.
 OperandView read_result(Reader& reader, const gk_operand* given, const View& model) {
@@ -28,9 +24,25 @@ OperandView read_result(Reader& reader, const gk_operand* given, const View& mod
   return out;
 }
 
-class QuantizeNorm final : public Operation {
+// A plain result has x's type.
+OperandView read_result(Reader& reader, const gk_tensor* given, const View& model) {
+  OperandView out;
+  out.data = reader.required("out", given, kPlainFloats);
+  require_rows(model, "[..., K]");
+  require_same_type(out.data, model);
+  require_shape(out.data, model.shape, "[..., K]", {&model});
+  return out;
+}
+
+class Norm final : public Operation {
  public:
-  explicit QuantizeNorm(const gk_quantize_norm_args& args)
+  explicit Norm(const gk_quantize_norm_args& args) : Norm(args, 0.0f) {
+    shared_.power_of_two = args.power_of_two != 0;
+  }
+  explicit Norm(const gk_norm_args& args) : Norm(args, args.weight_offset) {}
+
+  template <class Args>
+  Norm(const Args& args, float weight_offset)
       : x_(reader_.required("x", args.x, kPlainFloats)),
         residual_(reader_.optional("residual", args.residual, kPlainFloats)),
         sum_(reader_.optional("sum", args.sum, kPlainFloats)),
@@ -46,10 +58,10 @@ class QuantizeNorm final : public Operation {
     }
     for (const View* terms : {&weight, &bias})
       require_shape(*terms, {x_.shape.last()}, "[K]", {&x_});
-    const float eps = args.eps ? *args.eps : kDefaultEps;
-    if (!std::isfinite(eps) || eps < 0.0f) {
-      bad_value("eps is ", eps, ", but must be finite and not negative");
-    }
+    if (weight_offset != 0.0f && !weight.present())
+      bad_value("weight_offset is given, but no weight");
+    shared_.eps = read_eps("eps", args.eps);
+    shared_.weight_offset = read_finite("weight_offset", weight_offset);
 
     require_writable(out_.data, {&x_, &residual_, &sum_, &weight, &bias});
     require_writable(out_.scale, {&x_, &residual_, &sum_, &weight, &bias, &out_.data});
@@ -61,9 +73,7 @@ class QuantizeNorm final : public Operation {
     }
     shared_.weight = weight.matrix();
     shared_.bias = bias.matrix();
-    shared_.eps = eps;
     shared_.centered = args.subtract_mean != 0;
-    shared_.power_of_two = args.power_of_two != 0;
   }
 
   void solve(Call& call) const override {
@@ -119,5 +129,6 @@ class QuantizeGated final : public Operation {
 }  // namespace
 }  // namespace gk::api
 
-GK_DEFINE_ENTRY_POINTS(quantize_norm, gk::api::QuantizeNorm)
+GK_DEFINE_ENTRY_POINTS(norm, gk::api::Norm)
+GK_DEFINE_ENTRY_POINTS(quantize_norm, gk::api::Norm)
 GK_DEFINE_ENTRY_POINTS(quantize_gated, gk::api::QuantizeGated)

@@ -1,4 +1,4 @@
-// The fused quantisers. Each row is worked out in fp32 scratch memory, and then quantised.
+// The fused quantisers. Each row is worked out in fp32 scratch memory, and then stored.
 #include <cmath>
 
 #include "core/activation.h"
@@ -18,6 +18,10 @@ void quantize_rows(const Operand& out, bool power_of_two, Call& call, Fill fill)
   for (int64_t batch = 0; batch < out.values.batches; ++batch) {
     for (int64_t row = 0; row < out.values.rows; ++row) {
       fill(Run{batch, row, 0, cols}, values, values + cols);
+      if (!out.scales.present()) {
+        store(out.values, {batch, row, 0, cols}, values);
+        continue;
+      }
       Operand own = out;
       own.values.data = static_cast<uint8_t*>(out.values.data) + out.values.offset(batch, row, 0);
       own.scales.data = static_cast<float*>(out.scales.data) + out.scales.offset(batch, row, 0);
@@ -49,7 +53,7 @@ void quantize_norm(const NormProblem& p, Call& call) {
     standardize(values, run.count, p);
     if (p.weight.present()) {
       load(p.weight, {0, 0, 0, run.count}, terms);
-      for (int64_t i = 0; i < run.count; ++i) values[i] *= terms[i];
+      for (int64_t i = 0; i < run.count; ++i) values[i] *= terms[i] + p.weight_offset;
     }
     if (p.bias.present()) {
       load(p.bias, {0, 0, 0, run.count}, terms);

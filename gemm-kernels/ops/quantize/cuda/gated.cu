@@ -91,6 +91,24 @@ Matrix alternation_of(const Matrix& gate, const Matrix& up) {
   return both;
 }
 
+template <class Source>
+__global__ void __launch_bounds__(kRowBlockWarps * 32) store_plain(const QuantizeParams<Source> p) {
+  ptx::admit_successor();
+  const Place at = p.tiling.place(blockIdx.x, 0, threadIdx.x * kChunk);
+  const ChunkWriter<Source::kWhole> writer(p.target.out.values, at);
+  ptx::wait_for_predecessor();
+  writer.store(p.source.unpack(p.source.fetch(at)));
+}
+
+template <class Source>
+void store_rows(const Source& source, const QuantizeTarget& target, const Call& call) {
+  const bool is_large = wants_several_chunks(target.out.values, false);
+  const unsigned threads = is_large ? kRowBlockWarps * 32 : 64;  // to use more SMs
+  const Tiling tiling(target.out.values, 1, threads * kChunk);
+  launch_kernel(store_plain<Source>, {tiling.blocks(), threads, is_large ? 0 : kRoomForSuccessor},
+                QuantizeParams<Source>{source, target, tiling}, call);
+}
+
 }  // namespace
 
 void quantize_gated(const GatedProblem& problem, Call& call) {
@@ -106,6 +124,7 @@ void quantize_gated(const GatedProblem& problem, Call& call) {
   with_source(first, has_whole_chunks(second) && has_whole_chunks(out), [&]<class Half>(Half half) {
     const GatedSource<Half> source = {
         half, {second}, alternating, problem.gating, kind_of(problem.gating)};
+    if (!target.out.scales.present()) return store_rows(source, target, call);
     // Two chunks of 16-bit pairs keep as many bytes in flight as one of 32-bit pairs.
     if constexpr (std::is_same_v<Half, WholeSource<2>>) {
       if (wants_several_chunks(out, target.out.scales.col_shift == kWholeAxis))

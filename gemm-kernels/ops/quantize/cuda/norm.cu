@@ -1,5 +1,6 @@
-// The norm quantiser. A block takes a row, and its threads take the row's chunks in turn. That
-// order depends on the row's length alone, so every layout and number of rows gives the same bits.
+// Norms, plain or quantised. A block takes a row, and its threads take the row's chunks in turn.
+// That order depends on the row's length alone, so every layout and number of rows gives the same
+// bits.
 #include "device/runtime.h"
 #include "ops/quantize/cuda/computed.cuh"
 #include "ops/quantize/cuda/target.cuh"
@@ -13,6 +14,8 @@ namespace {
 constexpr int kHeldChunks = 4;
 constexpr int kMaxThreads = 512;
 constexpr int64_t kBytesAhead = 4 << 20;
+
+enum class Result { scaled_blocks, scaled_row, plain };
 
 struct NormParams {
   NormProblem problem;
@@ -39,7 +42,8 @@ class HeldRow {
   static constexpr int kBlocksPerSm = kType == DType::f32 ? 1 : 2;
 
   GK_DEVICE HeldRow(const NormProblem& problem, Place row)
-      : cols_(problem.x.cols), out_(start_of_row<PackedChunk<1>>(problem.out.values, row, 1)) {
+      : cols_(problem.x.cols),
+        out_(start_of_row<char>(problem.out.values, row, size_of(problem.out.values.type))) {
     Packed given[kHeldChunks];
     fetch(problem.x, row, given);
     if (problem.residual.present()) {
@@ -65,7 +69,11 @@ class HeldRow {
   }
 
   GK_DEVICE void store(const Matrix& out, uint32_t col, const Chunk& chunk) const {
-    out_[col >> kChunkShift] = PackedChunk<1>::pack(out.type, chunk);
+    reinterpret_cast<PackedChunk<1>*>(out_)[col >> kChunkShift] =
+        PackedChunk<1>::pack(out.type, chunk);
+  }
+  GK_DEVICE void store_plain(const Matrix&, uint32_t col, const Chunk& chunk) const {
+    reinterpret_cast<Packed*>(out_)[col >> kChunkShift] = Packed::pack(kType, chunk);
   }
 
  private:
@@ -83,7 +91,7 @@ class HeldRow {
   }
 
   uint32_t cols_;
-  PackedChunk<1>* out_;
+  char* out_;
   Chunk held_[kHeldChunks];
 };
 
@@ -117,6 +125,9 @@ class RereadRow {
 
   GK_DEVICE void store(const Matrix& out, int64_t col, const Chunk& chunk) const {
     ChunkWriter<kWhole>(out, at(col)).template store_as<1>(chunk);
+  }
+  GK_DEVICE void store_plain(const Matrix& out, int64_t col, const Chunk& chunk) const {
+    ChunkWriter<kWhole>(out, at(col)).store(chunk);
   }
 
  private:
@@ -210,10 +221,10 @@ GK_DEVICE Moments moments_of(Row& row, const NormProblem& problem) {
   return {mean, rsqrtf(fmaf(block_sum<1>(squares), share, problem.eps))};
 }
 
-template <class Row, bool kScalePerRow>
+template <class Row, Result kResult>
 __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm))
-    quantize_normalized(const __grid_constant__ NormParams p) {
-  constexpr bool kWhole = Row::kWhole;
+    normalize_rows(const __grid_constant__ NormParams p) {
+  constexpr bool kWhole = Row::kWhole, kScalePerRow = kResult == Result::scaled_row;
   const NormProblem& problem = p.problem;
   const QuantizeTarget target = {problem.out, kAmaxFloor, problem.power_of_two};
   ptx::admit_successor();
@@ -238,12 +249,13 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
         const Chunk biases = terms_at<kWhole>(problem.bias, col);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i)
-          chunk.values[i] = fmaf(chunk.values[i], weights.values[i], biases.values[i]);
+          chunk.values[i] =
+              fmaf(chunk.values[i], weights.values[i] + problem.weight_offset, biases.values[i]);
         return chunk;
       }
       if (has_weight) {
         chunk = combined(chunk, terms_at<kWhole>(problem.weight, col),
-                         [](float a, float b) { return __fmul_rn(a, b); });
+                         [&](float a, float b) { return __fmul_rn(a, b + problem.weight_offset); });
       }
       return has_bias ? plus(chunk, terms_at<kWhole>(problem.bias, col)) : chunk;
     });
@@ -251,7 +263,11 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
 
   const int shift = problem.out.scales.col_shift;
   float* scales = target.scale_of_block(place.batch, place.row, 0);
-  if constexpr (kScalePerRow) {
+  if constexpr (kResult == Result::plain) {
+    row.for_each_chunk([&](const Chunk& chunk, auto col, int elements) {
+      if (elements > 0) row.store_plain(problem.out.values, col, normalized(chunk, col, elements));
+    });
+  } else if constexpr (kScalePerRow) {
     uint32_t amax = 0;
     row.for_each_chunk([&](Chunk& chunk, auto col, int elements) {
       chunk = normalized(chunk, col, elements);
@@ -279,21 +295,21 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
 
 using Kernel = void (*)(NormParams);
 
-template <bool kScalePerRow>
+template <Result kResult>
 Kernel kernel_for(const NormProblem& p) {
   for (const Matrix* matrix : {&p.x, &p.residual, &p.sum, &p.weight, &p.bias, &p.out.values}) {
     if (matrix->present() && !has_whole_chunks(*matrix)) {
-      return quantize_normalized<RereadRow<StridedSource>, kScalePerRow>;
+      return normalize_rows<RereadRow<StridedSource>, kResult>;
     }
   }
   const DType type = p.x.type;
   if (p.x.cols > kMaxThreads * kHeldChunks * kChunk) {
-    return type == DType::f32 ? quantize_normalized<RereadRow<WholeSource<4>>, kScalePerRow>
-                              : quantize_normalized<RereadRow<WholeSource<2>>, kScalePerRow>;
+    return type == DType::f32 ? normalize_rows<RereadRow<WholeSource<4>>, kResult>
+                              : normalize_rows<RereadRow<WholeSource<2>>, kResult>;
   }
-  return type == DType::f32   ? quantize_normalized<HeldRow<DType::f32>, kScalePerRow>
-         : type == DType::f16 ? quantize_normalized<HeldRow<DType::f16>, kScalePerRow>
-                              : quantize_normalized<HeldRow<DType::bf16>, kScalePerRow>;
+  return type == DType::f32   ? normalize_rows<HeldRow<DType::f32>, kResult>
+         : type == DType::f16 ? normalize_rows<HeldRow<DType::f16>, kResult>
+                              : normalize_rows<HeldRow<DType::bf16>, kResult>;
 }
 
 }  // namespace
@@ -304,11 +320,14 @@ void quantize_norm(const NormProblem& problem, Call& call) {
   const unsigned threads = smaller<int64_t>(32 * warps, kMaxThreads);
   const Tiling tiling(x.batches, x.rows, 1, 1, 1);
   const bool is_short = tiling.blocks() <= unsigned(device_facts(call.device).sms);
-  const bool per_row = problem.out.scales.col_shift == kWholeAxis;
+  const Scales& scales = problem.out.scales;
+  const Kernel kernel = !scales.present() ? kernel_for<Result::plain>(problem)
+                        : scales.col_shift == kWholeAxis
+                            ? kernel_for<Result::scaled_row>(problem)
+                            : kernel_for<Result::scaled_blocks>(problem);
   const uint32_t rows_ahead =
       problem.residual.present() ? 0 : kBytesAhead / (x.cols * size_of(x.type));
-  launch_kernel(per_row ? kernel_for<true>(problem) : kernel_for<false>(problem),
-                {tiling.blocks(), threads, is_short ? kRoomForSuccessor : 0},
+  launch_kernel(kernel, {tiling.blocks(), threads, is_short ? kRoomForSuccessor : 0},
                 NormParams{problem, tiling, rows_ahead}, call);
 }
 

@@ -1,8 +1,6 @@
-// A block takes a row.
-#include "device/convert.cuh"
 #include "device/runtime.h"
 #include "device/tiling.cuh"
-#include "ops/sampling/cuda/select.cuh"
+#include "ops/sampling/cuda/threshold.cuh"
 #include "ptx/grid.cuh"
 
 namespace gk::cuda {
@@ -12,55 +10,72 @@ GK_DEVICE float value_at(const Matrix& matrix, int64_t batch, int64_t row, int64
   return load_factor(matrix.data, matrix.type, matrix.offset(batch, row, col));
 }
 
-// Integers that order as the logits do.
-GK_DEVICE uint32_t key_of(float logit) { return bits_of(logit) ^ (logit < 0.0f ? ~0u : 1u << 31); }
-GK_DEVICE float logit_of(uint32_t key) { return float_of(key ^ (key >> 31 ? 1u << 31 : ~0u)); }
-
-GK_DEVICE uint32_t sample_row(const SampleProblem& p, int64_t row) {
+GK_DEVICE Filter filter_of(const SampleProblem& p, int64_t row) {
   Filter filter = p.filter;
   if (p.temperatures.present()) filter.temperature = value_at(p.temperatures, 0, 0, row);
   if (p.top_ks.present()) filter.top_k = load_index(p.top_ks, 0, row);
   if (p.top_ps.present()) filter.top_p = value_at(p.top_ps, 0, 0, row);
   if (p.min_ps.present()) filter.min_p = value_at(p.min_ps, 0, 0, row);
-  const int words = p.logits.cols;
-  const auto logit = [&](int word) { return clean_logit(value_at(p.logits, 0, row, word)); };
-  const auto key = [&](int word) { return key_of(logit(word)); };
+  return filter;
+}
 
-  uint32_t top = 0, least = 0;
-  for (int word = threadIdx.x; word < words; word += kSelectThreads) top = larger(top, key(word));
-  const float largest = logit_of(block_max(top));
+template <DType kType>
+GK_DEVICE void sample_row(const SampleProblem& p, int64_t row) {
+  const Filter filter = filter_of(p, row);
+  const int64_t random = integer_at(p.random, 0, row);
+  const Run run(p.logits.cols);
+  const void* first =
+      static_cast<const char*>(p.logits.data) + p.logits.offset(0, row, 0) * size_of(kType);
+  const auto load = [&](uint32_t word) {
+    return load_factor(first, kType, word * p.logits.col_stride);
+  };
+  const auto tell = [&](int word) { integer_at(p.ids, 0, row) = word; };
+  Histogram histogram;
+
+  float own_largest = -INFINITY;
+  uint32_t own_word = 0;
+  run.each(load, [&](int word, float logit) {
+    if (logit > own_largest) own_largest = logit + 0.0f, own_word = word;
+  });
+  const auto most = [](uint64_t a, uint64_t b) { return larger(a, b); };
+  const uint64_t best = scan_team<0>(uint64_t{key_of(own_largest)} << 32 | ~own_word, most).total;
+  const float largest = logit_of(best >> 32);
   if (filter.is_greedy() || largest == -INFINITY) {
-    const auto is_largest = [&](int word) { return Mass(logit(word) == largest); };
-    return first_to_reach(words, is_largest, [](Mass) { return Mass{1}; }).key;
+    if (Team::rank() == 0 && threadIdx.x == 0) tell(~uint32_t(best));
+    return;
   }
-  if (filter.has_top_k(words)) {
-    const auto one = [](int) { return Mass{1}; };
-    least = select(words, 32, key, one, [&](Mass) { return Mass(filter.top_k); }).key;
+
+  constexpr int kSpareBits = kType == DType::bf16 ? 16 : kType == DType::f16 ? 13 : 0;
+  const Masses masses(filter, largest);
+  const Logits<decltype(load)> logits = {run, load, masses, own_largest, kSpareBits};
+  float least = -INFINITY;
+#pragma unroll 1
+  for (int by_mass = 0; by_mass < 2; ++by_mass) {
+    if (by_mass ? !filter.has_top_p() : !filter.has_top_k(p.logits.cols)) continue;
+    least = logits.threshold(histogram, least, by_mass, [&](Mass total) {
+      return by_mass ? filter.nucleus(total) : Mass(filter.top_k);
+    });
   }
-  const auto kept = [&](int word) {
-    return key(word) >= least ? filter.mass(logit(word), largest) : 0;
+  const auto kept = [&, lightest = mass_of(filter.min_p)](float logit) {
+    const Mass mass = masses.of(logit);
+    return logit >= least && mass >= lightest ? mass : 0;
   };
-  if (filter.has_top_p()) {
-    least = select(words, 32, key, kept, [&](Mass total) { return filter.nucleus(total); }).key;
-  }
-  const auto likely = [&, lightest = mass_of(filter.min_p)](int word) {
-    const Mass mass = kept(word);
-    return mass >= lightest ? mass : 0;
-  };
-  return draw(words, integer_at(p.random, 0, row), likely).key;
+  draw<1>(run, random, kept(own_largest) == 0, load, kept, tell);
 }
 
-__global__ void __launch_bounds__(kSelectThreads, 1) sample_rows(const SampleProblem p) {
+template <DType kType>
+__global__ void __launch_bounds__(kRowThreads, 1)
+    sample_rows(const __grid_constant__ SampleProblem p) {
   ptx::admit_successor();
   ptx::wait_for_predecessor();
-  const uint32_t id = sample_row(p, blockIdx.x);
-  if (threadIdx.x == 0) integer_at(p.ids, 0, blockIdx.x) = id;
+  sample_row<kType>(p, blockIdx.x / Team::size());
+  Team::sync();  // the others may still read this block's memory
 }
 
-__global__ void __launch_bounds__(kSelectThreads, 1) verify_rows(const VerifyProblem p) {
+__global__ void __launch_bounds__(kRowThreads, 1) verify_rows(const VerifyProblem p) {
   ptx::admit_successor();
   ptx::wait_for_predecessor();
-  const int64_t row = blockIdx.x, count = p.draft_ids.cols;
+  const int64_t row = blockIdx.x / Team::size(), count = p.draft_ids.cols;
   const int words = p.target.cols;
   int64_t step = 0;
   const auto draft = [&](int word) { return value_at(p.draft, row, step, word); };
@@ -71,31 +86,49 @@ __global__ void __launch_bounds__(kSelectThreads, 1) verify_rows(const VerifyPro
     is_drafted = id >= 0 && id < words;
     if (!is_drafted || !accepts(integer_at(p.random, row, step), draft(id), target(id))) break;
   }
+  const Run run(words);
   const int64_t random = integer_at(p.random, row, count);
-  Selected last{0, 0};
+  const auto tell = [&](int word) { integer_at(p.ids, row, step) = word; };
+  const auto mass = [](float probability) { return mass_of(probability); };
+  Mass total = 0;
   if (is_drafted)
-    last = draw(words, random, [&](int word) { return mass_of(target(word) - draft(word)); });
-  if (last.total == 0) last = draw(words, random, [&](int word) { return mass_of(target(word)); });
-  for (int64_t i = threadIdx.x; i <= count; i += kSelectThreads) {
-    integer_at(p.ids, row, i) = i < step    ? load_index(p.draft_ids, row, i)
-                                : i == step ? int64_t{last.key}
-                                            : -1;
+    total = draw<0>(
+        run, random, false, [&](int word) { return target(word) - draft(word); }, mass, tell);
+  if (total == 0) total = draw<1>(run, random, false, target, mass, tell);
+  if (Team::rank() == 0) {
+    for (int64_t i = threadIdx.x; i <= count; i += kRowThreads) {
+      if (i != step) integer_at(p.ids, row, i) = i < step ? load_index(p.draft_ids, row, i) : -1;
+    }
+    if (threadIdx.x == 0) {
+      integer_at(p.accepted, 0, row) = step;
+      if (total == 0) tell(0);
+    }
   }
-  if (threadIdx.x == 0) integer_at(p.accepted, 0, row) = step;
+  Team::sync();
 }
 
-LaunchShape block_for_each(int64_t rows) {
-  return {Tiling(1, rows, 1, 1, 1).blocks(), kSelectThreads};
+// The largest teams that can all run at once.
+LaunchShape team_for_each(int64_t rows, int64_t words, const Call& call) {
+  constexpr int64_t kFewestWords = 8192;
+  const DeviceFacts& facts = device_facts(call.device);
+  unsigned size = facts.runs_hopper_kernels ? kMaxCluster : 1;
+  while (size > 1 && (rows * size > facts.cluster_sms[size] || words < size * kFewestWords)) --size;
+  return {Tiling(1, rows, size, 1, 1).blocks(), kRowThreads, 0, size};
 }
 
 }  // namespace
 
 void sample(const SampleProblem& problem, Call& call) {
-  launch_kernel(sample_rows, block_for_each(problem.logits.rows), problem, call);
+  const Matrix& logits = problem.logits;
+  const auto kernel = logits.type == DType::f32    ? sample_rows<DType::f32>
+                      : logits.type == DType::bf16 ? sample_rows<DType::bf16>
+                                                   : sample_rows<DType::f16>;
+  launch_kernel(kernel, team_for_each(logits.rows, logits.cols, call), problem, call);
 }
 
 void verify_draft(const VerifyProblem& problem, Call& call) {
-  launch_kernel(verify_rows, block_for_each(problem.ids.rows), problem, call);
+  launch_kernel(verify_rows, team_for_each(problem.ids.rows, problem.target.cols, call), problem,
+                call);
 }
 
 }  // namespace gk::cuda

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import adapters, convert, hosts, pretrained
+from ..fusion.fuse import fuse_model
 from ..patch import patch_model
 from ..recipes import USUAL_BLOCK, recipe_for
 from .files import Files
@@ -87,13 +88,15 @@ def from_pretrained(
     block_size: Any = USUAL_BLOCK,
     group_size: int | None = None,
     skip: Iterable[str] = (),
+    fuse: bool = True,
     **options: Any,
 ) -> Any:
     """`model_class.from_pretrained(path, **options)`, with quantised layers on these kernels.
 
     It reads FP8, compressed-tensors, ModelOpt, GPTQ, AWQ, bitsandbytes and MXFP4 checkpoints
     without their libraries. With `format` and the other arguments of `convert_model`, it quantises
-    a plain checkpoint while it loads, one module at a time.
+    a plain checkpoint while it loads, one module at a time. Unless `fuse` is false, it ends with
+    `fuse_model`.
     """
     _require_arguments(model_class, options)
     recipe = None if format is None else recipe_for(format, block_size, group_size)
@@ -133,6 +136,8 @@ def from_pretrained(
     elif was_fp8 or (settings or {}).get("quant_method") == "fp8":
         _restore_fp8(model, was_fp8)
     filling.warn_of_expansion()
+    if fuse:
+        fuse_model(model, verbose=False)
     return result
 
 

@@ -3,6 +3,7 @@
 #include "device/runtime.h"
 #include "device/tiling.cuh"
 #include "ops/attention/cuda/heads.cuh"
+#include "ops/attention/cuda/kernels.h"
 #include "ptx/grid.cuh"
 
 namespace gk::cuda {
@@ -104,7 +105,7 @@ Tokens take_tokens(int64_t count, int64_t heads, int64_t size, Call& call) {
 
 }  // namespace
 
-void paged_attention(const PagedAttentionProblem& problem, Call& call) {
+void attend_without_tensor_cores(const PagedAttentionProblem& problem, Call& call) {
   const int64_t tokens = problem.q.count(), heads = problem.q.heads(), size = problem.out.size();
   const int64_t parts = parts_for(problem, call);
   const Tiling tiling(parts * tokens, heads, larger<int64_t>(size, 1), kWarps, kCols);

@@ -1,0 +1,104 @@
+"""Whole models with random weights, and their speed through `generate`."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from tests.support.reference import relative_error
+
+from .cases import Model
+from .decoders import config_of
+
+CONTEXT, NEW_TOKENS = 1024, 256
+# Qwen3's own defaults.
+_SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
+_UNTIMED_STEPS = 4
+_CHECKED_STEPS = 4
+
+
+def whole_model(case: Model, device: str) -> Any:
+    config = config_of(case, case.layers, case.words)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.generation_config.update(eos_token_id=case.words - 1, pad_token_id=0, **_SAMPLING)
+    return model.eval()
+
+
+def bytes_of_a_step(model: Any, case: Model, batch: int, length: float) -> float | None:
+    """The weights and the cache that a step reads, unless that depends on the routing."""
+    if case.experts and batch > 1:
+        return None
+    total = batch * length * case.layers * 2 * case.kv_heads * case.head_size * 2
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if "embed_tokens" not in name:
+            total += tensor.nbytes * (case.top_k / case.experts if ".experts." in name else 1)
+    return total
+
+
+class Speed(NamedTuple):
+    step_microseconds: float
+    call_microseconds: float  # for each new token, with the prompt and all set-up
+
+
+class _Clock:
+    """A stopping rule that stops nothing, and notes when the device gets to each token."""
+
+    def __init__(self) -> None:
+        self.marks: list[Any] = []
+        self.never: Tensor | None = None
+
+    def __call__(self, ids: Tensor, scores: Any) -> Tensor:
+        if self.never is None:
+            self.never = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+        self.marks.append(torch.cuda.Event(enable_timing=True) if ids.is_cuda else time.monotonic())
+        if ids.is_cuda:
+            self.marks[-1].record()
+        return self.never
+
+    def microseconds_per_step(self) -> float:
+        first, last = self.marks[_UNTIMED_STEPS], self.marks[-1]
+        span = 1e6 * (last - first) if isinstance(first, float) else 1e3 * first.elapsed_time(last)
+        return span / (len(self.marks) - 1 - _UNTIMED_STEPS)
+
+
+def prompt_for(model: Any, batch: int, length: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(1, model.config.vocab_size - 1, (batch, length), generator=generator)
+    return ids.to(model.device)
+
+
+def speed_of(model: Any, prompt: Tensor, tokens: int, rounds: int = 3, **options: Any) -> Speed:
+    """Medians. Call it once before, for what a first call does."""
+    speeds = []
+    for _ in range(rounds):
+        clock, start = _Clock(), time.monotonic()
+        text = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=tokens,
+            stopping_criteria=[clock],
+            **options,
+        ).cpu()
+        whole = 1e6 * (time.monotonic() - start) / (text.shape[1] - prompt.shape[1])
+        speeds.append((clock.microseconds_per_step(), whole))
+    return Speed(*map(statistics.median, zip(*speeds, strict=True)))
+
+
+def error_of(model: Any, prompt: Tensor) -> float:
+    """Of the logits of a few fused steps, against the model's own `forward` on the same text."""
+    result = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=1 + _CHECKED_STEPS,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    with torch.no_grad():
+        own = model(result.sequences[:, :-1], use_cache=False, logits_to_keep=_CHECKED_STEPS).logits
+    return relative_error(torch.stack(result.logits[1:], 1), own)

@@ -1,0 +1,1 @@
+"""Decodes with fused kernels and a CUDA graph inside transformers' `generate`."""

@@ -1,0 +1,146 @@
+"""The loop of greedy search and sampling. The prompt goes through the model's own modules."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cache import window_of
+from .choosing import Chooser
+from .decoding import Decoder, Graph
+from .layers import Given
+from .reading import transformers
+from .step import Step, cache_layers
+
+_CACHE_NAMES = ("cache", "past_key_values")
+# The others of these matter only to the prompt.
+_KNOWN_INPUTS = frozenset(
+    (*_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep")
+    + ("inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs")
+)
+
+
+def _cache_name(inputs: dict[str, Any]) -> str:
+    return next((name for name in _CACHE_NAMES if name in inputs), "")
+
+
+def can_serve(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> bool:
+    """Whether a call asks for nothing that only transformers' own loop gives."""
+    cache, positions = inputs.get(_cache_name(inputs)), inputs.get("position_ids")
+    if (
+        type(cache) is not transformers().DynamicCache
+        or cache.offloading
+        or not inputs.get("use_cache")
+        or not all(
+            name in _KNOWN_INPUTS or value is None or value is False
+            for name, value in inputs.items()
+        )
+        or positions is None
+        or positions.dim() != 2
+        or config.is_assistant
+        or config.output_attentions
+        or config.output_hidden_states
+        or config.max_length - ids.shape[1] < 2
+        or torch.is_autocast_enabled(model.device.type)
+        or model.device.type not in ("cpu", "cuda")
+    ):
+        return False
+    kinds = sys.modules[type(cache).__module__]
+    for given, usual in zip(cache.layers, cache_layers(model.get_decoder())):
+        if type(given) not in (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer):
+            return False
+        if window_of(given) not in (None, window_of(usual)) or getattr(given, "record_past", False):
+            return False
+    return True
+
+
+class _ToHost:
+    """Tokens, and whether any sequence goes on. Reading them waits for no work queued later."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self.buffer = torch.empty(
+            2, len(ids), dtype=torch.int64, device="cpu", pin_memory=ids.is_cuda
+        )
+        self.event: Any = torch.cuda.Event() if ids.is_cuda else None  # type: ignore[no-untyped-call]
+
+    def send(self, tokens: Tensor, is_done: Tensor) -> None:
+        self.buffer.copy_(torch.stack([tokens, is_done]), non_blocking=True)
+        if self.event:
+            self.event.record(torch.cuda.current_stream(tokens.device))
+
+    def receive(self) -> tuple[Tensor, bool]:
+        if self.event:
+            self.event.synchronize()
+        return self.buffer[0].clone(), bool(self.buffer[1].all())
+
+
+def _given_after_prompt(inputs: dict[str, Any], logits: Tensor) -> Given:
+    name, mask = _cache_name(inputs), inputs.get("attention_mask")
+    shape = len(logits), inputs[name].get_seq_length()
+    is_seen = (
+        logits.new_ones(shape, dtype=torch.bool) if mask is None else mask.to(logits.device).bool()
+    )
+    positions = inputs["position_ids"][:, -1:].to(logits.device).expand(len(logits), 1)
+    return Given(name, inputs[name], is_seen.expand(shape), positions)
+
+
+def generate(
+    model: Any,
+    step: Step,
+    graph: Graph,
+    ids: Tensor,
+    chooser: Chooser,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    inputs: dict[str, Any],
+) -> Any:
+    logits = model._prefill(ids, config, inputs, is_first_iteration=True).logits[:, -1]
+    given, device = _given_after_prompt(inputs, logits), logits.device
+    is_returned = config.return_dict_in_generate or getattr(given.cache, "_is_user_defined", False)
+    pads = any(hasattr(each, "eos_token_id") for each in criteria)
+    padding = config._pad_token_tensor.to(ids.device) if pads else None
+    is_done, to_host = ids.new_zeros(len(ids), dtype=torch.bool), _ToHost(ids)
+
+    with contextlib.ExitStack() as ending:
+        if device.type == "cuda":
+            ending.enter_context(torch.cuda.device(device))
+        decoder = Decoder(step, given, config.max_length - ids.shape[1] - 1, graph, not is_returned)
+        ending.callback(decoder.close)
+        length = decoder.cache.length  # without a step that ran ahead
+        if is_returned:
+            ending.callback(lambda: decoder.cache.give_back(given.cache, length))
+        while True:
+            tokens = chooser(ids, logits)
+            if padding is not None:
+                tokens = torch.where(is_done, padding, tokens)
+            ids = torch.cat([ids, tokens[:, None]], -1)
+            is_done = is_done | criteria(ids, chooser.scores)
+            to_host.send(tokens, is_done)
+            # The next step is queued before the host waits, so the GPU never does.
+            runs_ahead = decoder.can_run_ahead and ids.shape[1] < config.max_length
+            if runs_ahead:
+                logits = decoder.advance(ids[:, -1:].to(device))
+            on_host, are_all_done = to_host.receive()
+            if streamer is not None:
+                streamer.put(on_host)
+            if are_all_done:
+                break
+            if not runs_ahead:
+                logits = decoder.advance(ids[:, -1:].to(device))
+            length += 1
+
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return ids
+    return transformers().generation.GenerateDecoderOnlyOutput(
+        sequences=ids,
+        scores=chooser.scores,
+        logits=chooser.logits,
+        **{given.cache_name: given.cache},
+    )

@@ -1,0 +1,98 @@
+"""One step of decoding: from each sequence's last token to its logits."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .attention import Angles, LatentAttention
+from .cache import Cache
+from .layers import FusedLayer, Given, Head, OriginalLayer, State
+from .reading import part, transformers
+
+
+class Rotary(NamedTuple):
+    """The model's own module makes the angles, so every kind of scaling keeps its meaning."""
+
+    module: nn.Module
+    kinds: tuple[str | None, ...]  # for each layer
+    pairs: dict[str | None, int]
+
+    def tables(self, hidden: Tensor, positions: Tensor) -> dict[str | None, Any]:
+        return {kind: self.module(hidden, positions, *[kind] * bool(kind)) for kind in self.pairs}
+
+    def angles(self, tables: dict[str | None, Any], rows: Tensor) -> dict[str | None, Angles]:
+        return {
+            kind: Angles(cos[:, 0, : self.pairs[kind]], sin[:, 0, : self.pairs[kind]], rows)
+            for kind, (cos, sin) in tables.items()
+        }
+
+
+def read_rotary(decoder: Any) -> Rotary:
+    module = part(decoder, "rotary_emb")
+    has_kinds = "layer_type" in inspect.signature(type(module).forward).parameters
+    kinds = tuple(decoder.config.layer_types if has_kinds else [None] * len(decoder.layers))
+    names = {kind: f"{kind}_inv_freq" if kind else "inv_freq" for kind in kinds}
+    return Rotary(module, kinds, {kind: len(part(module, name)) for kind, name in names.items()})
+
+
+def cache_layers(decoder: Any) -> list[Any]:
+    """Empty ones, which tell the windows."""
+    return list(transformers().DynamicCache(config=decoder.config).layers)
+
+
+class Step(NamedTuple):
+    embedding: nn.Module
+    rotary: Rotary
+    layers: tuple[FusedLayer | OriginalLayer, ...]
+    head: Head
+    copies: list[Tensor]  # the leaves that are made anew each time that a step is read
+
+    def fused_layers(self) -> dict[int, bool]:
+        """Whether each has latent attention."""
+        return {
+            index: isinstance(layer.attention, LatentAttention)
+            for index, layer in enumerate(self.layers)
+            if isinstance(layer, FusedLayer)
+        }
+
+    def run(self, hidden: Tensor, tables: Any, rows: Tensor, cache: Cache, given: Given) -> Tensor:
+        cache.lengths += 1
+        state: State = (hidden, None)
+        angles = self.rotary.angles(tables, rows)
+        for index, (layer, kind) in enumerate(zip(self.layers, self.rotary.kinds)):
+            if isinstance(layer, FusedLayer):
+                state = layer(state, cache.pages(index), angles[kind])
+            else:
+                state = layer(state, index, given, tables[kind])
+        return self.head(state)
+
+    def signature(self) -> list[Any] | None:
+        """All that a graph of `run` depends on, or None if it cannot be one."""
+        copies = set(map(id, self.copies))
+        found: list[Any] = [self.rotary[1:]]
+        for leaf in _leaves((self.layers, self.head)):
+            if isinstance(leaf, Tensor):
+                address = None if id(leaf) in copies else leaf.data_ptr()
+                leaf = address, leaf.dtype, leaf.shape, leaf.stride()
+            elif isinstance(leaf, nn.Module):
+                return None
+            found.append(leaf)
+        return found
+
+
+def _leaves(tree: tuple[Any, ...]) -> Iterator[Any]:
+    yield type(tree), len(tree)
+    for branch in tree:
+        if isinstance(branch, tuple):
+            yield from _leaves(branch)
+        else:
+            yield branch
+
+
+def row_numbers(hidden: Tensor) -> Tensor:
+    return torch.arange(len(hidden), dtype=torch.int32, device=hidden.device)[:, None]
