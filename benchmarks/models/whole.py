@@ -90,15 +90,27 @@ def speed_of(model: Any, prompt: Tensor, tokens: int, rounds: int = 3, **options
     return Speed(*map(statistics.median, zip(*speeds, strict=True)))
 
 
-def error_of(model: Any, prompt: Tensor) -> float:
-    """Of the logits of a few fused steps, against the model's own `forward` on the same text."""
+def _error_of(model: Any, prompt: Tensor, **options: Any) -> float:
     result = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=1 + _CHECKED_STEPS,
         return_dict_in_generate=True,
         output_logits=True,
+        **options,
     )
     with torch.no_grad():
         own = model(result.sequences[:, :-1], use_cache=False, logits_to_keep=_CHECKED_STEPS).logits
     return relative_error(torch.stack(result.logits[1:], 1), own)
+
+
+def checked_error(model: Any, prompt: Tensor) -> float:
+    """Of a few steps' logits, against one `forward` over the same text.
+
+    Dozens of random layers magnify each rounding, so the yardstick is the error of transformers' own
+    loop, which runs if hidden states are asked for.
+    """
+    ours, theirs = (_error_of(model, prompt, output_hidden_states=own) for own in (False, True))
+    if not ours <= 1.5 * theirs + 0.02:
+        raise AssertionError(f"wrong logits: relative error {ours:.2f}, and unfused {theirs:.2f}")
+    return ours

@@ -55,13 +55,13 @@ DeviceGuard::~DeviceGuard() {
 }
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, void* params, const Call& call) {
-  const DeviceFacts& facts = device_facts(call.device);  // refuses a GPU in the dry run too
+  device_facts(call.device);  // refuses a GPU in the dry run too
   if (call.dry_run) return;
   if (shape.shared_bytes > 0) allow_all_shared_memory(kernel, call.device, shape.needs_l1);
   cudaLaunchAttribute attributes[2] = {{}, cluster_of(shape.cluster)};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = true;
-  const unsigned first = call.options.dependent_launch && facts.has_dependent_launch ? 0 : 1;
+  const unsigned first = may_start_early(call) ? 0 : 1;
   const cudaLaunchConfig_t config{shape.grid,         shape.block,
                                   shape.shared_bytes, static_cast<cudaStream_t>(call.stream),
                                   attributes + first, (shape.cluster > 1 ? 2 : 1) - first};

@@ -26,6 +26,10 @@ struct LaunchShape {
   bool needs_l1 = false;  // for its loads in flight, so the SM keeps what shared memory leaves
 };
 
+inline bool may_start_early(const Call& call) {
+  return call.options.dependent_launch && device_facts(call.device).has_dependent_launch;
+}
+
 // Does nothing in a dry run. The kernel may start while its predecessor still runs, so every block
 // calls ptx::wait_for_predecessor before it touches global memory or exits.
 void launch_kernel(const void* kernel, const LaunchShape& shape, void* params, const Call& call);

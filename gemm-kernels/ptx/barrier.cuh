@@ -69,9 +69,15 @@ GK_DEVICE void wait(uint32_t barrier, uint32_t phase) {
 GK_DEVICE void sync_from_anywhere() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Among some of a block's warps; `__syncthreads` has barrier 0.
-template <int kThreads>
+template <int kThreads, int kBarrier = 1>
 GK_DEVICE void sync_some() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("bar.sync %1, %0;" ::"n"(kThreads), "n"(kBarrier) : "memory");
+}
+
+// Counts among the threads of that barrier, and does not wait.
+template <int kBarrier, int kThreads>
+GK_DEVICE void tell_some() {
+  asm volatile("bar.arrive %1, %0;" ::"n"(kThreads), "n"(kBarrier) : "memory");
 }
 
 }  // namespace gk::ptx

@@ -65,6 +65,11 @@ GK_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+GK_DEVICE void prefetch_to_l2_if(const void* address, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(int{wanted}));
+}
+
 // Both are multiples of 16. Does nothing before Hopper.
 GK_DEVICE void prefetch_bytes(const void* address, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -14,6 +14,12 @@ GK_DEVICE uint64_t describe_operand(uint32_t location) {
   return kSwizzle | kEightRows | location;
 }
 
+// Describes up to eight rows without a swizzle: their first 16 bytes one after the other, and then
+// the next 16 of each. The other rows of the eight are whatever follows.
+GK_DEVICE uint64_t describe_interleaved(uint32_t location, int rows) {
+  return location | rows << 16;
+}
+
 // Describes 16-bit values whose K is the slow axis, in squares of 64 by 64 with the same swizzle.
 inline constexpr int kSquareBytes = 64 * 128;
 GK_DEVICE uint64_t describe_transposed(uint32_t location) {

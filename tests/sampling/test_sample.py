@@ -109,15 +109,16 @@ def kept_masses(logits, temperature=1.0, top_k=None, top_p=None):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("rows", [1, 20, 70])
+@pytest.mark.parametrize(("rows", "words"), [(1, 151_936), (3, 50_257), (20, 50_264), (70, 40_000)])
 @pytest.mark.parametrize(
     "settings",
     [{}, {"top_k": 3}, {"top_k": 25_000, "temperature": 30.0}, {"top_k": 50, "top_p": 0.6}],
     ids=str,
 )
-def test_long_rows_draw_where_their_random_bits_say(gk, data, dtype, rows, settings):
-    logits, generator = data.normal((rows, 50_257), dtype, 3.0), torch.Generator(data.device)
+def test_long_rows_draw_where_their_random_bits_say(gk, data, dtype, rows, words, settings):
+    logits, generator = data.normal((rows, words), dtype, 3.0), torch.Generator(data.device)
     logits[::2] -= 20
+    logits[1::3] = logits[1::3].clamp(max=4).round()  # many are equal
     ids = gk.sample(logits, **settings, generator=generator.manual_seed(1)).tolist()
     bits = torch.randint(1 << 53, [rows], generator=generator.manual_seed(1), device=data.device)
     for row, word, point in zip(

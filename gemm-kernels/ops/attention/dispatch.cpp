@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kLargestCount = 1 << 30;
 constexpr int64_t kFewestKeysToCut = 256;
+constexpr int kStaticSharedBytes = 256;
 
 bool values_lie_in_keys(const PagedAttentionProblem& p) {
   Tokens keys = p.k.values;
@@ -61,9 +62,9 @@ bool has_pieces_of(const Tokens& tokens, int bytes) {
 
 void share_out_rows(DecodeParams& p, const DecodeShape& shape) {
   const int rows = usual_rows(p), warp_rows = 8 * shape.octets;
-  const int row_warps = rows <= warp_rows ? 1 : rows <= 2 * warp_rows ? 2 : kDecodeWarps;
+  const int row_warps = rows <= warp_rows ? 1 : rows <= 2 * warp_rows ? 2 : shape.warps();
   p.group = p.q.heads() / p.k.values.heads();
-  p.key_warps = kDecodeWarps / row_warps;
+  p.key_warps = shape.warps() / row_warps;
   p.block_rows = row_warps * warp_rows;
   p.team_rows = round_up(rows, p.block_rows);
   p.team_size = p.k.values.heads() * (p.team_rows / p.block_rows);
@@ -88,6 +89,7 @@ void decode(const PagedAttentionProblem& problem, int index, Call& call) {
   share_out_rows(p, shape);
   p.by_page_size = Divisor(p.sequences.page_size);
   p.value_quads = ceil_div<int>(p.out.size(), 4);
+  p.by_value_quads = Divisor(p.value_quads);
   p.has_whole_vectors =
       has_pieces_of(p.q, 16) && has_pieces_of(p.k.values, 16) && has_pieces_of(p.v.values, 16);
   p.writes_quads = has_pieces_of(p.out, 4 * size_of(p.out.first.type));
@@ -95,16 +97,17 @@ void decode(const PagedAttentionProblem& problem, int index, Call& call) {
   // Two blocks on an SM hide each other's starts and ends.
   const int stage_bytes = shape.stage_bytes(size_of(type));
   const auto room = [&](int blocks) {
-    return facts.shared_bytes_per_sm / blocks - kReservedSharedBytes;
+    return facts.shared_bytes_per_sm / blocks - kReservedSharedBytes - kStaticSharedBytes;
   };
   const int blocks_per_sm = room(2) >= 2 * stage_bytes ? 2 : 1;
   p.stages = room(blocks_per_sm) >= 3 * stage_bytes ? 3 : 2;
   const size_t shared_bytes =
-      larger(p.stages * stage_bytes, kDecodeWarps * 8 * shape.octets * shape.result_pitch());
+      larger(p.stages * stage_bytes, shape.warps() * 8 * shape.octets * shape.result_pitch());
 
   const bool cuts = is_worth_cutting(p);
   p.teams = cuts ? larger(facts.sms * blocks_per_sm / p.team_size, 1) : p.sequences.lengths.cols;
   p.by_teams = Divisor(p.teams);
+  p.rehearses = may_start_early(call) && p.teams * p.team_size <= facts.sms * blocks_per_sm;
   if (cuts) {
     const int64_t rows = p.teams > 1 ? p.part_row(p.teams, false, 0, 0) : 0;
     p.cuts = static_cast<Cut*>(call.take(p.teams * sizeof(Cut)));

@@ -86,17 +86,29 @@ struct Sequences {
     return {first, larger<int64_t>(smaller(end, all) - first, 0), length - (end - first)};
   }
 
-  // Which of the cache's tokens holds that position, or -1 if none does.
+  struct Slot {
+    int64_t page = -1, place = 0;  // the page is negative if none holds the position
+  };
+
+  GK_HOST_DEVICE Slot find_slot(int64_t sequence, int64_t position) const {
+    if (position < 0 || position >= capacity()) return {};
+    const int64_t entry = position / page_size, page = index(page_table, sequence, entry);
+    return {page < pages ? page : -1, position - entry * page_size};
+  }
+  // As one of the cache's tokens, or -1.
   GK_HOST_DEVICE int64_t slot_of(int64_t sequence, int64_t position) const {
-    if (position < 0 || position >= capacity()) return -1;
-    const int64_t page = index(page_table, sequence, position / page_size);
-    return page < 0 || page >= pages ? -1 : page * page_size + position % page_size;
+    const auto [page, place] = find_slot(sequence, position);
+    return page < 0 ? -1 : page * page_size + place;
+  }
+
+  // So that no difference of two overflows.
+  GK_HOST_DEVICE static int64_t bounded(int64_t value) {
+    return smaller(larger<int64_t>(value, -1), int64_t{1} << 60);
   }
 
  private:
-  // Bounded, so that no difference of two overflows.
   GK_HOST_DEVICE static int64_t index(const Matrix& indices, int64_t row, int64_t col) {
-    return smaller(larger<int64_t>(load_index(indices, row, col), -1), int64_t{1} << 60);
+    return bounded(load_index(indices, row, col));
   }
 };
 

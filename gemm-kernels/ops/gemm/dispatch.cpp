@@ -19,6 +19,7 @@ namespace gk::cuda {
 namespace {
 
 constexpr int64_t kMostRowsWithoutCopy = 128;
+constexpr int64_t kMostWeightsToStartSooner = 64 << 20;
 
 bool is_grouped(const GemmProblem& problem) { return problem.groups.kind != Groups::Kind::none; }
 
@@ -73,8 +74,8 @@ bool needs_second_pass(const GemmProblem& p) {
 bool has_few_rows(const GemmProblem& problem, const Call& call) {
   const Matrix &a = problem.a.values, &b = problem.b.values;
   if (b.batches == 1) {
-    return a.rows <= 32 && is_loadable(a) && is_loadable(b) &&
-           device_facts(call.device).runs_hopper_kernels;
+    return a.rows <= 32 && b.rows * b.cols <= kMostWeightsToStartSooner && is_loadable(a) &&
+           is_loadable(b) && device_facts(call.device).runs_hopper_kernels;
   }
   return a.rows <= 128 && is_loadable(a) && (is_loadable(b) || is_loadable(transposed(b)));
 }
@@ -170,7 +171,7 @@ bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const C
          has_gated_blocks(problem.out, out_scales);
 }
 
-bool can_quantize_inside(const Product& product, const PlainInput& input, const Call& call) {
+bool quantize_inside(Product& product, const PlainInput& input, const Call& call) {
   const auto* plan = std::get_if<plan::Plan>(&product.plan);
   const Matrix &x = input.x, &weight = input.norm.weight;
   const int shift = product.problem.a.scales.col_shift;
@@ -178,10 +179,14 @@ bool can_quantize_inside(const Product& product, const PlainInput& input, const 
   const bool norm_suits =
       !weight.present() ||
       (weight.type == x.type && has_whole_pieces(weight, 16) && !call.options.batch_invariant);
-  return plan && plan::kCatalog[plan->choice.instance].can_quantize() &&
-         plan->choice.pairing == Pairing::none && x.rows <= plan::kMostRowsToQuantize &&
-         shift == 7 && size_of(x.type) == 2 && x.cols % 16 == 0 && has_aligned_rows(x, 16) &&
-         norm_suits;
+  if (!plan || shift != 7 || size_of(x.type) != 2 || x.cols % 16 != 0 || !has_aligned_rows(x, 16) ||
+      !norm_suits)
+    return false;
+  const auto roomy = plan::with_resident_tokens(*plan, x.rows, device_facts(call.device));
+  if (!roomy) return false;
+  product.plan = *roomy;
+  product.plain_input = input;
+  return true;
 }
 
 bool can_run_in_series(const GemmProblem& problem, const Call& call) {

@@ -24,7 +24,8 @@ Path path_of(const GemmProblem& problem, const Call& call);
 // ignores the number of rows, which must be few if FP8 operands give a 16-bit result.
 bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const Call& call);
 
-bool can_quantize_inside(const Product& product, const PlainInput& input, const Call& call);
+// Has the product norm and quantise its own input, if it can and that pays.
+bool quantize_inside(Product& product, const PlainInput& input, const Call& call);
 
 // Whether a SeriesProblem's product may be one launch. That also needs a plan that
 // `takes_group_maps`.

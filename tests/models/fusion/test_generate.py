@@ -187,6 +187,15 @@ def test_threads_share_a_model(gk, data, pair):
         assert torch.equal(text, pair[1].generate(**inputs, max_new_tokens=12))
 
 
+@pytest.mark.raw_memory
+def test_a_sequence_that_ends_is_padded(gk, data, pair):
+    inputs = prompts(data.device)
+    free = pair[1].generate(**inputs, max_new_tokens=9)
+    ends = [free[row, 9 + 2 * row].item() for row in range(3)]
+    ours, theirs = (model.generate(**inputs, max_new_tokens=9, eos_token_id=ends) for model in pair)
+    assert torch.equal(ours, theirs) and ours.shape[1] < free.shape[1]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, "fp8", "nvfp4"])
 @pytest.mark.parametrize("kind", ["qwen3", "gpt_oss", "deepseek_v3"])

@@ -22,10 +22,14 @@ struct DecodeShape {
   int octets;  // of rows, for each warp
 
   constexpr bool is_latent() const { return size != value_size; }
+  // Neighbouring warps that have the same logits and share out the values' columns, for want of
+  // registers. They count as one warp below.
+  constexpr int column_warps() const { return is_latent() ? 2 : 1; }
+  constexpr int warps() const { return kDecodeWarps / column_warps(); }
   constexpr int key_pitch(int bytes) const { return round_up(size * bytes, kLineBytes); }
   constexpr int pitch(int bytes) const { return key_pitch(bytes) * (is_latent() ? 1 : 2); }
   constexpr int tiles(int bytes) const {
-    return pitch(bytes) <= 256 ? 8 : pitch(bytes) <= 640 ? 4 : 2;
+    return pitch(bytes) <= 256 ? 8 : pitch(bytes) <= 512 ? 4 : 2;
   }
   // Each key's row, and after those their positions.
   constexpr int stage_bytes(int bytes) const {
@@ -52,8 +56,8 @@ struct DecodeParams : PagedAttentionProblem {
   int32_t key_warps;  // that share out a stage's tiles; the others share out the rows
   int32_t stages;
   int32_t value_quads;
-  Divisor by_group, by_page_size, by_kv_heads, by_team_size, by_team_rows, by_teams;
-  bool has_whole_vectors, writes_quads;
+  Divisor by_group, by_page_size, by_kv_heads, by_team_size, by_team_rows, by_teams, by_value_quads;
+  bool has_whole_vectors, writes_quads, rehearses;
 
   // Without cuts, each team takes one sequence.
   Cut* cuts;

@@ -52,7 +52,8 @@ GK_DEVICE Stretch stretch_of(const DecodeParams& p, int team) {
       found.offset = team * found.length;
       if (found.offset >= total) return {sequences, 0, 0};
     }
-    const int holder = __ffs(__ballot_sync(kAllLanes, so_far > found.offset)) - 1;
+    // In a rehearsal the lengths may change between two rounds.
+    const int holder = larger(__ffs(__ballot_sync(kAllLanes, so_far > found.offset)) - 1, 0);
     found.offset -= __shfl_sync(kAllLanes, so_far - own, holder);
     found.sequence += holder * each;
     if (each == 1) return found;

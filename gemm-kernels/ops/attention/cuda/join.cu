@@ -1,18 +1,18 @@
 // Joins the parts of jobs that were cut. It has the decode kernel's blocks, and those that
 // continued a job share out its results, so that each has as much to read however many parts there
 // are.
+#include "device/rehearsal.cuh"
 #include "device/runtime.h"
 #include "device/tiling.cuh"
 #include "ops/attention/cuda/heads.cuh"
 #include "ops/attention/cuda/kernels.h"
 #include "ops/attention/cuda/results.cuh"
 #include "ptx/cache.cuh"
-#include "ptx/grid.cuh"
 
 namespace gk::cuda {
 namespace {
 
-constexpr int kThreads = 256, kPartsInFlight = 4;
+constexpr int kThreads = 128, kPartsInFlight = 4;
 
 GK_DEVICE QuadMean of_lane(const QuadMean& own, int distance) {
   const auto theirs = [&](float value) { return __shfl_xor_sync(kAllLanes, value, distance); };
@@ -21,7 +21,8 @@ GK_DEVICE QuadMean of_lane(const QuadMean& own, int distance) {
           {theirs(own.sums.x), theirs(own.sums.y), theirs(own.sums.z), theirs(own.sums.w)}};
 }
 
-GK_DEVICE void join_share(const DecodeParams& p, const Member& member, const Cut& cut) {
+GK_DEVICE void join_share(const DecodeParams& p, const Member& member, const Cut& cut,
+                          bool is_real) {
   const BlockRows rows(p, member, cut);
   const int quads = larger(rows.count, 0) * p.value_quads, share = ceil_div(quads, cut.parts - 1);
   const int begin = (member.team - cut.first_team - 1) * share, end = smaller(begin + share, quads);
@@ -32,7 +33,7 @@ GK_DEVICE void join_share(const DecodeParams& p, const Member& member, const Cut
 #pragma unroll 1
   for (int first = begin; first < end; first += kThreads >> shift) {
     const int own = first + (threadIdx.x >> shift);
-    const int row = own / p.value_quads, quad = own - row * p.value_quads;
+    const int row = p.by_value_quads.quotient(own), quad = own - row * p.value_quads;
     QuadMean result;
 #pragma unroll 1
     for (int next = sharer; own < end && next < cut.parts; next += kPartsInFlight * sharers) {
@@ -41,14 +42,14 @@ GK_DEVICE void join_share(const DecodeParams& p, const Member& member, const Cut
       for (int i = 0; i < kPartsInFlight; ++i) {
         const int part = next + i * sharers;
         const int64_t place = p.part_row(cut.first_team + part, part == 0, member.index, row);
-        if (part < cut.parts)
+        if (part < cut.parts && is_real)
           parts[i] = {p.part_lses[place], 1.0f, p.part_values[place * p.value_quads + quad]};
       }
 #pragma unroll
       for (const QuadMean& part : parts) result.add(part);
     }
     for (int distance = 1; distance < sharers; distance *= 2) result.add(of_lane(result, distance));
-    if (own < end && sharer == 0) write_result(p, rows, row, quad, result, 1.0f);
+    if (own < end && sharer == 0) write_result(p, rows, row, quad, result, 1.0f, is_real);
   }
 }
 
@@ -74,9 +75,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   ptx::admit_successor();
   __syncthreads_or(ptx::touch_argument<sizeof p, kThreads / 32>(&p, threadIdx.x / 32));
   const Member member(p);
-  ptx::wait_for_predecessor();
-  const Cut cut = p.cuts[member.team];
-  if (cut.parts > 0) join_share(p, member, cut);
+  after_predecessor(p.rehearses, [&](bool is_real) {
+    Cut cut = {member.team - 1, 2, 0, 0, 0, member.first_row + 1};
+    if (is_real) cut = p.cuts[member.team];
+    if (cut.parts > 0) join_share(p, member, cut, is_real);
+  });
   if (p.sequences.starts.present()) clear_stray_tokens(p);
 }
 

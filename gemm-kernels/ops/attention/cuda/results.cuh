@@ -32,11 +32,13 @@ struct QuadMean {
 };
 
 GK_DEVICE void write_result(const DecodeParams& p, const BlockRows& rows, int row, int quad,
-                            const QuadMean& result, float scale) {
+                            const QuadMean& result, float scale, bool is_real) {
   const Matrix& out = p.out.first;
   const float4 mean = result.mean(scale);
   float values[4] = {mean.x, mean.y, mean.z, mean.w};
   int64_t offset = rows.offset_in(p.out, p, row) + 4 * quad * out.col_stride;
+  asm volatile("" : "+l"(offset), "+f"(values[0]));  // so that a rehearsal gets this far
+  if (!is_real) return;
   if (p.writes_quads) {
     store_four(static_cast<char*>(out.data) + offset * size_of(out.type), out.type, values);
   } else {

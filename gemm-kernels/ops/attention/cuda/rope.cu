@@ -1,11 +1,13 @@
-// Norms and rotates heads, and writes them to the result or to a cache. A few neighbouring lanes
-// take one head of one token: first come the queries, then the keys, then the values.
+// Norms and rotates heads, and writes them to the result or to a cache. A thread takes one piece of
+// one head. Within a token first come the queries, then the keys, then the values.
+#include <bit>
+
 #include "device/chunk.cuh"
 #include "device/collective.cuh"
+#include "device/rehearsal.cuh"
 #include "device/runtime.h"
 #include "ops/attention/cuda/heads.cuh"
 #include "ptx/cache.cuh"
-#include "ptx/grid.cuh"
 
 namespace gk::cuda {
 namespace {
@@ -14,156 +16,180 @@ constexpr int kThreads = 128;
 
 struct RopeParams : RopeProblem {
   Tiling tiling;
-  int lane_shift;
+  Divisor by_lanes;  // of a head: a power of two, or whole warps
+  int lanes;
+  bool rehearses;
 };
 
-// These two read a piece of a row, which `offset` finds in `matrix`.
+// These two read a piece in two steps, so that all of a thread's loads are under way together.
 template <DType kType>
 struct Chunks {
   static constexpr int kWidth = kChunk;
+  using Fetched = PackedChunk<size_of(kType)>;
 
-  GK_DEVICE static Chunk load(const Matrix& matrix, int64_t offset, int col) {
-    using Packed = PackedChunk<size_of(kType)>;
+  GK_DEVICE static Fetched fetch(const Matrix& matrix, int64_t offset, int col, bool wanted) {
     const char* address = static_cast<const char*>(matrix.data) + (offset + col) * size_of(kType);
-    return Packed(*reinterpret_cast<const Packed*>(address)).unpack(kType);
+    Fetched fetched = {};
+    if (wanted) fetched = *reinterpret_cast<const Fetched*>(address);
+    return fetched;
   }
+  GK_DEVICE static Chunk unpack(const Fetched& fetched) { return fetched.unpack(kType); }
 };
 
 struct Singles {
   static constexpr int kWidth = 1;
 
-  GK_DEVICE static Chunk load(const Matrix& matrix, int64_t offset, int col) {
-    return {load_factor(matrix.data, matrix.type, offset + col * matrix.col_stride)};
+  GK_DEVICE static float fetch(const Matrix& matrix, int64_t offset, int col, bool wanted) {
+    return wanted ? load_factor(matrix.data, matrix.type, offset + col * matrix.col_stride) : 0.0f;
+  }
+  GK_DEVICE static Chunk unpack(float value) { return {value}; }
+};
+
+struct FetchedIndex {
+  uint32_t low, high;
+  bool is_wide;
+
+  GK_DEVICE FetchedIndex(const Matrix& indices, int64_t offset)
+      : is_wide(indices.type == DType::i64) {
+    const uint32_t* words = static_cast<const uint32_t*>(indices.data) + (offset << is_wide);
+    low = ptx::load_or_zero<uint32_t>(words, indices.present());
+    high = ptx::load_or_zero<uint32_t>(words + 1, is_wide);
+  }
+  GK_DEVICE int64_t value() const {
+    return is_wide ? int64_t(uint64_t{high} << 32 | low) : int32_t(low);
   }
 };
 
-GK_DEVICE const char* address_of(const Matrix& matrix, int64_t offset) {
-  return static_cast<const char*>(matrix.data) + offset * size_of(matrix.type);
-}
+// Where a piece finds its partner and its angles.
+template <int kWidth>
+struct Pairing {
+  bool turns, is_within, is_second;
+  int col, partner, angle;
 
-template <class Values>
-struct NormedHead {
-  const Matrix &given, &weight;
-  int64_t offset;
-  float weight_offset, factor = 1.0f;
-
-  GK_DEVICE void measure(int lanes, float eps) {
-    float squares = 0.0f;
-    const int own = threadIdx.x & (lanes - 1), end = weight.present() ? given.cols : 0;
-    for (int col = own * Values::kWidth; col < end; col += lanes * Values::kWidth) {
-      const Chunk chunk = Values::load(given, offset, col);
-#pragma unroll
-      for (int i = 0; i < Values::kWidth; ++i)
-        squares = fmaf(chunk.values[i], chunk.values[i], squares);
-    }
-    const uint32_t team = kAllLanes >> (32 - lanes) << (threadIdx.x % 32 - own);
-    for (int distance = 1; distance < lanes; distance *= 2)
-      squares += __shfl_xor_sync(team, squares, distance);
-    factor = rsqrtf(__fdividef(squares, given.cols) + eps);
+  GK_DEVICE Pairing(const Rotation& how, int own, bool may_turn) : col(own) {
+    const int half = how.cos.cols;
+    turns = may_turn && col < 2 * half;
+    is_within = kWidth > 1 && how.interleaved;
+    is_second = how.interleaved ? col % 2 : col >= half;
+    angle = how.interleaved ? col / 2 / kWidth * kWidth : is_second ? col - half : col;
+    const int distance = is_within ? 0 : how.interleaved ? 1 : half;
+    partner = is_second ? col - distance : col + distance;
   }
 
-  GK_DEVICE Chunk at(int col) const {
-    Chunk chunk = Values::load(given, offset, col);
-    if (!weight.present()) return chunk;
-    const Chunk weights = Values::load(weight, 0, col);
+  GK_DEVICE Chunk turned(const Chunk& own, const Chunk& other, const Chunk& cos,
+                         const Chunk& sin) const {
+    Chunk result = {};
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const auto of_pair = [&](const Chunk& angles) {
+        if (!is_within) return angles.values[i];
+        return col & kWidth ? angles.values[kWidth / 2 + i / 2] : angles.values[i / 2];
+      };
+      const float value = is_within ? other.values[i ^ 1] : other.values[i];
+      const bool adds = is_within ? i % 2 : is_second;
+      result.values[i] = fmaf(own.values[i], of_pair(cos), (adds ? value : -value) * of_pair(sin));
+    }
+    return result;
+  }
+};
+
+// All lanes of a warp call it. Each warp of a long head reads all of that.
+template <class Values>
+GK_DEVICE float norm_factor(const RopeParams& p, const Matrix& given, int64_t offset,
+                            const Chunk& own, bool has_norm) {
+  float squares = 0.0f;
+  const auto add = [&](const Chunk& chunk) {
 #pragma unroll
     for (int i = 0; i < Values::kWidth; ++i)
-      chunk.values[i] *= factor * (weights.values[i] + weight_offset);
-    return chunk;
+      squares = fmaf(chunk.values[i], chunk.values[i], squares);
+  };
+  if (p.lanes <= 32) {
+    add(own);
+  } else if (has_norm) {
+#pragma unroll 1
+    for (int col = threadIdx.x % 32 * Values::kWidth; col < given.cols; col += 32 * Values::kWidth)
+      add(Values::unpack(Values::fetch(given, offset, col, true)));
   }
-};
-
-// `col` is within the rotated part.
-template <class Angles, class Head>
-GK_DEVICE Chunk rotated(const Rotation& how, const Head& head, int64_t position, int col) {
-  constexpr int kWidth = Angles::kWidth;
-  const int half = how.cos.cols;
-  const bool pairs_within = kWidth > 1 && how.interleaved;
-  const bool is_second = how.interleaved ? col % 2 : col >= half;
-  const int angle = how.interleaved ? col / 2 / kWidth * kWidth : is_second ? col - half : col;
-  const int distance = pairs_within ? 0 : how.interleaved ? 1 : half;
-  const bool exists = how.has(position);
-  if (!exists) position = 0;
-  const Chunk cos = Angles::load(how.cos, how.cos.offset(0, position, 0), angle);
-  const Chunk sin = Angles::load(how.sin, how.sin.offset(0, position, 0), angle);
-  const Chunk own = head.at(col), other = head.at(is_second ? col - distance : col + distance);
-  Chunk result = {};
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    const auto of_pair = [&](const Chunk& angles) {
-      if (!pairs_within) return angles.values[i];
-      return col & kWidth ? angles.values[kWidth / 2 + i / 2] : angles.values[i / 2];
-    };
-    const float partner = pairs_within ? other.values[i ^ 1] : other.values[i];
-    const bool adds = pairs_within ? i % 2 : is_second;
-    const float value =
-        fmaf(own.values[i], of_pair(cos), (adds ? partner : -partner) * of_pair(sin));
-    result.values[i] = exists ? value : NAN;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float other = __shfl_xor_sync(kAllLanes, squares, distance);
+    squares += distance < p.lanes ? other : 0.0f;
   }
-  return result;
+  return has_norm ? rsqrtf(__fdividef(squares, int(given.cols)) + p.eps) : 1.0f;
 }
 
 template <class Values, class Angles>
-__global__ void __launch_bounds__(kThreads, 1) prepare_heads(const __grid_constant__ RopeParams p) {
+__global__ void __launch_bounds__(kThreads, 4) prepare_heads(const __grid_constant__ RopeParams p) {
   constexpr int kWidth = Values::kWidth;
+  static_assert(kWidth == Angles::kWidth);
   ptx::admit_successor();
-  __syncthreads_or(ptx::touch_argument<sizeof p, kThreads / 32>(&p, threadIdx.x / 32));
   const AppendProblem& append = p.append;
   const Sequences& sequences = append.sequences;
-  const Tokens& positions = p.rotation.positions;
-  auto [outer, token, head] = p.tiling.place(blockIdx.x, 0, threadIdx.x >> p.lane_shift);
+  const Rotation& how = p.rotation;
+  const auto [outer, token, piece] = p.tiling.place(blockIdx.x, 0, threadIdx.x);
+  int head = p.by_lanes.quotient(piece);
+  const int col = p.by_lanes.remainder(piece) * kWidth;
   const bool is_query = head < p.q.heads();
   if (!is_query) head -= p.q.heads();
   const bool is_value = !is_query && head >= append.k.heads();
   if (is_value) head -= append.k.heads();
-  const Tokens& given = is_query ? p.q : is_value ? append.v : append.k;
+  const Tokens& tokens = is_query ? p.q : is_value ? append.v : append.k;
   const Cache& cache = is_value ? append.v_cache : append.k_cache;
-  const int lanes = 1 << p.lane_shift, first_col = (threadIdx.x & (lanes - 1)) * kWidth;
-  NormedHead<Values> normed = {given.first,
-                               p.norm_weights[is_query   ? 0
-                                              : is_value ? 2
-                                                         : 1],
-                               given.offset(outer, token, head), p.weight_offset};
-  const bool has_columns = head < given.heads() && first_col < given.size();
-  ptx::wait_for_predecessor();
-  if (head >= given.heads()) return;
+  const Tokens& target = is_query ? p.out : cache.values;
+  const Matrix &given = tokens.first, &weight = p.norm_weights[is_query ? 0 : is_value ? 2 : 1];
+  const int64_t offset = tokens.offset(outer, token, head);
+  const bool exists = head < tokens.heads() && col < tokens.size(), has_norm = weight.present();
+  const Pairing<kWidth> pairing(how, col, exists && !is_value);
 
-  // Or each of these would be asked for only when the one before it has come.
-  if (has_columns && kWidth > 1) {
-    ptx::prefetch_to_l1(address_of(given.first, normed.offset + first_col));
-    if (normed.weight.present()) ptx::prefetch_to_l1(address_of(normed.weight, first_col));
-  }
-  const int64_t own_position = positions.offset(outer, token, 0);
-  if (positions.present()) ptx::prefetch_to_l1(address_of(positions.first, own_position));
-  Sequences::Standing standing = {0, token};
-  if (append.k.present()) standing = sequences.standing_of(outer, token);
-  const int64_t position =
-      positions.present() ? load_index_at(positions.first, own_position) : standing.position;
-  const int rotated_cols = is_value ? 0 : 2 * p.rotation.cos.cols;
-  if (first_col < rotated_cols / 2 && p.rotation.has(position)) {
-    for (const Matrix* table : {&p.rotation.cos, &p.rotation.sin})
-      ptx::prefetch_to_l1(address_of(*table, table->offset(0, position, first_col)));
-  }
-  const int64_t slot = is_query ? 0 : sequences.slot_of(standing.sequence, standing.position);
-  if (slot < 0) return;
-  const float scale = is_query ? 1.0f : element_or(cache.scales, head, 1.0f);
-  const Matrix out =
-      is_query ? p.out.head_at(p.out.offset(outer, token, head)) : cache.values.head_of(slot, head);
-  normed.measure(lanes, p.eps);
+  after_predecessor(p.rehearses, [&](bool is_real) {
+    const auto own = Values::fetch(given, offset, col, exists);
+    const auto other = Values::fetch(given, offset, pairing.partner, pairing.turns);
+    const auto own_weights = Values::fetch(weight, 0, col, exists && has_norm);
+    const auto other_weights = Values::fetch(weight, 0, pairing.partner, pairing.turns && has_norm);
+    const FetchedIndex stated(how.positions.first, how.positions.offset(outer, token, 0));
+    const FetchedIndex length(sequences.lengths, outer * sequences.lengths.col_stride);
+    Sequences::Standing standing = {0, token};
+    if (sequences.starts.present()) {
+      standing = sequences.standing_of(outer, token);
+    } else if (append.k.present()) {
+      standing = {outer, Sequences::bounded(length.value()) - (sequences.tokens_each - token)};
+    }
+    const int64_t position = how.positions.present() ? stated.value() : standing.position;
+    const bool has_angles = pairing.turns && how.has(position);
+    const int64_t row = has_angles ? position : 0;
+    const auto cos = Angles::fetch(how.cos, row * how.cos.row_stride, pairing.angle, has_angles);
+    const auto sin = Angles::fetch(how.sin, row * how.sin.row_stride, pairing.angle, has_angles);
+    Sequences::Slot slot = {outer, token};
+    if (!is_query) slot = sequences.find_slot(standing.sequence, standing.position);
 
-  for (int col = first_col; col < given.size(); col += lanes * kWidth) {
-    Chunk chunk =
-        col < rotated_cols ? rotated<Angles>(p.rotation, normed, position, col) : normed.at(col);
-    if (!is_query && (cache.scales.present() || is_fp8(out.type))) {
+    const float factor = norm_factor<Values>(p, given, offset, Values::unpack(own), has_norm);
+    const auto normed = [&](const auto& fetched, const auto& fetched_weights) {
+      Chunk chunk = Values::unpack(fetched);
+      const Chunk weights = Values::unpack(fetched_weights);
+      const float added = has_norm ? p.weight_offset : 1.0f;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) chunk.values[i] *= factor * (weights.values[i] + added);
+      return chunk;
+    };
+    Chunk chunk = normed(own, own_weights);
+    if (pairing.turns) {
+      chunk = pairing.turned(chunk, normed(other, other_weights), Angles::unpack(cos),
+                             Angles::unpack(sin));
+      chunk = chunk.times(has_angles ? 1.0f : NAN);
+    }
+    if (exists && !is_query && (cache.scales.present() || is_fp8(target.first.type))) {
+      const float scale = element_or(cache.scales, head, 1.0f);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) chunk.values[i] = cache.stored(chunk.values[i], scale);
     }
+    Matrix out = target.head_at(target.offset(slot.page, slot.place, head));
+    if (!is_real || !exists || slot.page < 0) out.cols = 0;
     if constexpr (kWidth == 1) {
       set_element(out, col, chunk.values[0]);
     } else {
       ChunkWriter<true>(out, {0, 0, col}).store(chunk);
     }
-  }
+  });
 }
 
 bool has_whole_chunks(const Tokens& tokens) {
@@ -197,16 +223,17 @@ void rope(const RopeProblem& p, Call& call) {
   Kernel kernel = kernel_for_chunks<DType::bf16>(p);
   if (!kernel) kernel = kernel_for_chunks<DType::f16>(p);
   const int64_t size = larger(p.q.size(), larger(p.append.k.size(), p.append.v.size()));
-  if (size > INT32_MAX / 2)
-    throw Error(Fault::unsupported, "a head on CUDA has under 2^30 elements");
-  int lane_shift = 0;
-  while (lane_shift < 5 && (kernel ? kChunk : 1) << lane_shift < size) ++lane_shift;
+  const uint64_t pieces = ceil_div<int64_t>(size, kernel ? kChunk : 1);
+  const int64_t lanes = pieces <= 32 ? std::bit_ceil(pieces) : round_up<uint64_t>(pieces, 32);
+  if (double(lanes) * p.heads() > 1 << 27)
+    throw Error(Fault::unsupported, "a token's heads on CUDA have at most 2^27 elements");
   const Tokens& model = p.tokens();
-  const Tiling tiling(model.outer, model.first.batches, p.heads(), 1, kThreads >> lane_shift);
-  const bool is_short = tiling.blocks() <= unsigned(4 * device_facts(call.device).sms);
-  launch_kernel(kernel ? kernel : prepare_heads<Singles, Singles>,
-                {tiling.blocks(), kThreads, is_short ? kRoomForSuccessor : 0},
-                RopeParams{p, tiling, lane_shift}, call);
+  const Tiling tiling(model.outer, model.first.batches, p.heads() * lanes, 1, kThreads);
+  const bool is_short = tiling.blocks() <= unsigned(2 * device_facts(call.device).sms);
+  launch_kernel(
+      kernel ? kernel : prepare_heads<Singles, Singles>,
+      {tiling.blocks(), kThreads, is_short ? kRoomForSuccessor : 0},
+      RopeParams{p, tiling, Divisor(lanes), int(lanes), is_short && may_start_early(call)}, call);
 }
 
 }  // namespace gk::cuda

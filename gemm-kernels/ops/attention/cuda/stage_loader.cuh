@@ -16,6 +16,7 @@ struct DecodeTraits {
   static constexpr DType kCache = kType, kMath = kType == DType::bf16 ? kType : DType::f16;
   static constexpr int kBytes = size_of(kType);
   static constexpr int kSize = kShape.size, kValueSize = kShape.value_size, kOctets = kShape.octets;
+  static constexpr int kColumnWarps = kShape.column_warps();
   static constexpr bool kLatent = kShape.is_latent();
   static constexpr int kPitch = kShape.pitch(kBytes), kQueryPitch = 2 * kSize;
   static constexpr int kValueOffset = kLatent ? 0 : kShape.key_pitch(kBytes);
@@ -25,16 +26,19 @@ struct DecodeTraits {
   static constexpr int kResultPitch = kShape.result_pitch();
 
   static_assert(kStageBytes % kLineBytes == 0);
-  static_assert(kDecodeWarps * 8 * kOctets * kQueryPitch <= kStageBytes, "queries borrow a stage");
+  static_assert(kShape.warps() * 8 * kOctets * kQueryPitch <= kStageBytes,
+                "queries borrow a stage");
 };
 
 inline constexpr int kNoKey = -1;
 
 GK_DEVICE uint32_t swizzled(int row, int byte) { return byte ^ row % 8 * 16; }
 
-// What the row lacks becomes zeros, and so does a row that is not `wanted`: it may hold NaN.
+// What the row lacks becomes zeros, and so does a row that is not `wanted`: it may hold NaN. A
+// rehearsal only asks L2 for it.
 template <int kBytes, int kSize, bool kWhole>
-GK_DEVICE void copy_row(uint32_t to, const Matrix& from, int64_t offset, bool wanted) {
+GK_DEVICE void copy_row(uint32_t to, const Matrix& from, int64_t offset, bool wanted,
+                        bool is_real) {
   using Bits = std::conditional_t<kBytes == 1, uint8_t, uint16_t>;
   const int row = threadIdx.x / 8, own = threadIdx.x % 8, size = wanted ? from.cols : 0;
   const Bits* first = static_cast<const Bits*>(from.data) + offset;
@@ -42,8 +46,10 @@ GK_DEVICE void copy_row(uint32_t to, const Matrix& from, int64_t offset, bool wa
 #pragma unroll
     for (int line = 0; line < kSize * kBytes; line += kLineBytes) {
       const int col = (line + 16 * own) / kBytes;
-      if (line + kLineBytes <= kSize * kBytes || col < kSize)
-        ptx::copy_vector_or_zeros(to + line + swizzled(row, 16 * own), first + col, col >= size);
+      if (line + kLineBytes > kSize * kBytes && col >= kSize) continue;
+      ptx::copy_vector_or_zeros(to + line + swizzled(row, 16 * own), first + col,
+                                col >= size || !is_real);
+      ptx::prefetch_to_l2_if(first + col, col < size && !is_real);
     }
   } else {
 #pragma unroll 1
@@ -55,11 +61,12 @@ GK_DEVICE void copy_row(uint32_t to, const Matrix& from, int64_t offset, bool wa
 }
 
 template <class T, bool kWhole>
-GK_DEVICE void load_queries(const DecodeParams& p, const BlockRows& rows, uint32_t to) {
+GK_DEVICE void load_queries(const DecodeParams& p, const BlockRows& rows, uint32_t to,
+                            bool is_real) {
 #pragma unroll 1
   for (int row = threadIdx.x / 8; row < p.block_rows; row += kDecodeThreads / 8) {
     copy_row<2, T::kSize, kWhole>(to + row * T::kQueryPitch, p.q.first, rows.offset_in(p.q, p, row),
-                                  row < rows.count);
+                                  row < rows.count, is_real);
   }
 }
 
@@ -70,7 +77,7 @@ struct Keys {
 
 // The first of `keys`, as many as a stage holds. A thread has one key of each tile.
 template <class T, bool kWhole>
-GK_DEVICE void load_stage(const DecodeParams& p, const Keys& keys, uint32_t stage) {
+GK_DEVICE void load_stage(const DecodeParams& p, const Keys& keys, uint32_t stage, bool is_real) {
   if (keys.first >= keys.end) return;
   constexpr int kBatch = kWhole ? T::kTiles : 1;
   const int row = threadIdx.x / 8;
@@ -100,18 +107,19 @@ GK_DEVICE void load_stage(const DecodeParams& p, const Keys& keys, uint32_t stag
       const bool exists = key < keys.end && uint32_t(pages[i]) < uint32_t(p.sequences.pages);
       const uint32_t page = exists ? pages[i] : 0, slot = p.by_page_size.remainder(key);
       const uint32_t to = stage + place * T::kPitch;
-      copy_row<T::kBytes, T::kSize, kWhole>(to, p.k.values.first,
-                                            p.k.values.offset(page, slot, keys.kv_head), exists);
+      copy_row<T::kBytes, T::kSize, kWhole>(
+          to, p.k.values.first, p.k.values.offset(page, slot, keys.kv_head), exists, is_real);
       if constexpr (!T::kLatent) {
         copy_row<T::kBytes, T::kSize, kWhole>(to + T::kValueOffset, p.v.values.first,
-                                              p.v.values.offset(page, slot, keys.kv_head), exists);
+                                              p.v.values.offset(page, slot, keys.kv_head), exists,
+                                              is_real);
       }
       if (threadIdx.x % 8 == 0)
         ptx::shared_at<int>(stage + T::kPositionOffset + 4 * place) = exists ? key : kNoKey;
     }
   }
   const int64_t next = entry_of(keys.first + T::kStageKeys + threadIdx.x);
-  ptx::prefetch_to_l1(static_cast<const char*>(table.data) + next * size_of(table.type));
+  ptx::prefetch_to_l2(static_cast<const char*>(table.data) + next * size_of(table.type));
 }
 
 }  // namespace gk::cuda

@@ -30,7 +30,9 @@ class WarpAttention {
       const uint32_t row = address + (8 * octet + r) * T::kQueryPitch;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const auto at = [&](int byte) { return row + swizzled(r, 32 * step + byte); };
+        const auto at = [&](int byte) {
+          return row + step / 4 * kLineBytes + swizzled(r, step % 4 * 32 + byte);
+        };
         // A lane gets four neighbouring bytes of an FP8 key, so it needs those columns.
         queries_[octet][step] = T::kBytes == 1 ? ptx::shared_at<uint2>(at(8 * q))
                                                : uint2{ptx::shared_at<uint32_t>(at(4 * q)),
@@ -65,7 +67,7 @@ class WarpAttention {
       weights[octet] = {ptx::transpose_fragment(pack_16bit(T::kMath, w[0], w[1])),
                         ptx::transpose_fragment(pack_16bit(T::kMath, w[2], w[3]))};
     }
-    add_values(own_row + T::kValueOffset, weights);
+    add_values(own_row + T::kValueOffset + first_col() * T::kBytes, weights);
   }
 
   // As rows of `kResultPitch`.
@@ -76,19 +78,19 @@ class WarpAttention {
 #pragma unroll
       for (int distance = 4; distance < 32; distance *= 2)
         row.total += __shfl_xor_sync(kAllLanes, row.total, distance);
-      if (lane() < 4)
+      if (lane() < 4 && first_col() == 0)
         ptx::shared_at<float2>(to + 4 * T::kValueSize) = {row.largest, row.total * kUnlift};
 #pragma unroll
       for (int i = 0; i < 2 * kValueSteps; ++i) {
         const int col = T::kBytes == 1 ? lane() / 4 * 2 + i % 2 : lane() / 4 + i % 2 * 8;
-        ptx::shared_at<float>(to + 4 * (i / 2 * 16 + col)) =
+        ptx::shared_at<float>(to + 4 * (first_col() + i / 2 * 16 + col)) =
             sums_[octet][i / 2][i % 2 * 2 + half] * kUnlift;
       }
     });
   }
 
  private:
-  static constexpr int kSteps = T::kSize / 16, kValueSteps = T::kValueSize / 16;
+  static constexpr int kSteps = T::kSize / 16, kValueSteps = T::kValueSize / T::kColumnWarps / 16;
   // Weights are this many powers of two too large, which keeps small ones within f16's range.
   static constexpr float kLift = T::kMath == DType::f16 ? 14.0f : 0.0f;
 
@@ -99,6 +101,7 @@ class WarpAttention {
     float largest = -FLT_MAX, total = 0.0f;  // the latter over this lane's keys
   };
 
+  GK_DEVICE static int first_col() { return threadIdx.x / 32 % T::kColumnWarps * 16 * kValueSteps; }
   GK_DEVICE static int lane() { return threadIdx.x % 32; }
 
   template <class Visit>
@@ -145,13 +148,11 @@ class WarpAttention {
   }
 
   GK_DEVICE void multiply_keys(uint32_t own_row, float (&logits)[T::kOctets][4]) const {
-    // Each product waits for the one before it in its chain.
-    constexpr int kChains = T::kLatent ? 1 : 2;
-    float chains[kChains][T::kOctets][4] = {};
+    float chains[2][T::kOctets][4] = {};  // each product waits for the one before it in its chain
     const auto multiply = [&](int step, uint4 keys) {
 #pragma unroll
       for (int octet = 0; octet < T::kOctets; ++octet) {
-        ptx::multiply_fragments<T::kMath, T::kMath>(chains[step % kChains][octet], keys,
+        ptx::multiply_fragments<T::kMath, T::kMath>(chains[step % 2][octet], keys,
                                                     queries_[octet][step]);
       }
     };
@@ -168,8 +169,7 @@ class WarpAttention {
     }
 #pragma unroll
     for (int i = 0; i < 4 * T::kOctets; ++i)
-      logits[i / 4][i % 4] =
-          chains[0][i / 4][i % 4] + (kChains > 1 ? chains[kChains - 1][i / 4][i % 4] : -0.0f);
+      logits[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
   }
 
   GK_DEVICE void raise_largest(const float (&logits)[T::kOctets][4]) {
@@ -198,7 +198,7 @@ class WarpAttention {
       return uint4{widened(a, 0), widened(a, 1), widened(b, 0), widened(b, 1)};
     };
 #pragma unroll
-    for (int step = 0; step < T::kValueSize * T::kBytes / 32; ++step) {
+    for (int step = 0; step < kValueSteps * T::kBytes / 2; ++step) {
       const uint4 v = ptx::load_fragments<true>(piece(own_row, step));
       if constexpr (T::kBytes == 2) {
         multiply(step, {v.x, v.z, v.y, v.w});

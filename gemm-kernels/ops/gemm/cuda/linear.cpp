@@ -32,12 +32,9 @@ std::optional<Product> as_one_launch(const LinearProblem& p, Call& call) {
 
 void linear(const LinearProblem& problem, Call& call) {
   std::optional<Product> product = as_one_launch(problem, call);
-  if (product && !problem.fixed_scale.present() &&
-      can_quantize_inside(*product, {problem.x, problem.norm}, call)) {
-    product->plain_input = {problem.x, problem.norm};
-  } else {
-    prepare_input(problem, call);
-  }
+  const bool is_inside = product && !problem.fixed_scale.present() &&
+                         quantize_inside(*product, {problem.x, problem.norm}, call);
+  if (!is_inside) prepare_input(problem, call);
   product ? launch(*product, call) : multiply_then_gate(problem, call);
 }
 

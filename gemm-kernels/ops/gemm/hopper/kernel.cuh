@@ -8,7 +8,7 @@
 #include "ops/gemm/hopper/instances.h"
 #include "ops/gemm/hopper/loader.cuh"
 #include "ops/gemm/hopper/mainloop.cuh"
-#include "ops/gemm/hopper/quantizing_loader.cuh"
+#include "ops/gemm/hopper/resident_tokens.cuh"
 #include "ops/gemm/hopper/scale_loader.cuh"
 #include "ops/gemm/hopper/tile_walk.cuh"
 
@@ -23,11 +23,8 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
   if (T::kTakesGroupMaps && warp < 2) acquire_group_maps(params.load, warp == 0);
   if constexpr (T::kCanQuantize) {
-    if (warp % 2 == 1 && quantizes_tokens<T>(params)) {
-      QuantizingLoader<T> loader(params, warp / 2, lane);
-      while (walk.next()) loader.load(ring, walk.tile, walk.is_first());
-      return ptx::wait_for_predecessor();
-    }
+    if (warp % 2 == 1 && quantizes_tokens<T>(params))
+      return ResidentTokens<T>(params).measure(warp / 2, lane);
   }
   while (walk.next()) {
     if (warp == 0) {
@@ -57,12 +54,15 @@ GK_DEVICE void run_math(const Params& params, Seat seat) {
   if (!params.load.schedule_is_early) ptx::wait_for_predecessor();
   while (__any_sync(~0u, walk.next())) {
     if (walk.is_first()) {
+      if constexpr (T::kResident) ResidentTokens<T>(params).quantize(walk.tile);
       ptx::wait_for_predecessor();
       ptx::admit_successor();
     }
     const auto begun = epilogue.begin(walk.tile);
     Sums<T> sums;
     multiply_tile<T>(params, sums, ring, seat, walk.tile);
+    if constexpr (T::kResident)
+      ResidentTokens<T>(params).apply_factors(sums, seat.lane, walk.is_first());
     epilogue.finish(sums, walk.tile, begun);
   }
   ptx::wait_for_store_reads();
@@ -86,7 +86,11 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
     run_loaders<T>(params, warp - T::kWarps, ptx::lane_index());
   } else {
     if constexpr (T::kMovesRegisters) ptx::grow_registers<T::kMathRegisters>();
-    run_math<T>(params, {warp, ptx::lane_index()});
+    const Seat seat = {warp, ptx::lane_index()};
+    if constexpr (T::kCanQuantize) {
+      if (quantizes_tokens<T>(params)) return run_math<WithResidentTokens<T>>(params, seat);
+    }
+    run_math<T>(params, seat);
   }
 }
 

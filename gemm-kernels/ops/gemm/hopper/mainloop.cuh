@@ -13,12 +13,14 @@ inline constexpr int kRowLocations = plan::kStageBytesOfK / 16;
 // Starts one part's product over the `step`th 32 bytes of K of the stage at `location`.
 template <class T>
 GK_DEVICE void start_step(typename T::Product (&sums)[T::kSums], uint32_t location, int warpgroup,
-                          int part, int step, bool accumulate) {
+                          int part, int step, bool accumulate, uint64_t resident = 0) {
   const int first_weight =
       T::kSwapped ? (part * T::kWarpgroups + warpgroup) * 64 : part * T::kWidth;
   const int first_token = T::kSwapped ? 0 : warpgroup * 64;
   const uint64_t tokens =
-      ptx::describe_operand(location + (T::kWeights + first_token) * kRowLocations + 2 * step);
+      T::kResident ? resident
+                   : ptx::describe_operand(location + (T::kWeights + first_token) * kRowLocations +
+                                           2 * step);
   const uint64_t weights =
       T::kTransposed
           ? ptx::describe_transposed(location + (first_weight + 16 * step) * kRowLocations)
@@ -35,6 +37,9 @@ struct ScalePlaces {
   uint32_t rows, columns;
   uint32_t early_bytes = 0;  // by which this stage's run of token scales begins before the tile's
   const int32_t& step;
+  // Of resident tokens: this stage's codes and scales.
+  uint32_t codes_location = 0, resident_scales = 0;
+  int resident_rows = 0;
 
   GK_DEVICE ScalePlaces(const Params& params, const Tile& tile, Seat seat)
       : step(params.load.token_run_step) {
@@ -50,10 +55,19 @@ struct ScalePlaces {
     // A scale known to be the same in all lanes would stall the warp on its way to a uniform
     // register.
     if constexpr (kPerColumn) columns += 8 * (seat.lane % 4) + opaque_zero(seat.lane);
+    if constexpr (T::kResident) {
+      const plan::TokenLayout& layout = params.shared.tokens;
+      const uint32_t memory = Stages<T>(params.shared).operands;
+      codes_location = held(ptx::location_of(memory + layout.codes));
+      resident_scales = memory + layout.scales;
+      resident_rows = 1 << layout.row_shift;
+    }
   }
 
   GK_DEVICE void advance() {
     if constexpr (T::kStreamsScales) early_bytes = (early_bytes + step) & 12;
+    if constexpr (T::kResident)
+      codes_location += kRowLocations * resident_rows, resident_scales += plan::kResidentScaleBytes;
   }
 };
 
@@ -73,7 +87,8 @@ struct ProductScales {
 #pragma unroll
     for (int j = 0; j < T::kWidth / 8; ++j) {
       const int column = (T::kSwapped ? 0 : part * T::kWidth) + 8 * j;
-      const uint32_t address = set + places.columns + 4 * (column / T::kWeightsPerScale);
+      const uint32_t address = (T::kResident ? places.resident_scales : set) + places.columns +
+                               4 * (column / T::kWeightsPerScale);
       if constexpr (ScalePlaces<T>::kPerColumn) {
         columns[j] = ptx::shared_at<float2>(address);
       } else {
@@ -126,14 +141,16 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring, ScalePla
     if (next >= kProducts) continue;
 
     if (next % kPerStage == 0 && (kIsTight<T> || !ring.seen_filled)) ring.wait_until_filled();
-    const uint32_t location = ring.location();
+    const uint32_t location = ring.location(), codes = places.codes_location;
+    const int rows = places.resident_rows;
     stages[next / kPerStage] = ring.stage;
     own_scales.read(ring.scales() + set * T::kScaleSetBytes, places, part);
     ptx::begin_products();
     // A step is issued only as the one before it ends, so all other work goes between them.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      start_step<T>(product, location, warpgroup, part, set * kSteps + step, step > 0);
+      start_step<T>(product, location, warpgroup, part, set * kSteps + step, step > 0,
+                    ptx::describe_interleaved(codes + 2 * step * rows, rows));
       if (step == kSteps - 1) ptx::commit_products();
       if (step == kSteps / 2 && next % kPerStage == kPerStage - 1) {
         ring.advance();

@@ -40,12 +40,12 @@ struct Stages : cuda::RingMemory {
 
   // By one thread of each warp.
   GK_DEVICE void init(const Params& params, int warp) const {
-    const int scale_lanes = (streams_scales<T, false>(params) || quantizes_tokens<T>(params)
-                                 ? 1
-                                 : smaller(T::kTokens, 32)) +
-                            (streams_scales<T, true>(params) ? 1 : smaller(T::kWeightScales, 32));
+    const int token_lanes = streams_scales<T, false>(params) ? 1 : smaller(T::kTokens, 32);
+    const int weight_lanes = streams_scales<T, true>(params) ? 1 : smaller(T::kWeightScales, 32);
     const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
-    const int fills = 2 + (T::kScaleSets ? scale_lanes : 0);
+    const int fills = quantizes_tokens<T>(params)
+                          ? 1 + weight_lanes
+                          : 2 + (T::kScaleSets ? token_lanes + weight_lanes : 0);
     const int first = params.schedule.splits > 1 ? -plan::kSplitBarriers : 0;
     init_barriers<T::kThreads / 32>(first, params.shared.stages, fills, T::kWarps * blocks, warp);
   }

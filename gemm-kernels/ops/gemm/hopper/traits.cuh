@@ -36,6 +36,7 @@ struct Traits {
   static constexpr int kWeightScaleOffset = kInstance.weight_scale_offset();
   static constexpr bool kTakesGroupMaps = kInstance.takes_group_maps();
   static constexpr bool kCanQuantize = kInstance.can_quantize();
+  static constexpr bool kResident = false;  // see resident_tokens.cuh
   static constexpr bool kAddsInFragments = kInstance.adds_in_fragments();
   static constexpr bool kStreamsScales = kInstance.streams_scales();
   static constexpr int kWeightScales = kInstance.weight_scales();

@@ -17,8 +17,6 @@ enum class Scaling {
   fine,    // per 32 of K and per weight
 };
 
-inline constexpr int kMostRowsToQuantize = 4;
-
 struct Instance {
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
   Scaling scaling = Scaling::blocks;
@@ -63,9 +61,9 @@ struct Instance {
 
   // These two serve a layer's steps around a product of very few rows.
   constexpr bool can_quantize() const {
-    return swapped && width <= 16 && token_type == DType::e4m3;
+    return swapped && width == (gated ? 16 : 8) && token_type == DType::e4m3;
   }
-  constexpr bool adds_in_fragments() const { return swapped && !gated && width <= 16; }
+  constexpr bool adds_in_fragments() const { return swapped && !gated && width <= 32; }
 
   // Whether each group along K may have tensor maps of its own. Only weight gradients need that.
   constexpr bool takes_group_maps() const { return !swapped && scaling == Scaling::rows; }

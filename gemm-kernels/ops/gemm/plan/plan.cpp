@@ -1,6 +1,7 @@
 #include "ops/gemm/plan/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "core/error.h"
@@ -131,6 +132,32 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   // A large tile that cannot start beside its predecessor would only hold up its own first loads.
   const bool prefetches = plan.weights_read_once || choice.share > 1;
   if (choice.prefetch_blocks < 0) plan.choice.prefetch_blocks = prefetches ? kPrefetchBlocks : 0;
+  return plan;
+}
+
+std::optional<Plan> with_resident_tokens(Plan plan, int64_t rows, const DeviceFacts& device) {
+  constexpr int kMostRows = 4, kMostRounds = 4, kFewestStages = 4;
+  const Instance& instance = kCatalog[plan.choice.instance];
+  if (!instance.can_quantize() || plan.choice.pairing != Pairing::none || rows > kMostRows)
+    return std::nullopt;
+  const int shift = std::bit_width(uint32_t(rows - 1));
+  const int k_blocks = ceil_div(plan.schedule.k_blocks, plan.choice.splits);
+  if (k_blocks > kMostRounds * kPiecesInFlight * 16 * instance.warpgroups >> shift)
+    return std::nullopt;
+
+  // Wider tiles read on past the scales, into the factors.
+  const int codes = k_blocks * kStageBytesOfK << shift, scales = k_blocks * kResidentScaleBytes;
+  const int bytes = codes + scales + 128;
+  SharedLayout& shared = plan.shared;
+  int start = round_up(shared.total, 128);
+  if (start + bytes <= device.shared_bytes_per_sm / plan.choice.share - kReservedSharedBytes) {
+    shared.total = start + bytes;
+  } else {
+    shared.stages -= ceil_div(bytes, instance.stage_bytes());
+    if (shared.stages < kFewestStages) return std::nullopt;
+    start = shared.stages * instance.stage_bytes();
+  }
+  shared.tokens = {start, start + codes, start + codes + scales, shift};
   return plan;
 }
 

@@ -17,11 +17,21 @@ inline constexpr int kSplitBarriers = 4;
 // Each warp keeps a queue of its next tiles.
 inline constexpr int kQueueBytes = 128;
 
+inline constexpr int kResidentScaleBytes = 32;  // for each 128 of K
+inline constexpr int kPiecesInFlight = 2;       // of 16 elements, for each thread that quantises
+
+// Where tokens that a product quantises itself stay in shared memory.
+struct TokenLayout {
+  int32_t codes = 0, scales = 0, factors = 0;
+  int32_t row_shift = 0;  // of their number, rounded up to a power of two
+};
+
 // Byte offsets in a block's shared memory, which begins with the stages' operands.
 struct SharedLayout {
   int32_t stages = 0;
   int32_t slots = 0, staging_per_warp = 0;
   int32_t staging = 0, scales = 0, barriers = 0, queues = 0, total = 0;
+  TokenLayout tokens = {};
 
   // A block with a single tile is done with its stages before it stages any result.
   GK_HOST_DEVICE bool staging_overlays_stages() const { return staging == 0; }
@@ -51,6 +61,9 @@ struct Plan {
 // Nothing if the choice cannot serve the request or does not fit the device.
 std::optional<Plan> complete(const Choice& choice, const Request& request,
                              const DeviceFacts& device);
+
+// The same plan with room to quantise this many rows inside the product, if that pays.
+std::optional<Plan> with_resident_tokens(Plan plan, int64_t rows, const DeviceFacts& device);
 
 // Every plan that the planner weighs.
 std::vector<Plan> candidates(const Request& request, const DeviceFacts& device);

@@ -1,6 +1,8 @@
 // Norms, plain or quantised. A block takes a row, and its threads take the row's chunks in turn.
 // That order depends on the row's length alone, so every layout and number of rows gives the same
 // bits.
+#include <type_traits>
+
 #include "device/runtime.h"
 #include "ops/quantize/cuda/computed.cuh"
 #include "ops/quantize/cuda/target.cuh"
@@ -33,19 +35,31 @@ GK_DEVICE Element* start_of_row(const Matrix& matrix, Place row, int bytes) {
   return reinterpret_cast<Element*>(static_cast<char*>(matrix.data) + offset);
 }
 
+// With few rows, waiting for each chunk's weights in turn would double the kernel's time.
+template <DType kType>
+struct ChunkAndWeights : Chunk {
+  PackedChunk<size_of(kType)> weights;
+};
+
 // A thread's share of a row, residual included, kept in registers. Columns have 32 bits, since the
 // kernel has few instructions to spare if it is to keep pace with memory.
-template <DType kType>
+template <DType kType, bool kHoldsWeights = false>
 class HeldRow {
  public:
   static constexpr bool kWhole = true, kKeepsChanges = true;
-  static constexpr int kBlocksPerSm = kType == DType::f32 ? 1 : 2;
+  static constexpr int kBlocksPerSm = kType == DType::f32 || kHoldsWeights ? 1 : 2;
 
   GK_DEVICE HeldRow(const NormProblem& problem, Place row)
       : cols_(problem.x.cols),
         out_(start_of_row<char>(problem.out.values, row, size_of(problem.out.values.type))) {
     Packed given[kHeldChunks];
     fetch(problem.x, row, given);
+    if constexpr (kHoldsWeights) {
+      Packed weights[kHeldChunks];
+      fetch(problem.weight, {}, weights);
+#pragma unroll
+      for (int i = 0; i < kHeldChunks; ++i) held_[i].weights = weights[i];
+    }
     if (problem.residual.present()) {
       Packed added[kHeldChunks];
       fetch(problem.residual, row, added);
@@ -57,7 +71,7 @@ class HeldRow {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kHeldChunks; ++i) held_[i] = given[i].unpack(kType);
+    for (int i = 0; i < kHeldChunks; ++i) static_cast<Chunk&>(held_[i]) = given[i].unpack(kType);
   }
 
   template <class Visit>
@@ -92,7 +106,7 @@ class HeldRow {
 
   uint32_t cols_;
   char* out_;
-  Chunk held_[kHeldChunks];
+  std::conditional_t<kHoldsWeights, ChunkAndWeights<kType>, Chunk> held_[kHeldChunks];
 };
 
 // The same share of a row that is too long or awkward to hold. Each pass reads it again.
@@ -149,6 +163,16 @@ GK_DEVICE Chunk terms_at(const Matrix& terms, Column col) {
     return PackedChunk<2>(static_cast<const PackedChunk<2>*>(terms.data)[col >> kChunkShift])
         .unpack(terms.type);
   }
+}
+
+template <bool kWhole, class Column>
+GK_DEVICE Chunk weights_of(const Chunk&, const Matrix& weight, Column col) {
+  return terms_at<kWhole>(weight, col);
+}
+
+template <bool kWhole, class Column, DType kType>
+GK_DEVICE Chunk weights_of(const ChunkAndWeights<kType>& held, const Matrix&, Column) {
+  return held.weights.unpack(kType);
 }
 
 // With few rows the terms come from memory, and need not wait until the sums are known. L2 is
@@ -235,8 +259,9 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
   if (kWhole && threadIdx.x < 32) prefetch_later_row(p);
   const Moments moments = moments_of(row, problem);
 
-  const auto normalized = [&](Chunk chunk, auto col, int elements) {
+  const auto normalized = [&](const auto& given, auto col, int elements) {
     return computed_chunk<kWhole>(elements, [&] {
+      Chunk chunk = given;
 #pragma unroll
       for (float& value : chunk.values) {
         value =
@@ -245,7 +270,7 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
       const bool has_weight = problem.weight.present(), has_bias = problem.bias.present();
       // With a scale for each row, holding both terms at once would spill.
       if (!kScalePerRow && has_weight && has_bias) {
-        const Chunk weights = terms_at<kWhole>(problem.weight, col);
+        const Chunk weights = weights_of<kWhole>(given, problem.weight, col);
         const Chunk biases = terms_at<kWhole>(problem.bias, col);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i)
@@ -254,7 +279,7 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
         return chunk;
       }
       if (has_weight) {
-        chunk = combined(chunk, terms_at<kWhole>(problem.weight, col),
+        chunk = combined(chunk, weights_of<kWhole>(given, problem.weight, col),
                          [&](float a, float b) { return __fmul_rn(a, b + problem.weight_offset); });
       }
       return has_bias ? plus(chunk, terms_at<kWhole>(problem.bias, col)) : chunk;
@@ -264,13 +289,13 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
   const int shift = problem.out.scales.col_shift;
   float* scales = target.scale_of_block(place.batch, place.row, 0);
   if constexpr (kResult == Result::plain) {
-    row.for_each_chunk([&](const Chunk& chunk, auto col, int elements) {
+    row.for_each_chunk([&](const auto& chunk, auto col, int elements) {
       if (elements > 0) row.store_plain(problem.out.values, col, normalized(chunk, col, elements));
     });
   } else if constexpr (kScalePerRow) {
     uint32_t amax = 0;
-    row.for_each_chunk([&](Chunk& chunk, auto col, int elements) {
-      chunk = normalized(chunk, col, elements);
+    row.for_each_chunk([&](auto& chunk, auto col, int elements) {
+      static_cast<Chunk&>(chunk) = normalized(chunk, col, elements);
       amax = larger(amax, chunk.amax_bits());
     });
     const float scale = target.scale(block_max(amax)), inverse = 1.0f / scale;
@@ -283,7 +308,7 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
   } else {
     const bool starts_blocks = (threadIdx.x * kChunk & ((1 << shift) - 1)) == 0;
     asm("" : "+l"(scales));  // or the compiler works it out again for each store
-    row.for_each_chunk([&](const Chunk& given, auto col, int elements) {
+    row.for_each_chunk([&](const auto& given, auto col, int elements) {
       const Chunk chunk = normalized(given, col, elements);
       const float scale = target.scale(max_over_columns(chunk.amax_bits(), shift));
       if (elements == 0) return;
@@ -296,7 +321,7 @@ __global__ void __launch_bounds__(kMaxThreads, blocks_that_fit(Row::kBlocksPerSm
 using Kernel = void (*)(NormParams);
 
 template <Result kResult>
-Kernel kernel_for(const NormProblem& p) {
+Kernel kernel_for(const NormProblem& p, bool is_short) {
   for (const Matrix* matrix : {&p.x, &p.residual, &p.sum, &p.weight, &p.bias, &p.out.values}) {
     if (matrix->present() && !has_whole_chunks(*matrix)) {
       return normalize_rows<RereadRow<StridedSource>, kResult>;
@@ -306,6 +331,10 @@ Kernel kernel_for(const NormProblem& p) {
   if (p.x.cols > kMaxThreads * kHeldChunks * kChunk) {
     return type == DType::f32 ? normalize_rows<RereadRow<WholeSource<4>>, kResult>
                               : normalize_rows<RereadRow<WholeSource<2>>, kResult>;
+  }
+  if (is_short && p.weight.type == type && type != DType::f32) {
+    return type == DType::f16 ? normalize_rows<HeldRow<DType::f16, true>, kResult>
+                              : normalize_rows<HeldRow<DType::bf16, true>, kResult>;
   }
   return type == DType::f32   ? normalize_rows<HeldRow<DType::f32>, kResult>
          : type == DType::f16 ? normalize_rows<HeldRow<DType::f16>, kResult>
@@ -321,10 +350,10 @@ void quantize_norm(const NormProblem& problem, Call& call) {
   const Tiling tiling(x.batches, x.rows, 1, 1, 1);
   const bool is_short = tiling.blocks() <= unsigned(device_facts(call.device).sms);
   const Scales& scales = problem.out.scales;
-  const Kernel kernel = !scales.present() ? kernel_for<Result::plain>(problem)
+  const Kernel kernel = !scales.present() ? kernel_for<Result::plain>(problem, is_short)
                         : scales.col_shift == kWholeAxis
-                            ? kernel_for<Result::scaled_row>(problem)
-                            : kernel_for<Result::scaled_blocks>(problem);
+                            ? kernel_for<Result::scaled_row>(problem, is_short)
+                            : kernel_for<Result::scaled_blocks>(problem, is_short);
   const uint32_t rows_ahead =
       problem.residual.present() ? 0 : kBytesAhead / (x.cols * size_of(x.type));
   launch_kernel(kernel, {tiling.blocks(), threads, is_short ? kRoomForSuccessor : 0},

@@ -3,8 +3,8 @@
 
 #include <cooperative_groups.h>
 
+#include "device/chunk.cuh"
 #include "device/collective.cuh"
-#include "device/convert.cuh"
 #include "ops/sampling/problem.h"
 
 namespace gk::cuda {
@@ -18,14 +18,18 @@ struct Team {
   GK_DEVICE static int size() { return Cluster::num_blocks(); }
   GK_DEVICE static int rank() { return Cluster::block_rank(); }
   GK_DEVICE static void sync() { Cluster::sync(); }
-  GK_DEVICE static uint64_t read(uint64_t& own, int rank) {
+  template <class Shared>
+  GK_DEVICE static Shared& of_rank(Shared& own, int rank) {
     return *Cluster::map_shared_rank(&own, rank);
   }
 #else
   GK_DEVICE static int size() { return 1; }
   GK_DEVICE static int rank() { return 0; }
   GK_DEVICE static void sync() { __syncthreads(); }
-  GK_DEVICE static uint64_t read(uint64_t& own, int) { return own; }
+  template <class Shared>
+  GK_DEVICE static Shared& of_rank(Shared& own, int) {
+    return own;
+  }
 #endif
 };
 
@@ -59,63 +63,111 @@ GK_DEVICE Scanned scan_team(uint64_t value, Combine combine) {
   const uint64_t warps = scan_lanes(of_warps[lane], combine);
   if (threadIdx.x == 31) of_block = warps;
   Team::sync();
-  const uint64_t blocks = scan_lanes(lane < Team::size() ? Team::read(of_block, lane) : 0, combine);
+  const uint64_t blocks =
+      scan_lanes(lane < Team::size() ? Team::of_rank(of_block, lane) : 0, combine);
   return {combine(before(blocks, Team::rank()), before(warps, warp)), of_warp, before(blocks, 32)};
 }
 
-// Each warp has a run of words, and its lanes take them in turn.
+// These two load a chunk of a row in two steps. Words from `end` on become NaN.
+template <DType kType>
+struct WholeWords {
+  static constexpr int kBatch = kType == DType::f32 ? 3 : 5;
+  using Packed = PackedChunk<size_of(kType)>;
+
+  const void* row;
+
+  GK_DEVICE Packed fetch(int word, int end) const {
+    Packed fetched;
+#pragma unroll
+    for (uint32_t& bits : fetched.words) bits = 0x7fff7fff;
+    if (word < end) fetched = static_cast<const Packed*>(row)[uint32_t(word) / kChunk];
+    return fetched;
+  }
+  GK_DEVICE Chunk unpack(const Packed& fetched) const { return fetched.unpack(kType); }
+};
+
+template <class ValueAt>
+struct SingleWords {
+  static constexpr int kBatch = 1;
+
+  ValueAt value_at;
+
+  GK_DEVICE Chunk fetch(int word, int end) const {
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const float value = value_at(smaller(word + i, end - 1));
+      chunk.values[i] = word + i < end ? value : NAN;
+    }
+    return chunk;
+  }
+  GK_DEVICE Chunk unpack(const Chunk& chunk) const { return chunk; }
+};
+
+// Each warp has a run of words, and its lanes take the chunks in turn.
 struct Run {
-  int first, end;
+  static constexpr int kStep = 32 * kChunk;
+
+  int first, end;  // the former is this lane's
 
   GK_DEVICE explicit Run(int words) {
-    const int each = round_up<uint32_t>(ceil_div<uint32_t>(words, Team::size() * 32), 32);
-    first = (Team::rank() * 32 + threadIdx.x / 32) * each + threadIdx.x % 32;
-    end = smaller<int>(first - threadIdx.x % 32 + each, words);
+    const int each = round_up<uint32_t>(ceil_div<uint32_t>(words, Team::size() * 32), kChunk);
+    const int begin = (Team::rank() * 32 + threadIdx.x / 32) * each;
+    first = begin + threadIdx.x % 32 * kChunk;
+    end = smaller(begin + each, words);
   }
 
-  // Calls `visit(word, value)` until that returns true. The lanes stay together, so some words lie
-  // past the end: those have the value NaN.
-  template <int kBatch, class Load, class Visit>
-  GK_DEVICE void until(Load load, Visit visit) const {
-    const int lane = threadIdx.x % 32;
+  // Calls `visit(word, chunk)` until that returns true. The lanes stay together.
+  template <class Load, class Visit>
+  GK_DEVICE void until(const Load& load, Visit visit) const {
+    const int own_end = end + threadIdx.x % 32 * kChunk;
 #pragma unroll 1
-    for (int word = first; word - lane < end; word += 32 * kBatch) {
-      float values[kBatch];
+    for (int word = first; word < own_end; word += kStep * Load::kBatch) {
+      decltype(load.fetch(0, 0)) fetched[Load::kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) values[i] = load(smaller(word + 32 * i, end - 1));
+      for (int i = 0; i < Load::kBatch; ++i) fetched[i] = load.fetch(word + kStep * i, end);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (visit(word + 32 * i, word + 32 * i < end ? values[i] : NAN)) return;
+      for (int i = 0; i < Load::kBatch; ++i) {
+        if (word + kStep * i >= own_end || visit(word + kStep * i, load.unpack(fetched[i]))) return;
       }
     }
   }
 
   template <class Load, class Visit>
-  GK_DEVICE void each(Load load, Visit visit) const {
-    until<10>(load, [&](int word, float value) { return visit(word, value), false; });
+  GK_DEVICE void each(const Load& load, Visit visit) const {
+    until(load, [&](int, const Chunk& chunk) {
+#pragma unroll
+      for (const float value : chunk.values) visit(value);
+      return false;
+    });
   }
 };
 
 // Calls `tell(word)` in one thread, unless no word has mass. Returns the total mass. A thread that
 // knows its words to have none may say that it `has_none`.
 template <int kUse, class Load, class Measure, class Tell>
-GK_DEVICE Mass draw(const Run& run, int64_t random, bool has_none, Load load, Measure mass_of,
-                    Tell tell) {
+GK_DEVICE Mass draw(const Run& run, int64_t random, bool has_none, const Load& load,
+                    Measure mass_of, Tell tell) {
   const auto plus = [](Mass a, Mass b) { return a + b; };
   Mass own = 0;
-  if (!has_none) run.each(load, [&](int, float value) { own += mass_of(value); });
+  if (!has_none) run.each(load, [&](float value) { own += mass_of(value); });
   const auto [before, of_warp, total] = scan_team<kUse>(own, plus);
   const Mass point = drawn_point(random, total);
   if (point <= before || point > before + of_warp) return total;
   Mass missing = point - before;
-  run.until<10>(load, [&](int word, float value) {
-    const Mass mass = mass_of(value);
-    // Thirty-two masses of 41 bits add up within 32 bits if they are split like this.
-    const Mass sum = (Mass{__reduce_add_sync(kAllLanes, uint32_t(mass >> 20))} << 20) +
-                     __reduce_add_sync(kAllLanes, uint32_t(mass & 0xfffff));
+  run.until(load, [&](int word, const Chunk& chunk) {
+    Mass mass = 0;
+#pragma unroll
+    for (const float value : chunk.values) mass += mass_of(value);
+    // Thirty-two masses of 44 bits add up within 32 bits if they are split like this.
+    const Mass sum = (Mass{__reduce_add_sync(kAllLanes, uint32_t(mass >> 22))} << 22) +
+                     __reduce_add_sync(kAllLanes, uint32_t(mass & 0x3fffff));
     if (sum < missing) return missing -= sum, false;
-    const Mass so_far = scan_lanes(mass, plus);
-    if (so_far >= missing && so_far - mass < missing) tell(word);
+    Mass so_far = scan_lanes(mass, plus) - mass;
+    const bool is_here = so_far < missing && missing <= so_far + mass;
+#pragma unroll
+    for (const float value : chunk.values) word += (so_far += mass_of(value)) < missing;
+    if (is_here) tell(word);
     return true;
   });
   return total;

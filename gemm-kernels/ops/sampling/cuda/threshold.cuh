@@ -46,7 +46,7 @@ class Histogram {
     Mass own = 0, before, total;
 #pragma unroll
     for (int rank = 0; rank < kMaxCluster; ++rank)
-      own += rank < Team::size() ? Team::read(bin(threadIdx.x), rank) : 0;
+      own += rank < Team::size() ? Team::of_rank(bin(threadIdx.x), rank) : 0;
     turn_ ^= 1;
     bin(threadIdx.x) = 0;
     Scan(scratch).ExclusiveSum(own, before, total);
@@ -94,6 +94,13 @@ struct Logits {
     return low;
   }
 
+  // A logit that at least `count` words reach, from the threads' largest alone.
+  GK_DEVICE float lower_bound(Histogram& histogram, int count) const {
+    if (depth(own_largest) < Histogram::kBins) histogram.count(int(depth(own_largest)));
+    const int bin = histogram.find([&](Mass) { return Mass(count); }).bin;
+    return logit_of(first_key_above(bin < 0 ? Histogram::kBins : bin + 1)) + 0.0f;
+  }
+
   // The smallest logit such that those from it up, and from `least` up, have `wanted(total)`. That
   // counts words or, `by_mass`, their masses.
   template <class Wanted>
@@ -102,7 +109,7 @@ struct Logits {
       by_mass ? histogram.add(bin, masses.of(logit)) : histogram.count(bin);
     };
     if (own_largest >= least) {
-      run.each(load, [&](int, float logit) {
+      run.each(load, [&](float logit) {
         if (logit >= least && depth(logit) < Histogram::kBins) enter(int(depth(logit)), logit);
       });
     }
@@ -114,7 +121,7 @@ struct Logits {
       int shift = larger(32 - __clz(high - low) - Histogram::kBits, spare_bits);
       shift += (high >> shift) - (low >> shift) >= Histogram::kBins;
       if (key_of(own_largest) >= low) {
-        run.each(load, [&](int, float logit) {
+        run.each(load, [&](float logit) {
           const uint32_t key = key_of(logit + 0.0f);
           if (key - low <= high - low) enter((high >> shift) - (key >> shift), logit);
         });

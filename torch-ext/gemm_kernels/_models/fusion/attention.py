@@ -16,7 +16,7 @@ from .reading import UnfitError, is_watched, optional, part
 
 
 class Angles(NamedTuple):
-    cos: Tensor  # [batch, pairs]
+    cos: Tensor  # [rows, pairs]
     sin: Tensor
     rows: Tensor  # [batch, 1]: each sequence's row of those
 

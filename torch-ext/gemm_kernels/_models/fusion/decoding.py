@@ -16,6 +16,7 @@ from .reading import is_watched
 from .step import Step, row_numbers
 
 _SLOTS = 256  # a cache's length is a multiple of this
+_SPAN = 256  # steps whose angles are made at once
 _MOST_KEPT_BYTES = 1 << 30
 
 # While a graph is captured, torch's CUDA generator fails in every other thread.
@@ -35,13 +36,13 @@ class Graph:
     signature: list[Any] | None = None
     cache: Cache | None = None
     copies: list[Tensor] = field(default_factory=list)
-    inputs: list[Tensor] = field(default_factory=list)
-    rows: Tensor | None = None
+    inputs: Any = None  # the hidden states, the tables of angles, and each sequence's row in those
     logits: Tensor | None = None
     finished: Any = None  # an event
 
     def go_stale(self) -> None:
-        self.signature, self.cache, self.logits, self.copies = None, None, None, []
+        self.signature = self.cache = self.inputs = self.logits = None
+        self.copies = []
 
 
 class Decoder:
@@ -51,11 +52,14 @@ class Decoder:
         """Takes over from transformers' cache, which `frees` empties."""
         self.step, self.given, self.graph = step, given, graph
         self.most_length = given.is_seen.shape[1] + most_steps
-        self.rows = row_numbers(given.is_seen)
+        self.rows, self.steps = row_numbers(given.is_seen), 0
+        self.tables: Any = None
         layers = step.fused_layers()
         self.signature = step.signature() if self.rows.is_cuda else None
+        self.span = _SPAN if self.can_run_ahead and step.rotary.is_fixed else 1
         if self.signature is not None:
             self.signature += [
+                self.span,
                 torch.is_inference_mode_enabled(),
                 Cache.form_of(given.cache, layers),
             ]
@@ -63,7 +67,7 @@ class Decoder:
             graph.finished.wait()
         capacity = self._capacity_for(given.is_seen.shape[1])
         if graph.cache and graph.signature == self.signature and graph.cache.capacity >= capacity:
-            self.cache = graph.cache
+            self.cache, (_, self.tables, self.rows) = graph.cache, graph.inputs
             for kept, fresh in zip(graph.copies, step.copies):
                 kept.copy_(fresh)
         else:
@@ -90,38 +94,46 @@ class Decoder:
             self.most_length = max(self.most_length, cache.length + 1)
             cache.grow(self._capacity_for(cache.length))
         cache.length += 1
-        self.given = self.given._replace(positions=self.given.positions + 1)
         hidden = self.step.embedding(tokens)
-        tables = self.step.rotary.tables(hidden, self.given.positions)
-        inputs = [hidden, *(table for pair in tables.values() for table in pair)]
+        if self.steps % self.span == 0:
+            self._make_angles(hidden)
+        self.steps += 1
         if graph.logits is not None:
-            torch._foreach_copy_(graph.inputs, inputs)
+            graph.inputs[0].copy_(hidden)
             graph.captured.replay()
             return graph.logits
-        logits = self.step.run(hidden, tables, self.rows, cache, self.given)
+        logits = self.step.run(hidden, self.tables, self.rows, cache, self.given)
         if self.signature is not None and cache.length < self.most_length:
-            self._capture([tensor.clone() for tensor in inputs], [*tables])
+            self._capture(hidden.clone())
         return logits
 
-    def _capture(self, inputs: list[Tensor], kinds: list[Any]) -> None:
+    def _make_angles(self, hidden: Tensor) -> None:
+        """For the next `span` steps, each of which first moves on by a row."""
+        ahead = torch.arange(1, self.span + 1, device=hidden.device)
+        self.given = self.given._replace(positions=self.given.positions[:, -1:] + ahead)
+        tables = self.step.rotary.tables(hidden, self.given.positions)
+        if self.tables is None:
+            self.tables = {
+                kind: tuple(map(torch.empty_like, pair)) for kind, pair in tables.items()
+            }
+        for kind, pair in tables.items():
+            torch._foreach_copy_(self.tables[kind], pair)
+        self.rows.copy_(row_numbers(hidden) * self.span - 1)
+
+    def _capture(self, hidden: Tensor) -> None:
         """After a step has run as it is, which loads the kernels and shows any error."""
         graph, captured = self.graph, torch.cuda.CUDAGraph()
-        tables = dict(zip(kinds, zip(inputs[1::2], inputs[2::2])))
         pool = None if graph.captured is None else graph.captured.pool()
         # `torch.cuda.graph` would wait for the GPU, and empty the allocator's cache.
-        with CAPTURE_LOCK, torch.cuda.stream(_capture_stream(self.rows.device)):
+        with CAPTURE_LOCK, torch.cuda.stream(_capture_stream(hidden.device)):
             captured.capture_begin(pool, capture_error_mode="relaxed")
             try:
-                logits = self.step.run(inputs[0], tables, self.rows, self.cache, self.given)
+                logits = self.step.run(hidden, self.tables, self.rows, self.cache, self.given)
             finally:
                 captured.capture_end()
         graph.captured, graph.signature, graph.cache = captured, self.signature, self.cache
-        graph.copies, graph.inputs, graph.rows, graph.logits = (
-            self.step.copies,
-            inputs,
-            self.rows,
-            logits,
-        )
+        graph.copies, graph.logits = self.step.copies, logits
+        graph.inputs = hidden, self.tables, self.rows
 
     def close(self) -> None:
         if self.cache.nbytes > _MOST_KEPT_BYTES:

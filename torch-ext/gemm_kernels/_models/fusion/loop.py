@@ -15,6 +15,7 @@ from .decoding import Decoder, Graph
 from .layers import Given
 from .reading import transformers
 from .step import Step, cache_layers
+from .stopping import Stopper
 
 _CACHE_NAMES = ("cache", "past_key_values")
 # The others of these matter only to the prompt.
@@ -58,26 +59,6 @@ def can_serve(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> b
     return True
 
 
-class _ToHost:
-    """Tokens, and whether any sequence goes on. Reading them waits for no work queued later."""
-
-    def __init__(self, ids: Tensor) -> None:
-        self.buffer = torch.empty(
-            2, len(ids), dtype=torch.int64, device="cpu", pin_memory=ids.is_cuda
-        )
-        self.event: Any = torch.cuda.Event() if ids.is_cuda else None  # type: ignore[no-untyped-call]
-
-    def send(self, tokens: Tensor, is_done: Tensor) -> None:
-        self.buffer.copy_(torch.stack([tokens, is_done]), non_blocking=True)
-        if self.event:
-            self.event.record(torch.cuda.current_stream(tokens.device))
-
-    def receive(self) -> tuple[Tensor, bool]:
-        if self.event:
-            self.event.synchronize()
-        return self.buffer[0].clone(), bool(self.buffer[1].all())
-
-
 def _given_after_prompt(inputs: dict[str, Any], logits: Tensor) -> Given:
     name, mask = _cache_name(inputs), inputs.get("attention_mask")
     shape = len(logits), inputs[name].get_seq_length()
@@ -102,9 +83,7 @@ def generate(
     logits = model._prefill(ids, config, inputs, is_first_iteration=True).logits[:, -1]
     given, device = _given_after_prompt(inputs, logits), logits.device
     is_returned = config.return_dict_in_generate or getattr(given.cache, "_is_user_defined", False)
-    pads = any(hasattr(each, "eos_token_id") for each in criteria)
-    padding = config._pad_token_tensor.to(ids.device) if pads else None
-    is_done, to_host = ids.new_zeros(len(ids), dtype=torch.bool), _ToHost(ids)
+    stopper = Stopper(criteria, ids, config._pad_token_tensor)
 
     with contextlib.ExitStack() as ending:
         if device.type == "cuda":
@@ -115,17 +94,13 @@ def generate(
         if is_returned:
             ending.callback(lambda: decoder.cache.give_back(given.cache, length))
         while True:
-            tokens = chooser(ids, logits)
-            if padding is not None:
-                tokens = torch.where(is_done, padding, tokens)
-            ids = torch.cat([ids, tokens[:, None]], -1)
-            is_done = is_done | criteria(ids, chooser.scores)
-            to_host.send(tokens, is_done)
+            ids = torch.cat([ids, stopper.padded(chooser(ids, logits))[:, None]], -1)
+            stopper.ask(ids, chooser.scores)
             # The next step is queued before the host waits, so the GPU never does.
             runs_ahead = decoder.can_run_ahead and ids.shape[1] < config.max_length
             if runs_ahead:
                 logits = decoder.advance(ids[:, -1:].to(device))
-            on_host, are_all_done = to_host.receive()
+            on_host, are_all_done = stopper.answer()
             if streamer is not None:
                 streamer.put(on_host)
             if are_all_done:

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from .attention import Angles, LatentAttention
 from .cache import Cache
 from .layers import FusedLayer, Given, Head, OriginalLayer, State
-from .reading import part, transformers
+from .reading import optional, part, transformers
+
+_FIXED_SCALINGS = ("default", "linear", "yarn", "llama3")
 
 
 class Rotary(NamedTuple):
@@ -21,15 +23,17 @@ class Rotary(NamedTuple):
     module: nn.Module
     kinds: tuple[str | None, ...]  # for each layer
     pairs: dict[str | None, int]
+    is_fixed: bool  # whether a position's angles are the same in a text of any length
 
     def tables(self, hidden: Tensor, positions: Tensor) -> dict[str | None, Any]:
         return {kind: self.module(hidden, positions, *[kind] * bool(kind)) for kind in self.pairs}
 
     def angles(self, tables: dict[str | None, Any], rows: Tensor) -> dict[str | None, Angles]:
-        return {
-            kind: Angles(cos[:, 0, : self.pairs[kind]], sin[:, 0, : self.pairs[kind]], rows)
-            for kind, (cos, sin) in tables.items()
-        }
+        angles = {}
+        for kind, pair in tables.items():
+            cos, sin = (table.flatten(0, 1)[:, : self.pairs[kind]] for table in pair)
+            angles[kind] = Angles(cos, sin, rows)
+        return angles
 
 
 def read_rotary(decoder: Any) -> Rotary:
@@ -37,7 +41,10 @@ def read_rotary(decoder: Any) -> Rotary:
     has_kinds = "layer_type" in inspect.signature(type(module).forward).parameters
     kinds = tuple(decoder.config.layer_types if has_kinds else [None] * len(decoder.layers))
     names = {kind: f"{kind}_inv_freq" if kind else "inv_freq" for kind in kinds}
-    return Rotary(module, kinds, {kind: len(part(module, name)) for kind, name in names.items()})
+    pairs = {kind: len(part(module, name)) for kind, name in names.items()}
+    scalings = optional(module, "rope_type")
+    scalings = scalings.values() if isinstance(scalings, dict) else [scalings]
+    return Rotary(module, kinds, pairs, all(name in _FIXED_SCALINGS for name in scalings))
 
 
 def cache_layers(decoder: Any) -> list[Any]:
@@ -61,7 +68,7 @@ class Step(NamedTuple):
         }
 
     def run(self, hidden: Tensor, tables: Any, rows: Tensor, cache: Cache, given: Given) -> Tensor:
-        cache.lengths += 1
+        torch._foreach_add_([cache.lengths, rows], 1)
         state: State = (hidden, None)
         angles = self.rotary.angles(tables, rows)
         for index, (layer, kind) in enumerate(zip(self.layers, self.rotary.kinds)):
