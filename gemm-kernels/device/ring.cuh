@@ -1,5 +1,5 @@
-// A ring of stages in shared memory, between warps that load and warps that multiply. For Hopper.
-// Each stage has operands for wgmma, any scales, and two barriers: "filled", then "emptied".
+// A ring of stages in shared memory, between warps that load and warps that multiply.
+// Each stage has operands, any scales, and two barriers: "filled", then "emptied".
 #pragma once
 
 #include "ptx/barrier.cuh"
@@ -57,7 +57,7 @@ struct Ring {
   }
 };
 
-// The ring as a warp that multiplies sees it. Each such warp releases each stage once.
+// The ring as a warp that multiplies on Hopper sees it. Each such warp releases each stage once.
 template <int kOperandBytes, int kScaleBytes = 0>
 struct MathRing : Ring<kOperandBytes, kScaleBytes> {
   uint32_t first_location;  // of the operands, for descriptors

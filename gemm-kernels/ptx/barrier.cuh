@@ -42,6 +42,11 @@ GK_DEVICE bool test(uint32_t barrier, uint32_t phase) {
 
 // Likewise, but sleeps for a while first if it is not.
 GK_DEVICE bool try_wait(uint32_t barrier, uint32_t phase) {
+#if __CUDA_ARCH__ < 900
+  if (test(barrier, phase)) return true;
+  __nanosleep(20);
+  return false;
+#else
   uint32_t over;
   asm volatile(
       "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; "
@@ -50,6 +55,7 @@ GK_DEVICE bool try_wait(uint32_t barrier, uint32_t phase) {
       : "r"(barrier), "r"(phase)
       : "memory");
   return over;
+#endif
 }
 
 GK_DEVICE void wait(uint32_t barrier, uint32_t phase) {
@@ -72,6 +78,11 @@ GK_DEVICE void sync_from_anywhere() { asm volatile("barrier.sync 0;" ::: "memory
 template <int kThreads, int kBarrier = 1>
 GK_DEVICE void sync_some() {
   asm volatile("bar.sync %1, %0;" ::"n"(kThreads), "n"(kBarrier) : "memory");
+}
+
+// Among a block's first threads.
+GK_DEVICE void sync_first(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
 }
 
 // Counts among the threads of that barrier, and does not wait.

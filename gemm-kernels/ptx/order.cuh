@@ -18,6 +18,12 @@ GK_DEVICE void pin(int32_t (&values)[kCount]) {
   for (int32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
+template <int kCount>
+GK_DEVICE void pin(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
 // `value` as lane `source` has it. The compiler cannot see through this, so it keeps the result in
 // a register; and it knows that the result from lane 0 is the same in all lanes.
 template <class Value>

@@ -53,6 +53,14 @@ GK_DEVICE void stream_vector_async(uint32_t address, const void* source, uint64_
       : "memory");
 }
 
+GK_DEVICE void stream_vector_or_zeros(uint32_t address, const void* source, bool zeros,
+                                      uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B "
+      "[%0], [%1], 16, p, %3; }" ::"r"(address),
+      "l"(source), "r"(int{zeros}), "l"(policy));
+}
+
 GK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kGroups>

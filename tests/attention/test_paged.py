@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from ..support.checks import assert_close, assert_same_bits
+from ..support.checks import assert_close, assert_same_bits, kernels_of
 from ..support.data import BF16, F16, F32, FLOATS, LAYOUTS
 from ..support.reference import E4M3
 from .support import attention, paged_inputs
@@ -90,6 +90,17 @@ def test_latent_attention(gk, data):
 def test_few_and_many_rows_of_each_size(gk, data, cache, size, heads, tokens):
     inputs = paged_inputs(data, [700, 4, 131], tokens, heads=heads, sizes=(size, size), cache=cache)
     check(gk, inputs | ({"v_cache": inputs["k_cache"][..., :512]} if size == 576 else {}))
+
+
+@pytest.mark.gpu
+@pytest.mark.raw_memory
+@pytest.mark.parametrize("cache", [BF16, E4M3], ids=str)
+@pytest.mark.parametrize("size", [64, 96, 128, 256, 576])
+def test_the_usual_heads_run_on_tensor_cores(gk, data, cache, size):
+    inputs = paged_inputs(data, [70], heads=(16, 1), sizes=(size, size), cache=cache)
+    inputs |= {"v_cache": inputs["k_cache"][..., :512]} if size == 576 else {}
+    (kernel,) = kernels_of(lambda: gk.paged_attention(**inputs))
+    assert "attend_in_teams" in kernel
 
 
 @pytest.mark.memcheck

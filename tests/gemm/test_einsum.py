@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ..support import reference
-from ..support.checks import assert_close, assert_exact, assert_same_bits, expect
+from ..support.checks import assert_close, assert_exact, assert_same_bits, expect, kernels_of
 from ..support.data import BF16, F16, F32, FLOATS, SCALE_TYPES
 from ..support.reference import E4M3, E5M2
 
@@ -151,11 +151,7 @@ def test_the_per_head_product_copies_nothing(gk, data, dtype):
 def test_the_per_head_product_is_one_launch(gk, data, dtype):
     a, b = data.operand((16, 16, 512), dtype=dtype), data.weight((16, 128, 512), dtype=dtype)
     gk.einsum(a, b, PER_HEAD)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        gk.einsum(a, b, PER_HEAD)
-        torch.cuda.synchronize()
-    launches = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
-    assert len(launches) == 1, launches
+    assert len(kernels_of(lambda: gk.einsum(a, b, PER_HEAD))) == 1
 
 
 @pytest.mark.parametrize("dtype", [BF16, E4M3])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..support import reference
-from ..support.checks import assert_same_bits
+from ..support.checks import assert_same_bits, kernels_of
 from ..support.data import BF16, FLOATS, LAYOUTS
 from ..support.reference import E4M3
 
@@ -90,12 +90,7 @@ def test_nan_stays_in_its_own_group_and_column(transposed, data):
 def test_the_cast_is_one_kernel(transposed, data):
     x, offsets = data.normal((300, 256)), data.indices([130, 130, 300])
     torch.use_deterministic_algorithms(False)  # which would fill each new tensor
-    activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities) as profile:
-        transposed.quantize_transposed(x, offsets, straight=True)
-        torch.cuda.synchronize()
-    on_gpu = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    assert len(on_gpu) == 1, on_gpu
+    assert len(kernels_of(lambda: transposed.quantize_transposed(x, offsets, straight=True))) == 1
 
 
 def test_bad_arguments_are_named(transposed, data):

@@ -98,3 +98,11 @@ def check_moe(gk, *layer, activation="silu", gated=reference.swiglu, **options):
     options.pop("batch_invariant", None)
     assert_close(result, expect(reference.moe, *layer, gated=gated, **options), MOE_TOLERANCE)
     return result
+
+
+def kernels_of(run):
+    """The names of those that `run` launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]

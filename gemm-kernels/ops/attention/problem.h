@@ -13,7 +13,6 @@ struct Tokens {
   Matrix first;  // [inner, heads, size]
   int64_t outer = 1, outer_stride = 0;
 
-  bool operator==(const Tokens&) const = default;
   GK_HOST_DEVICE bool present() const { return first.present(); }
   GK_HOST_DEVICE int64_t count() const { return outer * first.batches; }
   GK_HOST_DEVICE int64_t heads() const { return first.rows; }
@@ -70,20 +69,6 @@ struct Sequences {
   }
   GK_HOST_DEVICE Standing standing_of(int64_t token) const {
     return standing_of(token / tokens_each, token % tokens_each);
-  }
-
-  struct NewTokens {
-    int64_t first, count;  // `first` is 0 unless they are packed
-    int64_t first_position;
-  };
-
-  // Those of a sequence that exist, among `all`.
-  GK_HOST_DEVICE NewTokens new_tokens(int64_t sequence, int64_t all) const {
-    const int64_t length = index(lengths, 0, sequence);
-    if (!starts.present()) return {0, tokens_each, length - tokens_each};
-    const int64_t end = index(starts, 0, sequence + 1);
-    const int64_t first = smaller(larger<int64_t>(index(starts, 0, sequence), 0), all);
-    return {first, larger<int64_t>(smaller(end, all) - first, 0), length - (end - first)};
   }
 
   struct Slot {

@@ -1,4 +1,4 @@
-// The two ways to attend, between which dispatch.cpp chooses.
+// The ways to attend, between which dispatch.cpp chooses.
 #pragma once
 
 #include "ops/attention/cuda/decode_params.h"
@@ -9,11 +9,14 @@ void attend_without_tensor_cores(const PagedAttentionProblem& problem, Call& cal
 
 using DecodeKernel = void (*)(DecodeParams);
 
-// `shape` is one of kDecodeShapes.
-DecodeKernel decode_kernel_for_16_bits(DType cache, int shape);
-DecodeKernel decode_kernel_for_fp8(DType cache, int shape);
+// `shape` counts within kWarpShapes.
+DecodeKernel warp_kernel_for_16_bits(DType cache, int shape);
+DecodeKernel warp_kernel_for_fp8(DType cache, int shape);
 
-// Finishes the jobs that the decode kernel has cut.
+// For Hopper, and queries of the cache's type. `shape` counts within kWarpgroupShapes.
+DecodeKernel warpgroup_kernel(DType cache, int shape);
+
+// Finishes the jobs that a decode kernel has cut.
 void join_parts(const DecodeParams& params, const Call& call);
 
 }  // namespace gk::cuda

@@ -7,7 +7,7 @@
 #include "device/rehearsal.cuh"
 #include "device/runtime.h"
 #include "ops/attention/cuda/heads.cuh"
-#include "ptx/cache.cuh"
+#include "ops/attention/cuda/indices.cuh"
 
 namespace gk::cuda {
 namespace {
@@ -43,21 +43,6 @@ struct Singles {
     return wanted ? load_factor(matrix.data, matrix.type, offset + col * matrix.col_stride) : 0.0f;
   }
   GK_DEVICE static Chunk unpack(float value) { return {value}; }
-};
-
-struct FetchedIndex {
-  uint32_t low, high;
-  bool is_wide;
-
-  GK_DEVICE FetchedIndex(const Matrix& indices, int64_t offset)
-      : is_wide(indices.type == DType::i64) {
-    const uint32_t* words = static_cast<const uint32_t*>(indices.data) + (offset << is_wide);
-    low = ptx::load_or_zero<uint32_t>(words, indices.present());
-    high = ptx::load_or_zero<uint32_t>(words + 1, is_wide);
-  }
-  GK_DEVICE int64_t value() const {
-    return is_wide ? int64_t(uint64_t{high} << 32 | low) : int32_t(low);
-  }
 };
 
 // Where a piece finds its partner and its angles.
@@ -146,15 +131,19 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_heads(const __grid_consta
     const auto other = Values::fetch(given, offset, pairing.partner, pairing.turns);
     const auto own_weights = Values::fetch(weight, 0, col, exists && has_norm);
     const auto other_weights = Values::fetch(weight, 0, pairing.partner, pairing.turns && has_norm);
-    const FetchedIndex stated(how.positions.first, how.positions.offset(outer, token, 0));
-    const FetchedIndex length(sequences.lengths, outer * sequences.lengths.col_stride);
+    const FetchedIndex stated(how.positions.first, how.positions.offset(outer, token, 0),
+                              how.positions.present());
+    const FetchedIndex length(sequences.lengths, outer * sequences.lengths.col_stride,
+                              append.k.present() && !sequences.starts.present());
     Sequences::Standing standing = {0, token};
     if (sequences.starts.present()) {
       standing = sequences.standing_of(outer, token);
     } else if (append.k.present()) {
-      standing = {outer, Sequences::bounded(length.value()) - (sequences.tokens_each - token)};
+      standing = {outer, Sequences::bounded(length.value(sequences.lengths)) -
+                             (sequences.tokens_each - token)};
     }
-    const int64_t position = how.positions.present() ? stated.value() : standing.position;
+    const int64_t position =
+        how.positions.present() ? stated.value(how.positions.first) : standing.position;
     const bool has_angles = pairing.turns && how.has(position);
     const int64_t row = has_angles ? position : 0;
     const auto cos = Angles::fetch(how.cos, row * how.cos.row_stride, pairing.angle, has_angles);

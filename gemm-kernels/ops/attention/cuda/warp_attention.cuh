@@ -3,35 +3,38 @@
 // r + 8 for the rows 2q and 2q + 1 of each octet.
 #pragma once
 
+#include "ops/attention/cuda/pipeline.cuh"
 #include "ops/attention/cuda/results.cuh"
-#include "ops/attention/cuda/stage_loader.cuh"
 #include "ptx/mma.cuh"
 
 namespace gk::cuda {
 
 template <class T>
 class WarpAttention {
+  static constexpr int kOctets = T::kUnitRows / 8;
+
  public:
   // `factor` takes a product to a logit in powers of two.
-  GK_DEVICE WarpAttention(const DecodeParams& p, const BlockRows& rows, int64_t first_position,
-                          int first_row, float factor) {
+  GK_DEVICE WarpAttention(const DecodeParams& p, const Job& job, int first_row, float factor) {
     each_row([&](int octet, int half, Row& row) {
       const int index = first_row + 8 * octet + 2 * (lane() % 4) + half;
-      const auto [first, end] = p.seen_from(first_position + rows.token(p, index));
-      row = {int(first), index < rows.count ? uint32_t(end - first) : 0, factor};
+      const SeenKeys seen(p, job.first_position + job.rows.token(p, index));
+      row.first_key = seen.first - int(lane() / 4);
+      row.keys = index < job.rows.count ? seen.end - seen.first : 0;
+      row.factor = factor;
     });
   }
 
   // `address` is that of the warp's first row.
-  GK_DEVICE void read_queries(uint32_t address, DType type) {
+  GK_DEVICE void read_queries(uint32_t address, int line_stride, DType type) {
     const int r = lane() / 4, q = lane() % 4;
 #pragma unroll
-    for (int octet = 0; octet < T::kOctets; ++octet) {
-      const uint32_t row = address + (8 * octet + r) * T::kQueryPitch;
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const uint32_t row = address + (8 * octet + r) * kLineBytes;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const auto at = [&](int byte) {
-          return row + step / 4 * kLineBytes + swizzled(r, step % 4 * 32 + byte);
+          return row + step / 4 * line_stride + swizzled(r, step % 4 * 32 + byte);
         };
         // A lane gets four neighbouring bytes of an FP8 key, so it needs those columns.
         queries_[octet][step] = T::kBytes == 1 ? ptx::shared_at<uint2>(at(8 * q))
@@ -42,78 +45,81 @@ class WarpAttention {
     }
   }
 
-  GK_DEVICE void attend(uint32_t stage, int tile, float cap) {
-    const uint32_t positions = stage + T::kPositionOffset + 4 * (kTileKeys * tile + lane() / 4);
-    const int keys[2] = {ptx::shared_at<int>(positions), ptx::shared_at<int>(positions + 32)};
-    const uint32_t own_row = stage + (kTileKeys * tile + lane() % 16) * T::kPitch;
-    float logits[T::kOctets][4];
+  // `mask` has a bit for each of the tile's keys that exists.
+  GK_DEVICE void attend(uint32_t tile, int first_key, uint32_t mask, float cap) {
+    const uint32_t own_mask = mask >> lane() / 4;
+    constexpr int kNoKey = -2 * kLargestCount;
+    const int keys[2] = {own_mask & 1 ? first_key : kNoKey,
+                         own_mask & 256 ? first_key + 8 : kNoKey};
+    const uint32_t own_row = tile + lane() % 16 * kLineBytes;
+    float logits[kOctets][4];
     multiply_keys(own_row, logits);
     each_logit(logits, [&](float& logit, int, const Row& row) { logit *= row.factor; });
     if (cap > 0.0f)
       each_logit(logits, [&](float& logit, int, const Row&) { logit = soft_cap(logit, cap); });
     bool grows = false;
     each_logit(logits, [&](float& logit, int key, const Row& row) {
-      if (uint32_t(keys[key] - row.first_key) >= row.keys) logit = -INFINITY;
+      if (uint32_t(keys[key]) - uint32_t(row.first_key) >= row.keys) logit = -INFINITY;
       grows |= logit > row.largest;
     });
     if (__any_sync(kAllLanes, grows)) raise_largest(logits);
     each_logit(logits, [&](float& logit, int, Row& row) {
-      row.total += logit = two_to_the(logit - row.largest + kLift);
+      row.total += logit = two_to_the(logit - row.largest + T::kLift);
     });
-    uint2 weights[T::kOctets];
+    uint2 weights[kOctets];
 #pragma unroll
-    for (int octet = 0; octet < T::kOctets; ++octet) {
+    for (int octet = 0; octet < kOctets; ++octet) {
       const float* w = logits[octet];
       weights[octet] = {ptx::transpose_fragment(pack_16bit(T::kMath, w[0], w[1])),
                         ptx::transpose_fragment(pack_16bit(T::kMath, w[2], w[3]))};
     }
-    add_values(own_row + T::kValueOffset + first_col() * T::kBytes, weights);
+    add_values(own_row + T::kValueOffset + first_col() * T::kBytes / kLineBytes * T::kLineStride,
+               weights);
   }
 
-  // As rows of `kResultPitch`.
-  GK_DEVICE void write(uint32_t address) {
-    constexpr float kUnlift = 1.0f / (1 << int(kLift));
+  // The first `count` rows, `kResultPitch` apart.
+  GK_DEVICE void write(uint32_t address, int count) {
     each_row([&](int octet, int half, Row& row) {
-      const uint32_t to = address + (8 * octet + 2 * (lane() % 4) + half) * T::kResultPitch;
+      const int index = 8 * octet + 2 * (lane() % 4) + half;
+      const uint32_t to = address + index * T::kResultPitch;
 #pragma unroll
       for (int distance = 4; distance < 32; distance *= 2)
         row.total += __shfl_xor_sync(kAllLanes, row.total, distance);
+      if (index >= count) return;
       if (lane() < 4 && first_col() == 0)
-        ptx::shared_at<float2>(to + 4 * T::kValueSize) = {row.largest, row.total * kUnlift};
+        ptx::shared_at<float2>(to + 4 * T::kValueSize) = {row.largest, row.total};
 #pragma unroll
       for (int i = 0; i < 2 * kValueSteps; ++i) {
         const int col = T::kBytes == 1 ? lane() / 4 * 2 + i % 2 : lane() / 4 + i % 2 * 8;
         ptx::shared_at<float>(to + 4 * (first_col() + i / 2 * 16 + col)) =
-            sums_[octet][i / 2][i % 2 * 2 + half] * kUnlift;
+            sums_[octet][i / 2][i % 2 * 2 + half];
       }
     });
   }
 
  private:
-  static constexpr int kSteps = T::kSize / 16, kValueSteps = T::kValueSize / T::kColumnWarps / 16;
-  // Weights are this many powers of two too large, which keeps small ones within f16's range.
-  static constexpr float kLift = T::kMath == DType::f16 ? 14.0f : 0.0f;
+  static constexpr int kSteps = T::kSize / 16, kValueSteps = T::kValueSize / T::kHalves / 16;
 
   struct Row {
-    int first_key;
+    int first_key;  // less r
     uint32_t keys;
     float factor;
     float largest = -FLT_MAX, total = 0.0f;  // the latter over this lane's keys
   };
 
-  GK_DEVICE static int first_col() { return threadIdx.x / 32 % T::kColumnWarps * 16 * kValueSteps; }
-  GK_DEVICE static int lane() { return threadIdx.x % 32; }
+  GK_DEVICE static int first_col() { return threadIdx.x / 32 % T::kHalves * 16 * kValueSteps; }
+  GK_DEVICE static uint32_t lane() { return threadIdx.x % 32; }
 
   template <class Visit>
   GK_DEVICE void each_row(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 2 * T::kOctets; ++i) visit(i / 2, i % 2, rows_[i / 2][i % 2]);
+    for (int i = 0; i < 2 * kOctets; ++i) visit(i / 2, i % 2, rows_[i / 2][i % 2]);
   }
 
   template <class Visit>
-  GK_DEVICE void each_logit(float (&logits)[T::kOctets][4], Visit visit) {
+  GK_DEVICE void each_logit(float (&logits)[kOctets][4], Visit visit) {
 #pragma unroll
-    for (int i = 0; i < 4 * T::kOctets; ++i)
+    for (int i = 0; i < 4 * kOctets; ++i)
       visit(logits[i / 4][i % 4], i / 2 % 2, rows_[i / 4][i % 2]);
   }
 
@@ -140,19 +146,21 @@ class WarpAttention {
 
   // Of the `step`th 32 bytes of each of the tile's rows.
   GK_DEVICE static uint32_t piece(uint32_t own_row, int step) {
-    return own_row + step / 4 * kLineBytes + swizzled(lane(), step % 4 * 32 + lane() / 16 * 16);
+    return own_row + step / 4 * T::kLineStride + swizzled(lane(), step % 4 * 32 + lane() / 16 * 16);
   }
 
   GK_DEVICE static uint32_t widened(uint32_t four, int pair) {
     return fp8_pair_to_f16(T::kCache, four, pair);
   }
 
-  GK_DEVICE void multiply_keys(uint32_t own_row, float (&logits)[T::kOctets][4]) const {
-    float chains[2][T::kOctets][4] = {};  // each product waits for the one before it in its chain
+  GK_DEVICE void multiply_keys(uint32_t own_row, float (&logits)[kOctets][4]) const {
+    // Each product waits for the one before it in its chain. Latent heads lack registers for two.
+    constexpr int kChains = kOctets > 1 || T::kLatent ? 1 : 2;
+    float chains[kChains][kOctets][4] = {};
     const auto multiply = [&](int step, uint4 keys) {
 #pragma unroll
-      for (int octet = 0; octet < T::kOctets; ++octet) {
-        ptx::multiply_fragments<T::kMath, T::kMath>(chains[step % 2][octet], keys,
+      for (int octet = 0; octet < kOctets; ++octet) {
+        ptx::multiply_fragments<T::kMath, T::kMath>(chains[step % kChains][octet], keys,
                                                     queries_[octet][step]);
       }
     };
@@ -168,11 +176,12 @@ class WarpAttention {
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * T::kOctets; ++i)
-      logits[i / 4][i % 4] = chains[0][i / 4][i % 4] + chains[1][i / 4][i % 4];
+    for (int i = 0; i < 4 * kOctets; ++i)
+      logits[i / 4][i % 4] =
+          kChains == 1 ? chains[0][i / 4][i % 4] : chains[0][0][i] + chains[kChains - 1][0][i];
   }
 
-  GK_DEVICE void raise_largest(const float (&logits)[T::kOctets][4]) {
+  GK_DEVICE void raise_largest(const float (&logits)[kOctets][4]) {
     each_row([&](int octet, int half, Row& row) {
       float next = fmaxf(row.largest, fmaxf(logits[octet][half], logits[octet][2 + half]));
 #pragma unroll
@@ -186,10 +195,10 @@ class WarpAttention {
     });
   }
 
-  GK_DEVICE void add_values(uint32_t own_row, const uint2 (&weights)[T::kOctets]) {
+  GK_DEVICE void add_values(uint32_t own_row, const uint2 (&weights)[kOctets]) {
     const auto multiply = [&](int step, uint4 values) {
 #pragma unroll
-      for (int octet = 0; octet < T::kOctets; ++octet)
+      for (int octet = 0; octet < kOctets; ++octet)
         ptx::multiply_fragments<T::kMath, T::kMath>(sums_[octet][step], values, weights[octet]);
     };
     // FP8 is transposed in pairs of columns, which then become rows r and r + 8.
@@ -209,9 +218,9 @@ class WarpAttention {
     }
   }
 
-  uint2 queries_[T::kOctets][kSteps] = {};
-  float sums_[T::kOctets][kValueSteps][4] = {};
-  Row rows_[T::kOctets][2];
+  uint2 queries_[kOctets][kSteps] = {};
+  float sums_[kOctets][kValueSteps][4] = {};
+  Row rows_[kOctets][2];
 };
 
 }  // namespace gk::cuda

@@ -25,7 +25,14 @@ std::optional<Product> as_one_launch(const LinearProblem& p, Call& call) {
   gate.bias = half_of_columns(p.product.bias, 0);
   const GatedHalf up = {
       half_of_rows(p.product.b, 1), half_of_columns(p.product.bias, 1), *p.gating, {}};
-  return prepare(gate, up, call);
+  const Product product = prepare(gate, up, call);
+  // Its wide tiles may leave SMs idle, which costs large weights more than the pass does.
+  const int blocks = std::get<plan::Plan>(product.plan).blocks(),
+            sms = device_facts(call.device).sms;
+  const Matrix& weights = p.product.b.values;
+  const bool is_small = weights.rows * weights.cols * size_of(weights.type) <= 8 << 20;
+  if (!is_small && 10 * blocks < 9 * round_up(blocks, sms)) return std::nullopt;
+  return product;
 }
 
 }  // namespace

@@ -136,14 +136,14 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
 }
 
 std::optional<Plan> with_resident_tokens(Plan plan, int64_t rows, const DeviceFacts& device) {
-  constexpr int kMostRows = 4, kMostRounds = 4, kFewestStages = 4;
+  constexpr int kMostRows = 4, kMostRounds = 2, kFewestStages = 4;
   const Instance& instance = kCatalog[plan.choice.instance];
   if (!instance.can_quantize() || plan.choice.pairing != Pairing::none || rows > kMostRows)
     return std::nullopt;
   const int shift = std::bit_width(uint32_t(rows - 1));
   const int k_blocks = ceil_div(plan.schedule.k_blocks, plan.choice.splits);
-  if (k_blocks > kMostRounds * kPiecesInFlight * 16 * instance.warpgroups >> shift)
-    return std::nullopt;
+  const int rounds = ceil_div(k_blocks << shift, kPiecesInFlight * 16 * instance.warpgroups);
+  if (rounds > kMostRounds + (rows == 1)) return std::nullopt;
 
   // Wider tiles read on past the scales, into the factors.
   const int codes = k_blocks * kStageBytesOfK << shift, scales = k_blocks * kResidentScaleBytes;
