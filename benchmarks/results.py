@@ -54,6 +54,7 @@ class SuiteResult:
     failures: list[str] = field(default_factory=list)  # of whole cases
     seconds: float = 0.0
     beside_warm_up: bool = False
+    device: str | None = None  # if it is not that of the other suites
 
     def ours_failed(self) -> bool:
         outcomes = (item for row in self.rows for item in row.outcomes.items())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import hashlib
 import re
 from collections.abc import Sequence
@@ -28,7 +29,9 @@ def rewritten(page: str, results: Results) -> str:
     def block(match: re.Match[str]) -> str:
         if match[2] == "machine":
             versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-            text = f"Measured on one {results.device}, with {versions}."
+            text = (
+                f"Measured on one {results.device} unless a table says otherwise, with {versions}."
+            )
         else:
             text = TABLES[match[2]].render(results)
         return f"{match[1]}\n{text}\n\n{match[3]}"
@@ -45,7 +48,12 @@ def store(paths: Sequence[Path], record: Path) -> None:
             raise ValueError(f"{path} is from a run with --smoke or --against")
     results, *later = [Results.load(record), *runs] if record.exists() else runs
     for run in later:
-        results.update(run)
+        for suite in run.suites.values() if run.device != results.device else ():
+            suite.device = run.device
+        results.update(dataclasses.replace(run, device=results.device))
+    for name, table in TABLES.items():
+        if len(table.devices(results)) > 1:
+            raise ValueError(f"the table {name} would mix results from different GPUs")
     record.parent.mkdir(parents=True, exist_ok=True)
     results.save(record)
 
@@ -63,7 +71,7 @@ def gaps(results: Results) -> list[str]:
 
 def main(arguments: list[str] | None = None, root: Path = ROOT) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tables", description=__doc__)
-    parser.add_argument("new", nargs="*", type=Path, help="results.json or models.json to record")
+    parser.add_argument("new", nargs="*", type=Path, help="the JSON files of runs to record")
     options = parser.parse_args(arguments)
     try:
         if options.new:

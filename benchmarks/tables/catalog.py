@@ -42,7 +42,35 @@ def _headline(peer: str, suite: str, line: str, match: str) -> Part:
     return Part(suite, line, {"Against": lambda rows: peer, "Speed": mean_speed}, match)
 
 
+_RATES = {"Ours": tokens_per_second(OURS), "bf16, compiled": tokens_per_second("bf16, compiled")}
+_STEP = r"(?P<kind>.*) batch=(?P<batch>\d+) keys=(?P<keys>\d+)"
+_STEP_LINE = "{kind}: {batch} x {keys}"
+
+
+def _share(name: str) -> Mapping[str, Cell]:
+    return {name: fact(name, "{:.0%}", optional=True)}
+
+
 TABLES = {
+    "headline-generation": Table(
+        "Tokens per second",
+        Part("generation", "{case}", {**_RATES, "Speed": mean_speed}, "(?!.*bf16)"),
+    ),
+    "generation": Table(
+        "Tokens per second",
+        Part("generation", "{case}", {**_RATES, **_SPEED}),
+        Part("generation", "{case}", {"Ours, with the prompt": fact("With the prompt", "{:,.0f}")}),
+        Part("generation", "{case}", _share("Share of the limit")),
+    ),
+    "attention": Table(
+        "Sequences x keys",
+        Part("attention", _STEP_LINE, {"Time": pair, **_SPEED}, _STEP),
+        Part("attention", _STEP_LINE, _share("Share of a plain read"), _STEP),
+        Part("attention", "all", _SPEED),
+    ),
+    "attention-latent": Table(
+        "Sequences x keys", Part("attention-latent", _STEP_LINE, {"Time": pair, **_SPEED}, _STEP)
+    ),
     "headline-dense": Table(
         "Dense FP8",
         Part("dense", "{bucket}", {_DEEPSEEK: mean_speed}),
@@ -59,6 +87,16 @@ TABLES = {
             "GPTQ, AWQ, NF4 and MXFP4 checkpoints, 1 to 16 rows",
             _FEW_ROWS + "(?!.*quantiser)",
         ),
+    ),
+    "sampling": Table(
+        "Filters",
+        Part(
+            "sampling",
+            "{bucket}",
+            {"{type}, batch {size}": pair},
+            r".* (?P<type>\S+) batch",
+        ),
+        Part("sampling", "{bucket}", _SPEED),
     ),
     "dense": Table(
         "Rows",

@@ -68,11 +68,12 @@ def tokens_per_second(name: str) -> Cell:
     return lambda rows: _span([rate(row) for row in rows], "{:,.0f}".format)
 
 
-def fact(name: str) -> Cell:
-    def value(row: Row) -> float | None:
-        return float(row.facts[name]) if name in row.facts else None
+def fact(name: str, form: str = "{:.1f}", optional: bool = False) -> Cell:
+    def cell(rows: Sequence[Row]) -> str:
+        values = [float(row.facts[name]) if name in row.facts else None for row in rows]
+        return "" if optional and not any(values) else _span(values, form.format)
 
-    return lambda rows: _span([value(row) for row in rows], "{:.1f}".format)
+    return cell
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ class Table:
     def __init__(self, corner: str, *parts: Part) -> None:
         self.corner, self.parts = corner, parts
 
+    def devices(self, results: Results) -> set[str | None]:
+        names = (name for part in self.parts for name in part.suites.split())
+        return {results.suites[name].device for name in names if name in results.suites}
+
     def render(self, results: Results) -> str:
         """Lines and columns come in the order of their first rows."""
         cells: dict[tuple[str, str], tuple[Cell, list[Row]]] = {}
@@ -112,6 +117,8 @@ class Table:
         lines, columns = (dict.fromkeys(titles) for titles in zip(*cells, strict=True))
         body = [[line, *(texts.get((line, column), "") for column in columns)] for line in lines]
         table = "\n".join(markdown_table([[self.corner, *columns], *body]))
+        for device in filter(None, self.devices(results)):
+            table += f"\n\nOn one {device}."
         if PEER_FAILED in table:
             table += f"\n\n{PEER_FAILED} A peer failed at some setting, which may flatter us."
         return table

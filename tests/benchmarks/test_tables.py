@@ -91,12 +91,20 @@ def test_a_new_run_replaces_its_own_suites_and_leaves_the_prose(root, capsys):
     assert "moe: a table lacks these results" in capsys.readouterr().out
 
 
+def test_a_table_from_another_gpu_says_so(root):
+    record(root, results("moe"))
+    record(root, results("dense", row("1x2x3", 1.0, 2.0), device="other GPU"))
+    assert "| few | 2.00 |\n\nOn one other GPU.\n" in (root / "README.md").read_text("utf-8")
+    record(root, results("dense", row("1x2x3", 1.0, 2.0)))
+    assert "other GPU." not in (root / "README.md").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     "run",
     [
         results("dense", notes=[SMOKE_NOTE]),
         results("dense", row("1x2x3", 1.0, 1.0, peer=OTHER_BUILD)),
-        results("dense", device="another GPU"),
+        results("four_bit-formats", device="another GPU"),  # the README has it beside "moe"
     ],
 )
 def test_results_that_do_not_belong_are_not_recorded(root, run):

@@ -36,6 +36,15 @@ def test_the_benchmark_runs_and_a_peer_fails_alone(tmp_path):
     assert "--triton" in (tmp_path / "models.md").read_text()
 
 
+def test_the_benchmark_of_generation_runs(tmp_path):
+    need_modules("transformers")
+    options = ["--smoke", "--out", tmp_path, *["--no-peer"] * torch.cuda.is_available()]
+    run(sys.executable, "-m", "benchmarks.models.generation", *options, cwd=ROOT)
+    rows = Results.load(tmp_path / "generation.json").suites["generation"].rows
+    assert len(rows) == 8 and all(row.times()[OURS] > 0 for row in rows)
+    assert sum("Share of the limit" in row.facts for row in rows) == 7
+
+
 def test_the_benchmark_of_loading_runs():
     need_modules("transformers")
     options = ["--smoke", "--rounds", "1", "--formats", "int4"]
