@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kFewestKeysToCut = 256;
 constexpr int kMostStages = 8;
+constexpr int kBesideAProduct = 116 << 10, kBytesInFlight = 96 << 10;
 
 bool values_lie_in_keys(const PagedAttentionProblem& p) {
   const Tokens &k = p.k.values, &v = p.v.values;
@@ -79,8 +80,9 @@ std::optional<Choice> choose(const PagedAttentionProblem& p, const DeviceFacts& 
   if (index < 0) return std::nullopt;
   const DecodeShape& shape = kWarpShapes[index];
   const DType type = p.k.values.first.type;
-  // Warps each read a whole tile, so beyond two sets of rows shared memory holds them up.
-  if (facts.runs_hopper_kernels && usual_rows(p) > 2 * shape.unit_rows && p.q.first.type == type &&
+  // Each set of rows reads a whole tile, so shared memory holds up more than these.
+  const int most_rows = (shape.is_latent() ? 1 : 2) * shape.unit_rows;
+  if (facts.runs_hopper_kernels && usual_rows(p) > most_rows && p.q.first.type == type &&
       p.out.first.type == type && has_pieces_of(p.out, 8)) {
     const int wide = best_of(kWarpgroupShapes, p);
     return Choice{kWarpgroupShapes[wide], warpgroup_kernel(type, wide)};
@@ -99,7 +101,7 @@ int lay_out(DecodeParams& p, const DecodeShape& shape, int row_units, int key_un
   p.result_rows =
       is_even ? smaller<int64_t>(usual_rows(p.problem), shape.unit_rows) : shape.unit_rows;
   const int queries = p.block_rows * 2 * shape.size;
-  const int results = row_units * key_units * p.result_rows * shape.result_pitch();
+  const int results = shape.exchanged_bytes(row_units * key_units * p.result_rows);
   const int both = overlaps ? larger(queries, results) : queries + results;
   constexpr int kSmallParts = 512;
   DecodeMemory& at = p.memory;
@@ -119,13 +121,12 @@ int share_out_rows(DecodeParams& p, const DecodeShape& shape, const DeviceFacts&
   const int wanted =
       std::bit_ceil<uint64_t>(ceil_div<int64_t>(usual_rows(p.problem), shape.unit_rows));
   const int whole = facts.shared_bytes_per_sm - kReservedSharedBytes;
-  constexpr int kBesideAProduct = 116 << 10, kBytesInFlight = 96 << 10;
   for (int row_units = smaller(wanted, units); row_units > 0; row_units /= 2) {
     const int key_units = shape.uses_wgmma() ? 1 : smaller(units / row_units, shape.tiles(bytes));
     int total = lay_out(p, shape, row_units, key_units, false, smaller(kBesideAProduct, whole));
     if (p.memory.stages * shape.stage_bytes(bytes) >= kBytesInFlight && total > 0) return total;
     if ((total = lay_out(p, shape, row_units, key_units, false, whole))) return total;
-    for (int fewer = key_units; fewer > 0; fewer /= 2) {
+    for (int fewer = key_units; fewer > 0 && !shape.uses_wgmma(); fewer /= 2) {
       if ((total = lay_out(p, shape, row_units, fewer, true, whole))) return total;
     }
   }
@@ -181,11 +182,15 @@ void decode(const PagedAttentionProblem& problem, const Choice& choice, Call& ca
   const DeviceFacts& facts = device_facts(call.device);
   DecodeParams p{};
   describe(problem, p);
-  const int shared_bytes = share_out_rows(p, choice.shape, facts);
+  int shared_bytes = share_out_rows(p, choice.shape, facts);
   p.team_rows = round_up<int>(usual_rows(problem), p.block_rows);
   p.team_size = problem.k.values.heads() * (p.team_rows / p.block_rows);
   const bool cuts = is_worth_cutting(p);
   p.teams = cuts ? teams_for(p, shared_bytes, facts) : p.sequences;
+  // A block that starts early takes any room, and two on one SM would be the last to finish.
+  if (p.teams * p.team_size <= facts.sms)
+    shared_bytes = larger(shared_bytes, facts.shared_bytes_per_sm / 2);
+  p.least_stretch = 4;
   p.by_team_rows = Divisor(p.team_rows);
   p.by_team_size = Divisor(p.team_size);
   p.by_teams = Divisor(p.teams);

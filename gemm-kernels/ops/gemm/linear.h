@@ -57,22 +57,26 @@ inline Matrix half_of_columns(Matrix matrix, int which) {
   return matrix;
 }
 
-inline void multiply_then_gate(const LinearProblem& p, Call& call) {
-  if (!p.gating) return GK_BACKEND(call, gemm)(p.product, call);
+// The product of a gated layer, where the gate is a pass of its own.
+inline GemmProblem before_gate(const LinearProblem& p, Call& call) {
   GemmProblem both = p.product;
   // With many rows, sums in fp32 would double the pass's traffic.
   const bool is_wide = p.x.rows <= kMostRowsToGateUnrounded || call.options.batch_invariant;
   both.out = take_rows(is_wide ? DType::f32 : p.x.type, p.x.rows, both.b.values.rows, call);
-  GK_BACKEND(call, gemm)(both, call);
+  return both;
+}
+
+inline void apply_gate(const LinearProblem& p, const Matrix& sums, Call& call) {
   GK_BACKEND(call, quantize_gated)(
-      {half_of_columns(both.out, 0), half_of_columns(both.out, 1), {p.product.out, {}}, *p.gating},
-      call);
+      {half_of_columns(sums, 0), half_of_columns(sums, 1), {p.product.out, {}}, *p.gating}, call);
 }
 
 namespace cpu {
 inline void linear(const LinearProblem& problem, Call& call) {
   prepare_input(problem, call);
-  multiply_then_gate(problem, call);
+  const GemmProblem product = problem.gating ? before_gate(problem, call) : problem.product;
+  gemm(product, call);
+  if (problem.gating) apply_gate(problem, product.out, call);
 }
 }  // namespace cpu
 

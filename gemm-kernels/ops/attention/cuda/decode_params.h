@@ -47,7 +47,11 @@ struct DecodeShape {
     return unit_rows == 8 && halves == 1 ? tiles(bytes) : kMostConsumers / unit_warps();
   }
   // A row's sums, its largest logit and its total weight. The padding spreads rows over the banks.
-  constexpr int result_pitch() const { return uses_wgmma() ? 0 : 4 * (value_size + 4); }
+  constexpr int result_pitch() const { return 4 * (value_size + 4); }
+  // What consumers exchange: results, or else the weights that one warpgroup hands to the other.
+  constexpr int exchanged_bytes(int rows) const {
+    return uses_wgmma() ? (halves - 1) * 128 * 80 : rows * result_pitch();
+  }
 };
 
 inline constexpr DecodeShape kWarpShapes[] = {{64, 64, 8},    {64, 64, 16},     {128, 128, 8},
@@ -90,6 +94,7 @@ struct DecodeParams {
   int32_t key_shift;  // of the units that share out a stage's tiles; the others share out the rows
   int32_t result_rows;  // that each unit may have
   int32_t value_quads;
+  int32_t least_stretch;                               // in tiles
   float softcap;                                       // in powers of two
   int32_t sequences, tokens, pages, capacity, window;  // `tokens` is `Sequences::tokens_each`
   Divisor by_group, by_page_size, by_kv_heads, by_team_size, by_team_rows, by_teams, by_value_quads;

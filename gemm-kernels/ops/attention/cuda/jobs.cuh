@@ -50,9 +50,8 @@ struct Stretch {
 
 // Every lane of a warp calls this. Each round narrows the search to one lane's sequences.
 GK_DEVICE Stretch stretch_of(const DecodeParams& p, int team) {
-  constexpr int kLeastLength = 4;
   const auto share_of = [&](int total) {
-    return larger<int>(p.by_teams.quotient(total + p.teams - 1), kLeastLength);
+    return larger<int>(p.by_teams.quotient(total + p.teams - 1), p.least_stretch);
   };
   const int lane = threadIdx.x % 32;
   Stretch found = {0, 0, 0};

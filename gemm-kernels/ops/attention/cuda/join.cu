@@ -55,8 +55,10 @@ GK_DEVICE void join_share(const DecodeParams& p, const Member& member, const Cut
                           bool is_real) {
   const BlockRows rows(p, member, cut.rows);
   const int quads = rows.count * p.value_quads;
-  // Of the lanes that share a quad.
-  const int shift = smaller(32 - __clz(uint32_t(cut.parts - 1) / kPartsInFlight), 5);
+  // Of the lanes that share a quad: as many as have work, if there are enough for all quads.
+  const int spare = __clz(quads) - __clz((cut.parts - 1) * blockDim.x);
+  const int shift =
+      smaller(32 - __clz(uint32_t(cut.parts - 1) / kPartsInFlight), smaller(larger(spare, 0), 5));
   const int sharer = threadIdx.x & ((1 << shift) - 1), each = blockDim.x >> shift;
 #pragma unroll 1
   for (int first = (member.team - cut.first_team - 1) * each; first < quads;

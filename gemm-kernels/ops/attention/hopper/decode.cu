@@ -1,6 +1,9 @@
 // Consumers that are warpgroups, for many rows. Each has 64 rows on wgmma's A side and all of a
 // stage's keys. With r = lane / 4 and q = lane % 4, a thread has rows r and r + 8 of its warp's 16,
 // and of every eight keys or columns those at 2q and 2q + 1.
+//
+// Two that share their rows have half of the values' columns each. The first works out the weights,
+// and hands them to the other through shared memory.
 #include "ops/attention/cuda/decode.cuh"
 
 #include "ops/attention/cuda/results.cuh"
@@ -26,17 +29,28 @@ class WarpgroupConsumer {
     }
     const uint32_t queries = ptx::location_of(slot.operands() + first_row() * kLineBytes);
     const int end_key = job.end_key;
+    if (first_col() > 0) ptx::tell_some<kTaken, 256>();
 #pragma unroll 1
     for (int key = job.first_key; key < end_key; key += T::kStageKeys, ring.advance()) {
       ptx::wait(ring.filled(), ring.phase);
       ptx::order_before_copy_engine();  // wgmma reads as the copy engine does
       const uint32_t stage = ptx::location_of(ring.operands());
-      float logits[kLogits];
-      multiply_keys(queries, stage, logits);
-      to_weights(logits, ptx::shared_at<uint64_t>(ring.scales()), key, rows, sums);
-      add_values(logits, stage + (T::kValueOffset + first_col() / 64 * T::kLineStride) / 16, sums);
+      Weights weights;
+      if (first_col() == 0) {
+        float logits[kLogits];
+        multiply_keys(queries, stage, logits);
+        to_weights(logits, ptx::shared_at<uint64_t>(ring.scales()), key, rows, sums);
+#pragma unroll
+        for (int i = 0; i < kLogits / 2; ++i)
+          weights[i] = pack_16bit(T::kMath, logits[2 * i], logits[2 * i + 1]);
+        if constexpr (T::kHalves == 2) hand_over(weights, rows);
+      } else {
+        take_over(weights, rows, sums);
+      }
+      add_values(weights, stage + (T::kValueOffset + first_col() / 64 * T::kLineStride) / 16, sums);
       release(ring);
     }
+    if (T::kHalves == 2 && first_col() == 0) ptx::sync_some<256, kTaken>();
 #pragma unroll
     for (int half = 0; half < 2; ++half) finish(job, half, rows[half], sums);
     release(slot);
@@ -47,6 +61,8 @@ class WarpgroupConsumer {
   static constexpr int kWidth = smaller(kCols, 128), kParts = kCols / kWidth;
   static_assert(T::kLineStride == ptx::kSquareBytes);
   using Sums = float[kParts][kWidth / 2];
+  using Weights = uint32_t[kLogits / 2];
+  static constexpr int kHanded = 1, kTaken = 2;  // barriers
 
   struct Row {
     int first_key, end_key;
@@ -114,11 +130,7 @@ class WarpgroupConsumer {
       for (int half = 0; half < 2; ++half) {
         next[half] = fmaxf(next[half], __shfl_xor_sync(kAllLanes, next[half], 1));
         next[half] = fmaxf(next[half], __shfl_xor_sync(kAllLanes, next[half], 2));
-        const float correction = two_to_the(rows[half].largest - next[half]);
-        rows[half].largest = next[half];
-        rows[half].total *= correction;
-#pragma unroll
-        for (int i = 0; i < kCols / 4; ++i) sum_at(sums, half, i) *= correction;
+        raise_largest(rows[half], next[half], half, sums);
       }
     }
 #pragma unroll
@@ -129,23 +141,60 @@ class WarpgroupConsumer {
     }
   }
 
+  GK_DEVICE static void raise_largest(Row& row, float next, int half, Sums& sums) {
+    const float correction = two_to_the(row.largest - next);
+    row.largest = next;
+    row.total *= correction;
+#pragma unroll
+    for (int i = 0; i < kCols / 4; ++i) sum_at(sums, half, i) *= correction;
+  }
+
+  template <class Piece>
+  GK_DEVICE Piece& handed(int index) const {
+    return ptx::shared_at<Piece>(decode_memory() + p_.memory.results +
+                                 16 * (128 * index + threadIdx.x % 128));
+  }
+
+  GK_DEVICE void hand_over(const Weights& weights, const Row (&rows)[2]) const {
+    ptx::sync_some<256, kTaken>();
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      handed<uint4>(i) = {weights[4 * i], weights[4 * i + 1], weights[4 * i + 2],
+                          weights[4 * i + 3]};
+    handed<float4>(4) = {rows[0].largest, rows[1].largest, rows[0].total, rows[1].total};
+    ptx::tell_some<kHanded, 256>();
+  }
+
+  GK_DEVICE void take_over(Weights& weights, Row (&rows)[2], Sums& sums) const {
+    ptx::sync_some<256, kHanded>();
+    const float4 state = handed<float4>(4);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4 four = handed<uint4>(i);
+      weights[4 * i] = four.x, weights[4 * i + 1] = four.y;
+      weights[4 * i + 2] = four.z, weights[4 * i + 3] = four.w;
+    }
+    ptx::tell_some<kTaken, 256>();
+    if (__any_sync(kAllLanes, state.x > rows[0].largest || state.y > rows[1].largest)) {
+      raise_largest(rows[0], state.x, 0, sums);
+      raise_largest(rows[1], state.y, 1, sums);
+    }
+    rows[0].total = state.z, rows[1].total = state.w;
+  }
+
   // The `i`th of this thread's columns.
   GK_DEVICE static float& sum_at(Sums& sums, int half, int i) {
     return sums[i / (kWidth / 4)][i % (kWidth / 4) / 2 * 4 + 2 * half + i % 2];
   }
 
-  GK_DEVICE static void add_values(const float (&weights)[kLogits], uint32_t values, Sums& sums) {
-    uint32_t pairs[kLogits / 2];
-#pragma unroll
-    for (int i = 0; i < kLogits / 2; ++i)
-      pairs[i] = pack_16bit(T::kMath, weights[2 * i], weights[2 * i + 1]);
-    ptx::pin(pairs);
+  GK_DEVICE static void add_values(Weights& weights, uint32_t values, Sums& sums) {
+    ptx::pin(weights);
     for (auto& part : sums) ptx::pin(part);
     ptx::begin_products();
 #pragma unroll
     for (int i = 0; i < 4 * kParts; ++i) {
       const int step = i / kParts, part = i % kParts;
-      const uint32_t* own = pairs + 4 * step;
+      const uint32_t* own = weights + 4 * step;
       ptx::add_transposed_product<T::kMath>(
           sums[part], {own[0], own[1], own[2], own[3]},
           ptx::describe_transposed(values + (part * kWidth + 16 * step) * kLineBytes / 16));

@@ -13,9 +13,8 @@ Operand half_of_rows(Operand weights, int which) {
   return weights;
 }
 
-std::optional<Product> as_one_launch(const LinearProblem& p, Call& call) {
-  if (path_of(p.product, call) != Path::tensor_cores) return std::nullopt;
-  if (!p.gating) return prepare(p.product, std::nullopt, call);
+std::optional<Product> with_gate_inside(const LinearProblem& p, Call& call) {
+  if (!p.gating || path_of(p.product, call) != Path::tensor_cores) return std::nullopt;
   // The bits of a gate in a pass of its own, as many rows get it, may differ.
   if (p.x.rows > kMostRowsToGateUnrounded || call.options.batch_invariant) return std::nullopt;
   if (!can_fuse_gate(p.product, {}, call) || !has_whole_pieces(p.product.out, 8))
@@ -38,11 +37,16 @@ std::optional<Product> as_one_launch(const LinearProblem& p, Call& call) {
 }  // namespace
 
 void linear(const LinearProblem& problem, Call& call) {
-  std::optional<Product> product = as_one_launch(problem, call);
+  std::optional<Product> product = with_gate_inside(problem, call);
+  const bool gates_after = problem.gating && !product;
+  const GemmProblem sums = gates_after ? before_gate(problem, call) : problem.product;
+  if (!product && path_of(sums, call) == Path::tensor_cores)
+    product = prepare(sums, std::nullopt, call);
   const bool is_inside = product && !problem.fixed_scale.present() &&
                          quantize_inside(*product, {problem.x, problem.norm}, call);
   if (!is_inside) prepare_input(problem, call);
-  product ? launch(*product, call) : multiply_then_gate(problem, call);
+  product ? launch(*product, call) : gemm(sums, call);
+  if (gates_after) apply_gate(problem, sums.out, call);
 }
 
 }  // namespace gk::cuda
