@@ -133,18 +133,31 @@ int share_out_rows(DecodeParams& p, const DecodeShape& shape, const DeviceFacts&
   throw Error(Fault::unsupported, "this GPU has too little shared memory for these heads");
 }
 
-bool is_worth_cutting(const DecodeParams& p) {
+// Teams that take many sequences also load the next while they finish one.
+bool is_worth_cutting(const DecodeParams& p, const DeviceFacts& facts) {
   return p.problem.sequences.starts.present() ||
+         int64_t{p.sequences} * p.team_size > 2 * facts.sms ||
          smaller(p.capacity, p.window + p.tokens - 1) >= kFewestKeysToCut;
 }
 
 // A block for each SM, unless that would leave many idle and two fit.
 int teams_for(const DecodeParams& p, int shared_bytes, const DeviceFacts& facts) {
-  const int teams = facts.sms / p.team_size;
+  int teams = facts.sms / p.team_size;
   const bool two_fit =
       2 * (shared_bytes + kReservedSharedBytes) <= facts.shared_bytes_per_sm && p.consumers <= 4;
-  return larger(
-      two_fit && 8 * teams * p.team_size < 7 * facts.sms ? 2 * facts.sms / p.team_size : teams, 1);
+  if (two_fit && 8 * teams * p.team_size < 7 * facts.sms) teams = 2 * facts.sms / p.team_size;
+  // A few less may share out equal lengths with fewer cuts.
+  for (int fewer = teams; 16 * fewer > 15 * teams; --fewer) {
+    if (fewer % p.sequences == 0 || p.sequences % fewer == 0) return fewer;
+  }
+  return larger(teams, 1);
+}
+
+// A team's partial results should not outweigh the keys that it reads.
+int least_stretch(const DecodeParams& p, const DecodeShape& shape) {
+  const int64_t bytes =
+      smaller<int64_t>(usual_rows(p.problem), p.block_rows) * p.value_quads * sizeof(float4);
+  return bytes > shape.stage_bytes(size_of(p.problem.k.values.first.type)) ? 8 : 4;
 }
 
 CacheRows rows_of(const Tokens& cache) {
@@ -185,12 +198,12 @@ void decode(const PagedAttentionProblem& problem, const Choice& choice, Call& ca
   int shared_bytes = share_out_rows(p, choice.shape, facts);
   p.team_rows = round_up<int>(usual_rows(problem), p.block_rows);
   p.team_size = problem.k.values.heads() * (p.team_rows / p.block_rows);
-  const bool cuts = is_worth_cutting(p);
+  const bool cuts = is_worth_cutting(p, facts);
   p.teams = cuts ? teams_for(p, shared_bytes, facts) : p.sequences;
   // A block that starts early takes any room, and two on one SM would be the last to finish.
   if (p.teams * p.team_size <= facts.sms)
     shared_bytes = larger(shared_bytes, facts.shared_bytes_per_sm / 2);
-  p.least_stretch = 4;
+  p.least_stretch = least_stretch(p, choice.shape);
   p.by_team_rows = Divisor(p.team_rows);
   p.by_team_size = Divisor(p.team_size);
   p.by_teams = Divisor(p.teams);

@@ -11,7 +11,7 @@ template <class T>
 class WarpConsumer {
  public:
   GK_DEVICE explicit WarpConsumer(const DecodeParams& p) : p_(p) {
-    if (threadIdx.x % 32 == 0) factors() = Factors(p);
+    if (ptx::lane_index() == 0) factors() = Factors(p);
     __syncwarp();
   }
 
