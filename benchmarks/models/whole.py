@@ -104,13 +104,25 @@ def _error_of(model: Any, prompt: Tensor, **options: Any) -> float:
     return relative_error(torch.stack(result.logits[1:], 1), own)
 
 
+@torch.no_grad()
+def _effect_of_one_rounding(model: Any, prompt: Tensor) -> float:
+    hidden = model.get_input_embeddings()(prompt)
+    nudged = hidden.addcmul(hidden, torch.randn_like(hidden), value=2**-9)
+    results = (
+        model(inputs_embeds=each, use_cache=False, logits_to_keep=_CHECKED_STEPS).logits
+        for each in (nudged, hidden)
+    )
+    return relative_error(*results)
+
+
 def checked_error(model: Any, prompt: Tensor) -> float:
     """Of a few steps' logits, against one `forward` over the same text.
 
-    Dozens of random layers magnify each rounding, so the yardstick is the error of transformers' own
-    loop, which runs if hidden states are asked for.
+    Random layers magnify each rounding. So the yardstick is the error of transformers' own loop,
+    which runs if hidden states are asked for, or if that is less, the effect of one rounding.
     """
     ours, theirs = (_error_of(model, prompt, output_hidden_states=own) for own in (False, True))
+    theirs = max(theirs, _effect_of_one_rounding(model, prompt))
     if not ours <= 1.5 * theirs + 0.02:
         raise AssertionError(f"wrong logits: relative error {ours:.2f}, and unfused {theirs:.2f}")
     return ours

@@ -36,11 +36,12 @@ def _rope(gk, data):
 def _rope_append(gk, data):
     inputs = paged_inputs(data, [20, 7], 2, heads=(2, 2), unused=0.0)
 
-    def function(q, cos, *rest):
-        return gk.rope_append(q, -q, q, cos, -cos, *rest, q_weight=cos[0].repeat(2))
+    def function(weight, *tensors):
+        return gk.rope_append(*tensors, q_weight=weight)
 
     q, *rest = map(inputs.get, NAMES)
-    return Call(function, (q, data.normal((20, 32)), *rest, inputs["lengths"]))
+    angles = data.normal((20, 32)), data.normal((20, 32))
+    return Call(function, (data.normal([64]), q, -q, 2 * q, *angles, *rest, inputs["lengths"]))
 
 
 def _merge(gk, data):
@@ -55,4 +56,5 @@ CALLS = {
     "rope and append": _rope_append,
 }
 DIFFERENTIABLE = ["rope"]
+WRITING_CACHES = ["rope and append"]
 FURTHER_CALLS = {"append kv": _append}

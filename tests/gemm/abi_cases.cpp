@@ -19,6 +19,7 @@ ABI_CASE(gemm_operations) {
     call.tensor(args.x, GK_FLOAT32, {kRows, kDepth});
     call.operand(args.weight, {kCols, kDepth});
     call.tensor(args.out, GK_FLOAT32, {kRows, kCols});
+    call.tensor(args.bias, GK_FLOAT32, {kCols});
     call.tensor(args.norm_weight, GK_FLOAT32, {kDepth});
     call.tensor(args.residual, GK_FLOAT32, {kRows, kCols});
   });

@@ -60,6 +60,10 @@ def test_a_gradient_is_refused_rather_than_lost(gk, data, name):
     expected = call()
     needy = next(t for t in call.tensors if t.is_floating_point() and t.element_size() > 1)
     needy.requires_grad_()
+    if name in offered("WRITING_CACHES"):
+        with pytest.raises(NotImplementedError, match="a cache passes no gradient"):
+            call()
+        return
     result = tensors_in(call())
     assert_same_bits([tensor.detach() for tensor in result], expected)
     refusal = "backward|gradient" if result[-1].is_floating_point() else "does not require grad"

@@ -2,6 +2,7 @@
 
 CALLS            name: make(gk, data) -> Call. Slow tests skip the names with "many" in them.
 DIFFERENTIABLE   the names in CALLS that have a backward pass.
+WRITING_CACHES   the names in CALLS that refuse a gradient at once.
 WRITING_CALLS    like CALLS, for those whose last input is their `out`.
 FURTHER_CALLS    like CALLS, for opcheck alone, which must reach every op.
 INNER_OPS        the names of ops that run only inside others.

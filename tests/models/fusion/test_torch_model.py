@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 
 import pytest
@@ -27,7 +28,7 @@ def quantised_pair(gk, device, format="fp8"):
 def follow_each_other(*modules):
     return all(
         a.weight.data_ptr() + a.weight.nbytes == b.weight.data_ptr()
-        for a, b in zip(modules, modules[1:])
+        for a, b in itertools.pairwise(modules)
     )
 
 

@@ -119,9 +119,10 @@ def rope_append(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
 ) -> Tensor:
-    """`rms_norm` and `rope` of the heads of `q` and `k`, and `append_kv`, in one pass. Returns `q`'s.
+    """`rms_norm` and `rope` of the heads of `q` and `k`, and `append_kv`, in one pass.
 
-    Heads without a weight get no norm. By default a token's position is that in the cache.
+    Returns the new `q`. Heads without a weight get no norm. By default a token's position is that
+    in the cache.
     """
     require_tensor("q", q)
     out = q.new_empty(size=q.shape)

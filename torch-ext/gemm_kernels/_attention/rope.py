@@ -38,8 +38,8 @@ def rope(
 ) -> Tensor:
     """Turns pairs of each head's first columns. `x` is `[..., tokens, heads, size]`.
 
-    The tables are `[positions, rotated size / 2]`. `positions` is `[tokens]` or `[..., tokens]`, and
-    by default counts from 0. A pair is two neighbours if `interleaved`, or else one of each half.
+    The tables are `[positions, rotated size / 2]`. `positions` is `[tokens]` or `[..., tokens]`,
+    and by default counts from 0. A pair is neighbours if `interleaved`, or else one of each half.
     """
     if isinstance(x, Tensor) and isinstance(positions, Tensor) and positions.dim() > 1:
         sizes = zip(positions.shape[:-1], x.shape)

@@ -158,7 +158,7 @@ def linear(
     and a plain weight can have gradients.
 
     With `norm_weight`, `x` first goes through `rms_norm`. If `gated`, the result is the activation,
-    by default SiLU, of the first half of the sums times the second half. A `residual` is added last.
+    by default SiLU, of the first half of the sums times the other. A `residual` is added last.
     """
     mode = 0
     if activation is not None or batch_invariant:

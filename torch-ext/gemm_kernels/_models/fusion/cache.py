@@ -69,8 +69,16 @@ class Cache:
     def form_of(given: Any, is_latent: dict[int, bool]) -> list[Any]:
         layers = ((index, given.layers[index]) for index in is_latent)
         return [
-            (index, is_latent[index], window_of(layer), layer.keys.dtype, layer.keys.device)
-            + (*layer.keys.shape[:2], layer.keys.shape[3], layer.values.shape[3])
+            (
+                index,
+                is_latent[index],
+                window_of(layer),
+                layer.keys.dtype,
+                layer.keys.device,
+                *layer.keys.shape[:2],
+                layer.keys.shape[3],
+                layer.values.shape[3],
+            )
             for index, layer in layers
         ]
 

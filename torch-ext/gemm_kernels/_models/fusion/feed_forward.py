@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +63,7 @@ class Router(NamedTuple):
 
 class Sparse(NamedTuple):
     router: Router
-    experts: Callable[..., Tensor]
+    experts: Experts | nn.Module
     shared: Dense | None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -99,12 +98,12 @@ def _plain_gate(module: nn.Module) -> Gate | None:
     return None if becoming.obstacle(module) else matching_gate(module)
 
 
-def _read_experts(reader: Reader, module: Any) -> Callable[..., Tensor]:
+def _read_experts(reader: Reader, module: Any) -> Experts | nn.Module:
     if not is_experts(module):
         raise UnfitError(f"{type(module).__name__} are no experts of transformers' common form")
     weight = optional(module, "gate_up_proj")
     biases = optional(module, "gate_up_proj_bias"), optional(module, "down_proj_bias")
-    called: Callable[..., Tensor] = module
+    called: nn.Module = module
     if weight is None or not weight.is_cuda:
         return called
     if type(module) in (FP8Experts, QuantizedExperts):

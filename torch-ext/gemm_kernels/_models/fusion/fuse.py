@@ -104,7 +104,7 @@ def _fuse(model: Any, skipped: set[nn.Module], names: dict[nn.Module, str]) -> M
 
 
 def fuse_model(model: nn.Module, *, skip: Iterable[str] = (), verbose: bool = True) -> ModelReport:
-    """Makes `model.generate()` decode with fused kernels, and on a GPU replay a graph for each step.
+    """Makes `model.generate()` decode with fused kernels, which a GPU replays as a graph.
 
     Each decoder layer is recognised by its values. Others, and those that hold what `skip` names,
     run as they are. The modules, their `forward` and the state dict stay as they were.

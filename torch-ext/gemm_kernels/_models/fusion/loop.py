@@ -18,11 +18,9 @@ from .step import Step, cache_layers
 from .stopping import Stopper
 
 _CACHE_NAMES = ("cache", "past_key_values")
-# The others of these matter only to the prompt.
-_KNOWN_INPUTS = frozenset(
-    (*_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep")
-    + ("inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs")
-)
+_STEP_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep")
+_PROMPT_INPUTS = ("inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs")
+_KNOWN_INPUTS = frozenset((*_CACHE_NAMES, *_STEP_INPUTS, *_PROMPT_INPUTS))
 
 
 def _cache_name(inputs: dict[str, Any]) -> str:
@@ -31,7 +29,8 @@ def _cache_name(inputs: dict[str, Any]) -> str:
 
 def can_serve(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> bool:
     """Whether a call asks for nothing that only transformers' own loop gives."""
-    cache, positions = inputs.get(_cache_name(inputs)), inputs.get("position_ids")
+    cache: Any = inputs.get(_cache_name(inputs))
+    positions = inputs.get("position_ids")
     if (
         type(cache) is not transformers().DynamicCache
         or cache.offloading

@@ -73,7 +73,7 @@ class Weights(NamedTuple):
 class Projection(NamedTuple):
     """Linear layers that share an input. Their results lie side by side."""
 
-    parts: tuple[Callable[..., Tensor], ...]
+    parts: tuple[Weights | nn.Module, ...]
 
     def __call__(
         self,

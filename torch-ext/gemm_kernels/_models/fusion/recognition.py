@@ -1,4 +1,4 @@
-"""Finds which layers a fused step computes as their own code does, by comparing values on a twin."""
+"""Finds which layers a fused step computes as their own code does, by the values of a twin."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ def _record(twin: Any, decoder: Any) -> _Record:
     # Some formulas change only far into a text.
     last = getattr(decoder.config, "max_position_embeddings", None) or 4096
     positions = (ids != 0).cumsum(1) + max(last - 2 * ids.shape[1], 0)
-    inputs, outputs, caches = [], [], []
+    inputs, outputs = [], []
+    caches: list[tuple[str, Any]] = []
 
     def before(layer: Any, arguments: Any, options: dict[str, Any]) -> None:
         if arguments[0].shape[1] == 1:
@@ -94,7 +95,7 @@ def _require_close(ours: Tensor, theirs: Tensor, base: Tensor | float = 0.0) -> 
 
 @contextlib.contextmanager
 def _noting(note: Callable[[str], object]) -> Iterator[None]:
-    """The code of an unknown architecture may fail in any way on a twin, or on our reading of it."""
+    """An unknown architecture's code may fail in any way on a twin, or on our reading of it."""
     try:
         yield
     except UnfitError as reason:

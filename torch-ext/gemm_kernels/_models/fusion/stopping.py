@@ -1,4 +1,4 @@
-"""Which sequences have ended. The host learns that without waiting for work that is queued later."""
+"""Which sequences have ended. The host learns that without waiting for later work."""
 
 from __future__ import annotations
 
