@@ -52,10 +52,17 @@ class Timer:
         outcomes = race(plain_read(memory), 2, device=self.device).values()
         return memory.nbytes / min(each.microseconds for each in outcomes if each.microseconds)
 
-    def peer(self, model: Any, batch: int, rounds: int) -> float:
+    def peer(self, model: Any, batch: int) -> Outcome:
         """transformers compiles a model that has a static cache by itself."""
         prompt = whole.prompt_for(model, batch, self.context)
-        return whole.speed_of(model, prompt, self.tokens, rounds, cache_implementation="static")[0]
+        try:
+            for _ in range(2):
+                speed = whole.speed_of(model, prompt, self.tokens, 1, cache_implementation="static")
+        except Exception as exception:
+            return Outcome(failure=describe(exception))
+        finally:
+            torch.compiler.reset()  # or the next batch would get code for any size
+        return Outcome(speed.step_microseconds)
 
     def rows(self, gk: Any, case: Model, format: str, bandwidth: float) -> Iterator[Row]:
         model = whole.whole_model(case, self.device)
@@ -94,19 +101,15 @@ def main(arguments: list[str] | None = None) -> int:
     bandwidth = timer.bytes_per_microsecond()
     print(f"{device} reads {bandwidth / 1e6:.2f} TB/s. {suite.description}", flush=True)
     for case in [case.shrunk() for case in MODELS] if options.smoke else MODELS:
-        peers = {}
+        peers = {batch: {PEER: Outcome(failure="left out")} for batch in BATCHES}
         if not options.no_peer:
             model = whole.whole_model(case, timer.device)
-            for batch in BATCHES:
-                torch.compiler.reset()  # or the second batch would get code for any size
-                timer.peer(model, batch, rounds=1)
-                peers[batch] = {PEER: Outcome(timer.peer(model, batch, rounds=1))}
+            peers = {batch: {PEER: timer.peer(model, batch)} for batch in BATCHES}
             del model
-            torch.compiler.reset()
         for format in FORMATS[case.name]:
             try:
                 for row in timer.rows(gk, case, format, bandwidth):
-                    row.outcomes |= peers.get(row.size, {})
+                    row.outcomes |= peers[row.size]
                     suite.rows.append(row)
                     print(line(row), flush=True)
             except Exception as exception:

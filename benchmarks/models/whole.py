@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import time
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ _CHECKED_STEPS = 4
 
 
 def whole_model(case: Model, device: str) -> Any:
+    gc.collect()  # the model before may be part of a cycle
+    torch.cuda.empty_cache()
     config = config_of(case, case.layers, case.words)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

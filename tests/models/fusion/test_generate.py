@@ -76,6 +76,7 @@ def test_streamers_processors_and_stopping_rules_see_the_same(gk, data, pair):
         ({"do_sample": True, "top_k": 1, "num_return_sequences": 2}, True),
         ({"prefill_chunk_size": 4}, True),
         ({"guidance_scale": 1.5}, True),
+        ({"tokenizer": "as stop_strings needs"}, True),
         ({"max_new_tokens": 2}, True),
         ({"max_new_tokens": 1}, False),
         ({"num_beams": 2}, False),

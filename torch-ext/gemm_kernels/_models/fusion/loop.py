@@ -18,7 +18,7 @@ from .step import Step, cache_layers
 from .stopping import Stopper
 
 _CACHE_NAMES = ("cache", "past_key_values")
-_STEP_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep")
+_STEP_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer")
 _PROMPT_INPUTS = ("inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs")
 _KNOWN_INPUTS = frozenset((*_CACHE_NAMES, *_STEP_INPUTS, *_PROMPT_INPUTS))
 

@@ -41,6 +41,8 @@ def _require_plain_surroundings(model: Any, decoder: Any) -> None:
     if any(map(is_watched, [*(_holders(model, decoder) or ()), part(decoder, "norm")])):
         raise UnfitError(f"it has hooks, or {survey.WRAPPED}")
     for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation"):
+        if not hasattr(type(model), name):
+            raise UnfitError("it generates in a way of its own")
         if getattr(getattr(model, name), "__func__", None) is not getattr(type(model), name):
             raise UnfitError(f"its {name} is replaced")
     attention = str(decoder.config._attn_implementation)
