@@ -10,7 +10,7 @@ from .form import Cell, Part, Table, fact, mean_speed, pair, speed, time, tokens
 _SHAPE = r"(?P<m>\d+)x(?P<n>\d+)x(?P<k>\d+)"
 _WEIGHTS = _SHAPE + " (?P<kind>.*)"
 _FEW_ROWS = r"(?=(1|16)x)"
-_MANY_ROWS = r"(?=4096x)"
+_MANY_ROWS = r"(?=(64|256|4096)x)"
 _GROUPS = r"(?P<groups>\d+)x(?P<rows>~\d+)x(?P<n>\d+)x(?P<k>\d+) (?P<routing>\w+)"
 _LAYER = r"(?P<model>\S+) tokens=\d+ ?(?P<routing>\w*)"
 _PASS = r"(?P<name>.+) \d+x\d+ block=128"
@@ -154,7 +154,7 @@ TABLES = {
         "Weights",
         Part(_FOUR_BIT, "{kind}", {"{n} x {k}": time()}, _FEW_ROWS + _WEIGHTS),
         Part(_FOUR_BIT, "{kind}", {"Speed over 16 bits": speed}, _FEW_ROWS + _WEIGHTS),
-        Part(_FOUR_BIT, "{kind}", {"The same at 4,096 rows": speed}, _MANY_ROWS + _WEIGHTS),
+        Part(_FOUR_BIT, "{kind}", {"At {size:,} rows": speed}, _MANY_ROWS + _WEIGHTS),
         *(
             Part("four_bit", line, {"{n} x {k}": time(name)}, _FEW_ROWS + _SHAPE)
             for line, name in (
@@ -163,11 +163,8 @@ TABLES = {
             )
         ),
     ),
-    "integers": Table(
-        "Work, and its peer",
-        *_by_layer("four_bit", "int4 weights, 64 rows; bf16", "(?=64x)"),
-        *_by_layer("int8", "int8, {size:,} rows; `torch._int_mm`"),
-    ),
+    "four-bit-rows": Table("Rows", *_by_layer("four_bit", "{size:,}")),
+    "integers": Table("Rows", *_by_layer("int8", "{size:,}")),
     "portable": Table("Rows", *_by_layer("portable", "{size:,}")),
     "quantisers": Table(
         "Pass",

@@ -31,6 +31,8 @@ GK_HOST_DEVICE int load_code(const void* data, DType type, int64_t index) {
   return byte >> (index * bits & 7) & ((1 << bits) - 1);
 }
 
+constexpr bool is_e2m1(DType type) { return type == DType::e2m1 || type == DType::nvfp4; }
+
 constexpr float value_of_code(DType type, int code) { return type_row(type).levels[code]; }
 
 // The column of the data that holds column `col` of the matrix.

@@ -40,6 +40,10 @@ GK_DEVICE float factor_of(DType type, uint32_t bits) {
   return type == DType::bf16 ? __uint_as_float(bits << 16) : __half2float(__ushort_as_half(bits));
 }
 
+GK_DEVICE float value_of_e4m3(uint32_t bits) {
+  return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3));
+}
+
 GK_DEVICE float load_factor(const void* data, DType type, int64_t index) {
   if (type == DType::f32) return static_cast<const float*>(data)[index];
   if (type == DType::e8m0) return factor_of(DType::e8m0, static_cast<const uint8_t*>(data)[index]);

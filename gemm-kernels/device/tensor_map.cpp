@@ -42,7 +42,7 @@ CUtensorMapDataType map_type(DType type) {
 }  // namespace
 
 CUtensorMap tensor_map(void* data, DType type, std::initializer_list<MapAxis> axes,
-                       CUtensorMapSwizzle swizzle) {
+                       CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion) {
   if (axes.size() > kMostAxes) throw Error(Fault::unsupported, "a tensor map has up to 5 axes");
   constexpr cuuint32_t kDense[kMostAxes] = {1, 1, 1, 1, 1};
   cuuint64_t sizes[kMostAxes] = {}, strides[kMostAxes] = {};
@@ -54,10 +54,9 @@ CUtensorMap tensor_map(void* data, DType type, std::initializer_list<MapAxis> ax
     box[rank++] = axis.box;
   }
   CUtensorMap map;
-  const CUresult status =
-      map_encoder()(&map, map_type(type), rank, data, sizes, strides + 1, box, kDense,
-                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_NONE,
-                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = map_encoder()(&map, map_type(type), rank, data, sizes, strides + 1, box,
+                                        kDense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw Error(Fault::device,
                 "the CUDA driver refused a tensor map, with error " + std::to_string(status));
@@ -71,6 +70,14 @@ CUtensorMap operand_map(const Matrix& matrix, int box_rows) {
                      {.size = matrix.rows, .stride = matrix.row_stride * bytes, .box = box_rows},
                      {.size = matrix.batches, .stride = matrix.batch_stride * bytes}},
                     CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap codes_map(const Matrix& matrix, int box_rows) {
+  return tensor_map(matrix.data, DType::u8,
+                    {{.size = ceil_div<int64_t>(matrix.cols, 2), .box = kOperandRowBytes / 2},
+                     {.size = matrix.rows, .stride = matrix.row_stride / 2, .box = box_rows},
+                     {.size = matrix.batches, .stride = matrix.batch_stride / 2}},
+                    CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace gk::cuda

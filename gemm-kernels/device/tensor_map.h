@@ -18,12 +18,16 @@ struct MapAxis {
 
 // Up to five axes, the fastest first. Loads fill what lies beyond them with zeros.
 CUtensorMap tensor_map(void* data, DType type, std::initializer_list<MapAxis> axes,
-                       CUtensorMapSwizzle swizzle);
+                       CUtensorMapSwizzle swizzle,
+                       CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_NONE);
 
 inline constexpr int kOperandRowBytes = 128;
 
 // For wgmma's operands: boxes of `box_rows` swizzled rows of kOperandRowBytes, found by a
 // `ptx::Box`. The matrix `is_loadable`.
 CUtensorMap operand_map(const Matrix& matrix, int box_rows);
+
+// Likewise for 4-bit codes, in rows of half as many bytes.
+CUtensorMap codes_map(const Matrix& matrix, int box_rows);
 
 }  // namespace gk::cuda

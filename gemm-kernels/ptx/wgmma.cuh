@@ -108,23 +108,25 @@ inline constexpr bool kIsAnotherForm = false;
   else if constexpr (kTransposeB) GK_WGMMA(N, TYPES, ", 0, 1");                         \
   else GK_WGMMA(N, TYPES, ", 0, 0")
 
-// d += a @ b, for 16 of K. `a` lies in registers as for mma.sync, and `b` is described as transposed.
-#define GK_WGMMA_FROM_REGISTERS(N, TYPES, A)                                            \
+// d += a @ b.T, for 16 of K. `a` lies in registers as for mma.sync.
+#define GK_WGMMA_FROM_REGISTERS(N, TYPES, A, TRANSPOSE)                                 \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" \
-               #N TYPES " {" GK_NAMES_##N "}, {" A "}, %1, p, 1, 1, 1; }"               \
+               #N TYPES " {" GK_NAMES_##N "}, {" A "}, %1, p, 1, 1, " TRANSPOSE "; }"   \
                : "+l"(unused), "+l"(b), "+r"(accumulate), GK_REGS_##N                   \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w))
-#define GK_DEFINE_FROM_REGISTERS(N, A)                                                  \
-  template <DType kType>                                                                \
-  GK_DEVICE void add_transposed_product(float (&d)[N / 2], uint4 a, uint64_t b) {       \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "n"(int{kTransposeB}))
+#define GK_DEFINE_FROM_REGISTERS(N, A, TRANSPOSE)                                       \
+  template <DType kType, bool kTransposeB>                                              \
+  GK_DEVICE void add_product(float (&d)[N / 2], uint4 a, uint64_t b) {                  \
     static_assert(kType == DType::bf16 || kType == DType::f16);                         \
     uint64_t unused = 0;                                                                \
     int accumulate = 1;                                                                 \
-    if constexpr (kType == DType::bf16) GK_WGMMA_FROM_REGISTERS(N, "k16.f32.bf16.bf16", A); \
-    else GK_WGMMA_FROM_REGISTERS(N, "k16.f32.f16.f16", A);                              \
+    if constexpr (kType == DType::bf16)                                                 \
+      GK_WGMMA_FROM_REGISTERS(N, "k16.f32.bf16.bf16", A, TRANSPOSE);                    \
+    else GK_WGMMA_FROM_REGISTERS(N, "k16.f32.f16.f16", A, TRANSPOSE);                   \
   }
-GK_DEFINE_FROM_REGISTERS(64, "%35, %36, %37, %38")
-GK_DEFINE_FROM_REGISTERS(128, "%67, %68, %69, %70")
+GK_DEFINE_FROM_REGISTERS(32, "%19, %20, %21, %22", "%23")
+GK_DEFINE_FROM_REGISTERS(64, "%35, %36, %37, %38", "%39")
+GK_DEFINE_FROM_REGISTERS(128, "%67, %68, %69, %70", "%71")
 
 #define GK_TYPES_ARE(A, B) (kA == DType::A && kB == DType::B)
 #define GK_CHECK_TRANSPOSES                                                             \

@@ -7,7 +7,7 @@ import torch
 
 from ..promises.test_memory import peak_bytes
 from ..support import reference
-from ..support.checks import assert_close, assert_exact
+from ..support.checks import assert_close, assert_exact, need_hopper
 from ..support.data import BF16, E8M0, F16, F32
 from ..support.formats import LEVELS, U8, WEIGHT_FORMATS, packed, packed_weights, random_codes
 from ..support.reference import E4M3
@@ -18,12 +18,14 @@ both_types = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 every_format = pytest.mark.parametrize("format", WEIGHT_FORMATS)
 
 
-def streamed_plans(gk, x, weight, **options):
-    plans = gk._tuning.candidates(x, weight, **options)
+def decoding_plans(gk, x, weight, **options):
+    """Those of the streamed kernel, and on Hopper those of its own."""
+    with gk._tuning.forced("portable"):
+        plans = gk._tuning.candidates(x, weight, **options)
     assert plans and all(
         plan.split("-")[1] in ("4bit", "int4", "mxfp4", "nvfp4", "8bit") for plan in plans
     )
-    return plans
+    return plans + [p for p in gk._tuning.candidates(x, weight, **options) if p not in plans]
 
 
 @both_types
@@ -52,7 +54,7 @@ def test_each_weight_is_rounded_once_to_the_tokens_type(
         x = data.put(torch.eye(k, dtype=dtype)[first : first + 96])
         columns = data.put(expected.t()[first : first + 96].float() + 0.0)
         assert_all_plans_give(
-            gk, streamed_plans(gk, x, weight), lambda out, x=x: gk.gemm(x, weight, out=out), columns
+            gk, decoding_plans(gk, x, weight), lambda out, x=x: gk.gemm(x, weight, out=out), columns
         )
 
 
@@ -63,7 +65,7 @@ def test_mxfp4_takes_every_scale_that_leaves_it_finite(gk, data, exponents, fact
     expected = torch.tensor(list(LEVELS["mxfp4"]), dtype=torch.float64)[codes] * scale.double()
     weight = packed(gk, data, codes, "mxfp4", scale=scale)
     x = data.put(factor * torch.eye(32, dtype=BF16))
-    streamed_plans(gk, x, weight)
+    decoding_plans(gk, x, weight)
     assert_exact(gk.gemm(x, weight, out_dtype=F32), factor * expected.t())
 
 
@@ -78,7 +80,7 @@ def test_nvfp4_is_exact_with_every_scale(gk, data, layout, dtype):
         packed(gk, data, codes, "nvfp4", global_scale=factor), scale=data.put(scale, layout)
     )
     x = data.put(torch.eye(96, dtype=dtype))
-    plans = streamed_plans(gk, x, weight)
+    plans = decoding_plans(gk, x, weight)
     assert any("lean" in plan for plan in plans) == (layout == "contiguous")
     expected = (reference.real((levels, scale)) * factor).t().float() + 0.0
     assert_all_plans_give(gk, plans, lambda out: gk.gemm(x, weight, out=out), data.put(expected))
@@ -88,7 +90,7 @@ def test_nvfp4_is_exact_with_every_scale(gk, data, layout, dtype):
 @pytest.mark.parametrize("format", ["uint8", "e4m3"])
 def test_8_bit_weights_stream_with_blocks_of_rows(gk, data, format):
     weight, x = packed_weights(gk, data, (300, 144), format, (128, 128)), torch.randn(9, 144).half()
-    streamed_plans(gk, data.put(x), weight.operand)
+    decoding_plans(gk, data.put(x), weight.operand)
     assert_close(gk.linear(data.put(x), weight.operand), reference.gemm(x, weight.values.half()))
 
 
@@ -110,7 +112,9 @@ def exact_weights(gk, data, shape, format, block, scale_type, shuffled=False):
 @both_types
 @pytest.mark.parametrize("max_sms", [None, 2])
 @pytest.mark.parametrize("m", [1, 9, 37])
-@pytest.mark.parametrize("block", [(1, 16), (1, 32), (1, 128), (1, None), (None, None)], ids=str)
+@pytest.mark.parametrize(
+    "block", [(1, 16), (1, 32), (1, 64), (1, 128), (1, None), (None, None)], ids=str
+)
 @pytest.mark.parametrize(
     "format, scale_type",
     [
@@ -131,7 +135,7 @@ def test_dense(gk, data, format, scale_type, block, m, max_sms, dtype):
     x, bias = data.integers((m, k), dtype), data.integers([n])
     expected = data.put((reference.gemm(x.cpu(), values, bias=bias.cpu()) + 0.0).to(F32))
     with gk.configure(max_sms=max_sms):
-        plans = streamed_plans(gk, x, weight)
+        plans = decoding_plans(gk, x, weight)
         assert_all_plans_give(
             gk, plans, lambda out: gk.gemm(x, weight, bias=bias, out=out), expected
         )
@@ -145,7 +149,7 @@ def test_dense(gk, data, format, scale_type, block, m, max_sms, dtype):
 def test_ragged_products(gk, data, format, group, shuffled, dtype):
     stack = packed_weights(gk, data, (4, 37, 160), format, (1, group), shuffled=shuffled)
     x, ends, values = torch.randn(45, 160).to(dtype), [1, 1, 20, 45], stack.values.to(dtype)
-    streamed_plans(gk, data.put(x), stack.operand, offsets=data.indices(ends))
+    decoding_plans(gk, data.put(x), stack.operand, offsets=data.indices(ends))
     result = gk.grouped_gemm(data.put(x), stack.operand, data.indices(ends))
     assert_close(result, reference.grouped_gemm(x, values, ends))
 
@@ -182,3 +186,59 @@ def test_few_rows_make_no_decoded_copy(gk, data, format, shuffled):
     ]
     layer = data.normal((2, size)), *experts, *data.routing(2, 4, 2)
     assert peak_bytes(gk.moe, *layer, interleaved=True) < 4 * size * 96 / 8
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("epilogue", ["none", "c", "odd"])
+@pytest.mark.parametrize(
+    "format, scale_type, block, dtype",
+    [
+        ("int4", F16, (1, 128), F16),
+        ("uint4", F16, (1, 128), BF16),
+        ("uint4", F32, (16, 64), F16),
+        ("mxfp4", E8M0, (1, 32), BF16),
+    ],
+    ids=str,
+)
+def test_many_rows(gk, data, format, scale_type, block, dtype, epilogue):
+    need_hopper(gk, data)
+    m, n, k = 150, 298 + (epilogue == "odd"), 9 * 128 + 32
+    weight, values = exact_weights(gk, data, (n, k), format, block, scale_type, epilogue == "odd")
+    x, c = data.integers((m, k), dtype), data.integers((m, n), dtype)
+    options = {} if epilogue == "none" else {"c": c, "beta": 2.0}
+    sums = reference.gemm(x.cpu(), values) + (2 * c.cpu().double() if options else 0.0)
+    expected = data.put(sums.to(dtype))
+    for max_sms in (None, 2):
+        with gk.configure(max_sms=max_sms):
+            plans = gk._tuning.candidates(x, weight, **options)
+            assert all(".4bit" in plan for plan in plans)
+            assert_all_plans_give(
+                gk, plans, lambda out: gk.gemm(x, weight, out=out, **options), expected
+            )
+
+
+@pytest.mark.memcheck
+def test_groups_of_many_rows(gk, data):
+    need_hopper(gk, data)
+    weight, values = exact_weights(gk, data, (4, 140, 416), "uint4", (1, 32), BF16, shuffled=True)
+    x, ends = data.integers((300, 416), BF16), [1, 1, 170, 300]
+    expected, offsets = reference.grouped_gemm(x.cpu(), values, ends) + 0.0, data.indices(ends)
+    plans = gk._tuning.candidates(x, weight, offsets=offsets)
+    assert_all_plans_give(
+        gk,
+        plans,
+        lambda out: gk.grouped_gemm(x, weight, offsets, out=out),
+        data.put(expected.float()),
+    )
+
+
+@pytest.mark.parametrize("format", ["uint4", "nf4", "mxfp4", "nvfp4"])
+def test_hopper_makes_no_decoded_copy_of_4_bits(gk, data, format):
+    need_hopper(gk, data)
+    size = 2880
+    weight = packed_weights(gk, data, (size, size), format).operand
+    stack = packed_weights(gk, data, (2, 256, size), format).operand
+    assert peak_bytes(gk.linear, data.normal((200, size)), weight) < size * size / 4
+    assert peak_bytes(gk.linear, data.normal((1, size)), weight, batch_invariant=True) < 16 * size
+    x, counts = data.normal((2, 128, size)), data.indices([5, 128])
+    assert peak_bytes(gk.grouped_gemm, x, stack, counts=counts) < 256 * size

@@ -1,5 +1,6 @@
 """Comparisons with the float64 reference."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -106,3 +107,9 @@ def kernels_of(run):
         run()
         torch.cuda.synchronize()
     return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def need_hopper(gk, data):
+    probe = data.exact((1, 128))
+    if gk.plan(probe, probe).startswith("portable"):
+        pytest.skip("needs Hopper's kernels")

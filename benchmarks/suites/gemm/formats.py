@@ -129,12 +129,12 @@ SUITES = {
     "four_bit": Suite(
         "`linear` on int4 weights with a bf16 scale for each 128, against bf16 weights in torch. "
         "`torch._weight_int4pack_mm` gives context for few rows.",
-        shapes.dense_shapes((1, 16, 64, 4096), shapes.FORMAT_LAYERS),
+        shapes.dense_shapes([2**power for power in range(13)], shapes.FORMAT_LAYERS),
         partial(four_bit, kinds=["int4"]),
     ),
     "four_bit-formats": Suite(
         "`linear` on the other kinds of 4-bit weights, against 16-bit weights in torch.",
-        shapes.dense_shapes((1, 16, 4096), shapes.FORMAT_LAYERS),
+        shapes.dense_shapes((1, 16, 64, 256, 4096), shapes.FORMAT_LAYERS),
         partial(four_bit, kinds=list(_KINDS)[1:]),
     ),
 }

@@ -14,6 +14,7 @@
 #include "ops/gemm/cuda/widen.h"
 #include "ops/gemm/integers.h"
 #include "ops/gemm/plan/catalog.h"
+#include "ops/gemm/plan/decoding.h"
 
 namespace gk::cuda {
 namespace {
@@ -28,19 +29,42 @@ bool has_nothing_to_sum(const GemmProblem& problem) {
          (has_row_groups(problem.groups) && problem.b.values.batches == 0);
 }
 
-// The only packed operands that a kernel reads as they are.
-bool can_stream_packed(const GemmProblem& problem, const Options& options) {
+bool forces_portable(const Options& options) {
+  return options.forced_plan &&
+         std::string_view(options.forced_plan).starts_with(plan::kPortablePrefix);
+}
+
+// Kernels read packed weights as they are only if this holds.
+bool has_decodable_weights(const GemmProblem& problem) {
   const Matrix& b = problem.b.values;
   const int per_load = 16 << packing_shift(b.type);
   const bool has_aligned_rows = b.col_stride == 1 &&
                                 reinterpret_cast<uintptr_t>(b.data) % 16 == 0 &&
                                 (b.rows == 1 || b.row_stride % per_load == 0) &&
                                 (b.batches == 1 || b.batch_stride % per_load == 0);
-  const Scales& scales = problem.b.scales;
-  const bool has_plain_rows = scales.row_shift == 0 || scales.row_shift == kWholeAxis;
-  const bool scales_suit = scales.col_shift >= 4 && (has_plain_rows || !is_four_bit(b.type));
-  return is_packed_weight(b.type) && has_aligned_rows && scales_suit &&
+  return is_packed_weight(b.type) && has_aligned_rows && problem.b.scales.col_shift >= 4;
+}
+
+bool can_stream_packed(const GemmProblem& problem, const Options& options) {
+  const int shift = problem.b.scales.row_shift;
+  const bool has_plain_rows = shift == 0 || shift == kWholeAxis;
+  return has_decodable_weights(problem) &&
+         (has_plain_rows || !is_four_bit(problem.b.values.type)) &&
          plan::streams_packed(request_for(problem, std::nullopt, false, options));
+}
+
+// Whether the Hopper kernel takes these packed weights.
+bool decodes_on_hopper(const GemmProblem& problem, const Call& call) {
+  const Matrix& b = problem.b.values;
+  if (!is_four_bit(b.type) || size_of(problem.a.values.type) != 2 ||
+      !has_decodable_weights(problem) || !is_loadable(b) || forces_portable(call.options) ||
+      !device_facts(call.device).runs_hopper_kernels) {
+    return false;
+  }
+  const plan::Request request = request_for(problem, std::nullopt, false, call.options);
+  return !request.long_strides && !request.k_groups &&
+         !plan::has_too_many_rows_to_decode(request) &&
+         !(plan::has_too_few_rows_to_decode(request) && can_stream_packed(problem, call.options));
 }
 
 // Tensor cores add 32 products before a scale can be applied, and no kernel takes blocks of 16
@@ -104,11 +128,6 @@ void require_cublaslt(const GemmProblem& problem, const Options& options) {
                   " on CUDA takes no float32 operands; use bfloat16, float16 or FP8");
 }
 
-bool forces_portable(const Options& options) {
-  return options.forced_plan &&
-         std::string_view(options.forced_plan).starts_with(plan::kPortablePrefix);
-}
-
 // Hopper's tensor cores transpose 16-bit weights only, so bytes take a portable kernel. With many
 // rows in a group, or one matrix for all, a copy and then the usual kernel are faster.
 bool is_read_transposed(const GemmProblem& problem, const Options& options) {
@@ -129,7 +148,8 @@ bool is_read_transposed(const GemmProblem& problem, const Options& options) {
 Kernel kernel_for(const GemmProblem& problem, const Call& call) {
   const DType type = problem.b.values.type;
   const bool transposed = is_read_transposed(problem, call.options);
-  const bool hopper_lacks_it = is_packed(type) || (transposed && size_of(type) == 1);
+  const bool hopper_lacks_it =
+      is_packed(type) ? !decodes_on_hopper(problem, call) : transposed && size_of(type) == 1;
   return {.is_portable = hopper_lacks_it || forces_portable(call.options) ||
                          !device_facts(call.device).runs_hopper_kernels,
           .reads_transposed = transposed};
@@ -153,8 +173,11 @@ void run_on_tensor_cores(const GemmProblem& problem, Call& call) {
 
 Path path_of(const GemmProblem& problem, const Call& call) {
   if (has_nothing_to_sum(problem)) return Path::epilogue_only;
-  if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type))
-    return can_stream_packed(problem, call.options) ? Path::tensor_cores : Path::widened;
+  if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type)) {
+    const bool is_read =
+        can_stream_packed(problem, call.options) || decodes_on_hopper(problem, call);
+    return is_read ? Path::tensor_cores : Path::widened;
+  }
   if (needs_scalar_gemm(problem)) return Path::scalar;
   if (may_overflow_int32(problem)) return Path::in_parts;
   if (needs_second_pass(problem)) return Path::two_passes;

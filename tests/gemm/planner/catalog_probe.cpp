@@ -28,7 +28,8 @@ std::string line_of(const std::string& plan, std::initializer_list<std::string> 
 
 std::string hopper_line(int index) {
   const plan::Instance& instance = plan::kCatalog[index];
-  const char* scales = instance.scaling == plan::Scaling::fine     ? "fine"
+  const char* scales = instance.decodes()                          ? "float16"
+                       : instance.scaling == plan::Scaling::fine   ? "fine"
                        : instance.scaling == plan::Scaling::rows   ? "rows"
                        : instance.scaling == plan::Scaling::blocks ? "blocks"
                                                                    : "";
@@ -118,7 +119,8 @@ int instance_reached(const char* name, const int* mnk, const char* const* types,
       half->up.scales.first_row = problem.b.values.rows;
     }
     const plan::Request request = cuda::request_for(problem, half, transposed, {});
-    if (is_packed(request.weight_type) && !plan::streams_packed(request)) return -1;
+    const bool is_portable = std::string_view(name).starts_with(plan::kPortablePrefix);
+    if (is_portable && is_packed(request.weight_type) && !plan::streams_packed(request)) return -1;
     const auto reached = [&](auto candidates, auto parse) {
       for (const auto& candidate : candidates(request, DeviceFacts{})) {
         const std::string line = plan::describe(candidate);
@@ -127,9 +129,8 @@ int instance_reached(const char* name, const int* mnk, const char* const* types,
       }
       return -1;
     };
-    return std::string_view(name).starts_with(plan::kPortablePrefix)
-               ? reached(plan::portable_candidates, plan::parse_portable_plan)
-               : reached(plan::candidates, plan::parse_plan);
+    return is_portable ? reached(plan::portable_candidates, plan::parse_portable_plan)
+                       : reached(plan::candidates, plan::parse_plan);
   } catch (const Error&) {
     return -1;
   }

@@ -125,7 +125,8 @@ void facts(int index, int64_t* out) {
                                       shared.total,
                                       instance.gated,
                                       shared.staging_per_warp,
-                                      shared.queues}) {
+                                      shared.queues,
+                                      instance.decodes()}) {
     *out++ = value;
   }
 }

@@ -8,7 +8,7 @@ import torch
 from tools import sources
 
 from ...support import reference
-from ...support.checks import assert_close, assert_exact, check_moe, expect
+from ...support.checks import assert_close, assert_exact, check_moe, expect, need_hopper
 from ...support.data import F32
 from ...support.formats import I32, integers, packed, random_codes, random_zero_points
 from .catalog import entries, instance_reached
@@ -108,9 +108,8 @@ def check_gated(gk, data, entry):
 @pytest.mark.gpu
 @both_catalogs
 def test_every_instance_runs(gk, data, planner, portable):
-    probe = data.exact((1, 128))
-    if not portable and gk.plan(probe, probe).startswith("portable"):
-        pytest.skip("needs Hopper's kernels")
+    if not portable:
+        need_hopper(gk, data)
     failures = []
     for entry in entries(planner, portable):
         try:

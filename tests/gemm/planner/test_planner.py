@@ -32,7 +32,8 @@ def assert_fits(plan, m):
         assert plan.staging_per_warp >= max(slot, (plan.splits - 1) * share)
         assert plan.splits == 1 or owners <= 4, "each needs a barrier"
         staged = owners * plan.slots * plan.staging_per_warp
-    operands = plan.stages * (plan.tokens + plan.weights) * 128
+    token_bytes, weight_bytes = (256, 64) if plan.decodes else (128, 128)
+    operands = plan.stages * (plan.tokens * token_bytes + plan.weights * weight_bytes)
     assert plan.staging in (0, operands)
     assert max(operands, plan.staging + staged) <= plan.scales
     assert plan.scales + plan.stages * plan.scale_bytes <= plan.barriers - 32

@@ -115,7 +115,9 @@ struct Epilogue {
 
   // Returns what `finish` needs of the work that can be done before the main loop.
   GK_DEVICE auto begin(const Tile& tile) const {
-    if constexpr (T::kSwapped && !T::kGated) {
+    if constexpr (T::kDecodes) {
+      return nullptr;  // for want of registers
+    } else if constexpr (T::kSwapped && !T::kGated) {
       return SwappedStore<T>(params.epilogue, tile, seat);
     } else {
       if (params.epilogue.has_column_terms && seat.warp == 0 && 8 * seat.lane < T::kColumns) {
@@ -140,6 +142,8 @@ struct Epilogue {
       if (split && !owner.gather(sums, tile, seat)) return;
       if (!T::kGated && !params.epilogue.from_fragments) {
         finish_as_rows<T>(params, sums, slots, tile, seat);
+      } else if constexpr (T::kDecodes) {
+        SwappedStore<T>(params.epilogue, tile, seat.anew()).write(sums);
       } else if constexpr (T::kSwapped) {
         begun.write(sums);
       } else {

@@ -7,6 +7,7 @@
 #include "device/layout.h"
 #include "device/runtime.h"
 #include "device/tensor_map.h"
+#include "ops/gemm/cuda/request.h"
 #include "ops/gemm/hopper/group_maps.h"
 #include "ops/gemm/hopper/instances.h"
 #include "ops/gemm/hopper/params.h"
@@ -36,8 +37,37 @@ OperandShape shape_of(const Matrix& matrix, int tile_rows, bool halved) {
 }
 
 void describe(const Matrix& matrix, const OperandShape& shape, OperandMaps& maps) {
-  maps.whole = operand_map(matrix, shape.box_rows);
-  if (shape.tail_rows > 0) maps.tail = operand_map(matrix, shape.tail_rows);
+  const auto map_of = is_packed(matrix.type) ? cuda::codes_map : operand_map;
+  maps.whole = map_of(matrix, shape.box_rows);
+  if (shape.tail_rows > 0) maps.tail = map_of(matrix, shape.tail_rows);
+}
+
+GroupRows rows_of(const Scales& scales, bool is_batched) {
+  if (!scales.present()) return {};
+  const int size = size_of(scales.type);
+  return {static_cast<const char*>(scales.data),
+          is_batched ? scales.batch_stride * size : 0,
+          uint32_t(scales.row_stride * size),
+          uint32_t(scales.col_stride * size),
+          smaller(scales.row_shift, 31),
+          smaller(scales.col_shift, 31),
+          scales.type,
+          size};
+}
+
+DecodingParams decoding_of(const GemmProblem& problem) {
+  const Matrix& codes = problem.b.values;
+  DecodingParams decoding = {
+      plan::decoding_for(cuda::request_for(problem, std::nullopt, false, {})),
+      codes.type,
+      1 << smaller(problem.b.scales.col_shift, 7),
+      int32_t(codes.rows - 1),
+      int32_t(codes.cols - 1),
+      rows_of(problem.b.scales, codes.batches > 1),
+      rows_of(problem.b_packing.zero_points, codes.batches > 1),
+      {}};
+  std::ranges::copy(type_row(codes.type).levels, decoding.levels);
+  return decoding;
 }
 
 bool are_runs(const Scales& scales) {
@@ -73,6 +103,8 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   epilogue.bias[0] = shared_by_groups(problem.bias, problem.bias.batches == 1);
   if (applies_in_epilogue(problem.b.scales) || instance.sums_in_integers())
     epilogue.column_scales[0] = shared_by_groups(problem.b.scales, one_weight);
+  if (instance.decodes())
+    epilogue.column_scales[0] = shared_by_groups(problem.b_packing.global_scales, one_weight);
   if (const auto& gated = product.gated) {
     epilogue.bias[1] = gated->up_bias;
     if (applies_in_epilogue(gated->up.scales)) epilogue.column_scales[1] = gated->up.scales;
@@ -131,6 +163,7 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
   params.schedule = product.schedule;
   params.shared = plan.shared;
   params.epilogue = epilogue_of(product, instance);
+  if (instance.decodes()) params.decoding = decoding_of(problem);
   if (params.epilogue.has_out_map) params.out_map = out_map(problem.out, instance.width);
 
   LoadParams& load = params.load;

@@ -33,7 +33,9 @@ template <class T, bool kOfWeights, ptx::Delivery kDelivery>
 GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& tile) {
   constexpr bool kPaired = kDelivery == ptx::Delivery::to_pair;
   constexpr bool kHalved = kPaired || (kOfWeights && T::kGated);
-  constexpr int kHalfBytes = (kOfWeights ? T::kWeights : T::kTokens) / 2 * plan::kStageBytesOfK;
+  constexpr int kRowBytes = kOfWeights ? T::kWeightRowBytes : plan::kStageBytesOfK;
+  constexpr int kBoxes = kOfWeights ? 1 : T::kDepth, kStepBytes = kBoxes * kRowBytes;
+  constexpr int kHalfBytes = (kOfWeights ? T::kWeights : T::kTokens) / 2 * kRowBytes;
   const int own_half = kPaired ? ptx::cluster_rank() : 0;
   const uint32_t offset = (kOfWeights ? 0 : T::kTokenOffset) + own_half * kHalfBytes;
   const uint64_t policy = kDelivery == ptx::Delivery::read_once ? ptx::evict_first_policy() : 0;
@@ -41,18 +43,21 @@ GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& t
   if (T::kTakesGroupMaps && params.load.group_maps)
     own.map = params.load.group_maps + 2 * tile.group + kOfWeights;
   const Piece other = piece_of<T, kOfWeights>(params, tile, 1 - own_half);
-  const int bytes = (own.rows + (kHalved ? other.rows : 0)) * plan::kStageBytesOfK;
+  const int bytes = (own.rows + (kHalved ? other.rows : 0)) * kStepBytes;
   const int batch =
       (kOfWeights ? params.load.weights : params.load.tokens).is_batched ? tile.group : 0;
-  const int end = tile.k_end * plan::kStageBytesOfK;
+  const int end = tile.k_end * kStepBytes;
 
   ptx::wait_for_predecessor();
 #pragma unroll 1
-  for (int byte = tile.k_begin * plan::kStageBytesOfK; byte < end; byte += plan::kStageBytesOfK) {
+  for (int byte = tile.k_begin * kStepBytes; byte < end; byte += kStepBytes) {
     ring.wait_until_empty();
     if (own.rows > 0 && ptx::elect_one()) {
-      ptx::load_box<kDelivery>(ring.operands() + offset, ring.filled(), *own.map,
-                               {byte, own.row, batch}, policy);
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        ptx::load_box<kDelivery>(ring.operands() + offset + box * 2 * kHalfBytes, ring.filled(),
+                                 *own.map, {byte + box * kRowBytes, own.row, batch}, policy);
+      }
       if constexpr (kHalved && !kPaired) {
         ptx::load_box<kDelivery>(ring.operands() + kHalfBytes, ring.filled(), *other.map,
                                  {byte, other.row, batch}, policy);
@@ -100,7 +105,7 @@ GK_DEVICE void prefetch_weights(const Params& params, const Tile& tile) {
 #pragma unroll 1
     for (int k_block = begin; k_block < end && piece.rows > 0; k_block += stride) {
       if (ptx::elect_one())
-        ptx::prefetch_box(*piece.map, {k_block * plan::kStageBytesOfK, piece.row, tile.group});
+        ptx::prefetch_box(*piece.map, {k_block * T::kWeightRowBytes, piece.row, tile.group});
     }
   }
 }

@@ -17,7 +17,7 @@ struct SwappedStore {
   int64_t row_bytes;
   int rows, cols;  // in use, from this thread's first on
   DType type;
-  uint32_t addends[T::kParts][T::kSums];  // as `c` stores them
+  uint32_t addends[T::kParts][T::kSums] = {};  // as `c` stores them
   const EpilogueParams& epilogue;
 
   GK_DEVICE SwappedStore(const EpilogueParams& params, const Tile& tile, Seat seat)

@@ -14,6 +14,7 @@ struct Traits {
 
   static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
   static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
+  static constexpr bool kDecodes = kInstance.decodes();
   static constexpr int kWarpgroups = kInstance.warpgroups, kWarps = 4 * kWarpgroups;
   static constexpr int kThreads = kInstance.threads(), kBlocksPerSm = kInstance.blocks_per_sm;
   static constexpr int kParts = kInstance.parts, kWidth = kInstance.width;
@@ -22,7 +23,8 @@ struct Traits {
   static constexpr int kColumns = kInstance.columns();
 
   // wgmma's operands: A has the 64-row side.
-  static constexpr DType kTypeA = kSwapped ? kInstance.weight_type : kInstance.token_type;
+  static constexpr DType kTypeA =
+      kSwapped && !kDecodes ? kInstance.weight_type : kInstance.token_type;
   static constexpr DType kTypeB = kSwapped ? kInstance.token_type : kInstance.weight_type;
   static constexpr bool kIntegers = is_integer(kTypeA);
   using Product = std::conditional_t<kIntegers, int32_t, float>;
@@ -30,7 +32,9 @@ struct Traits {
 
   // A stage holds the weights, then the tokens.
   static constexpr int kStageBytes = kInstance.stage_bytes();
-  static constexpr int kTokenOffset = kWeights * plan::kStageBytesOfK;
+  static constexpr int kDepth = kInstance.depth(), kWeightRowBytes = kInstance.weight_row_bytes();
+  static constexpr int kStageCols = kDepth * plan::kStageBytesOfK / size_of(kTypeB);
+  static constexpr int kTokenOffset = kWeights * kWeightRowBytes;
   static constexpr int kScaleSets = kInstance.scale_sets();
   static constexpr int kScaleSetBytes = kInstance.scale_set_bytes();
   static constexpr int kWeightScaleOffset = kInstance.weight_scale_offset();
@@ -47,10 +51,12 @@ struct Traits {
   // Loaders hand registers to the warpgroups that multiply, where those would run short.
   static constexpr int kSums = kWidth / 2;
   static constexpr int kLaunchRegisters = 512 / (kBlocksPerSm * (kWarpgroups + 1)) / 8 * 8;
-  static constexpr bool kMovesRegisters = (kParts + kInFlight) * kSums + 44 > kLaunchRegisters;
-  static constexpr int kLoaderRegisters = kWarpgroups * kBlocksPerSm > 2                    ? 32
-                                          : (kParts + kInFlight) * kSums > 160 && !kSwapped ? 40
-                                                                                            : 56;
+  static constexpr bool kMovesRegisters =
+      (kDecodes ? kParts * (kSums + 48) : (kParts + kInFlight) * kSums) + 44 > kLaunchRegisters;
+  static constexpr int kLoaderRegisters =
+      kWarpgroups * kBlocksPerSm > 2                                  ? 32
+      : kDecodes || ((kParts + kInFlight) * kSums > 160 && !kSwapped) ? 40
+                                                                      : 56;
   static constexpr int kMathRegisters =
       (kLaunchRegisters * (kWarpgroups + 1) - kLoaderRegisters) / kWarpgroups / 8 * 8;
 };
@@ -63,6 +69,13 @@ using Sums = float[T::kParts][T::kSums];
 // The warp's index among those that multiply, and the thread's within the warp.
 struct Seat {
   int warp, lane;
+
+  // What follows from the result is worked out where it is used, and not kept from tile to tile.
+  GK_DEVICE Seat anew() const {
+    Seat same = *this;
+    asm volatile("" : "+r"(same.warp), "+r"(same.lane));
+    return same;
+  }
 };
 
 using ptx::held;

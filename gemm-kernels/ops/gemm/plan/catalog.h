@@ -5,6 +5,8 @@
 #include <array>
 #include <iterator>
 
+#include "ops/gemm/plan/shards/four_bit_bf16.h"
+#include "ops/gemm/plan/shards/four_bit_f16.h"
 #include "ops/gemm/plan/shards/fp8_variants.h"
 #include "ops/gemm/plan/shards/large_tiles.h"
 #include "ops/gemm/plan/shards/other_types.h"
@@ -16,7 +18,7 @@ template <class... Shard>
 struct ShardList {};
 
 // Of two plans with equal estimates, the planner takes the one whose instance comes first.
-using Shards = ShardList<SmallTiles, LargeTiles, Fp8Variants, OtherTypes>;
+using Shards = ShardList<SmallTiles, LargeTiles, Fp8Variants, OtherTypes, FourBitBf16, FourBitF16>;
 
 template <class... Shard>
 constexpr auto instances_of(ShardList<Shard...>) {

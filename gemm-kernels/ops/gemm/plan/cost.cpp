@@ -7,6 +7,7 @@
 
 #include "ops/gemm/plan/catalog.h"
 #include "ops/gemm/plan/cost_constants.h"
+#include "ops/gemm/plan/decoding.h"
 #include "ops/gemm/plan/workload.h"
 
 namespace gk::plan {
@@ -148,6 +149,7 @@ double start_time(const Plan& plan, const Workload& work) {
 }  // namespace
 
 double estimate_microseconds(const Plan& plan, const Request& request, const DeviceFacts& device) {
+  if (kCatalog[plan.choice.instance].decodes()) return estimate_decoding(plan, request, device);
   const Workload work = workload_of(plan, request, device);
   const double turnovers = work.tiles_per_sm / work.blocks_per_sm - 1;
   return start_time(plan, work) + main_loop_time(plan, request, device, work) +

@@ -18,7 +18,7 @@ enum class Scaling {
 };
 
 struct Instance {
-  DType token_type = DType::e4m3, weight_type = DType::e4m3;
+  DType token_type = DType::e4m3, weight_type = DType::e4m3;  // u4 stands for every 4-bit format
   Scaling scaling = Scaling::blocks;
   // Usually tokens lie on wgmma's 64-row side. Swapped, the weights do, which suits few tokens.
   bool swapped = false;
@@ -35,7 +35,15 @@ struct Instance {
   constexpr int weights() const { return parts * (swapped ? 64 * warpgroups : width); }
   constexpr int columns() const { return gated ? weights() / 2 : weights(); }
   constexpr int threads() const { return 128 * (warpgroups + 1); }
-  constexpr int stage_bytes() const { return (tokens() + weights()) * kStageBytesOfK; }
+
+  // Where the main loop decodes the weights, a stage is twice as deep, or their rows in it would be
+  // single sectors.
+  constexpr bool decodes() const { return is_four_bit(weight_type); }
+  constexpr int depth() const { return decodes() ? 2 : 1; }
+  constexpr int weight_row_bytes() const { return decodes() ? kStageBytesOfK / 2 : kStageBytesOfK; }
+  constexpr int stage_bytes() const {
+    return tokens() * depth() * kStageBytesOfK + weights() * weight_row_bytes();
+  }
 
   constexpr bool sums_in_integers() const {
     return is_integer(token_type) && scaling == Scaling::none;
@@ -63,7 +71,9 @@ struct Instance {
   constexpr bool can_quantize() const {
     return swapped && width == (gated ? 16 : 8) && token_type == DType::e4m3;
   }
-  constexpr bool adds_in_fragments() const { return swapped && !gated && width <= 32; }
+  constexpr bool adds_in_fragments() const {
+    return swapped && !gated && parts * width <= (decodes() ? 128 : 32);
+  }
 
   // Whether each group along K may have tensor maps of its own. Only weight gradients need that.
   constexpr bool takes_group_maps() const { return !swapped && scaling == Scaling::rows; }
@@ -79,5 +89,15 @@ struct Instance {
   constexpr int gated_row_bytes() const { return 4 * weights() + 16; }
   constexpr int slot_bytes() const { return swapped ? 16 * (64 + 16) : 16 * (2 * width + 16); }
 };
+
+constexpr Instance decoding(DType token_type, int tokens, int parts, int blocks_per_sm = 1) {
+  return {.token_type = token_type,
+          .weight_type = DType::u4,
+          .scaling = Scaling::none,
+          .swapped = true,
+          .parts = parts,
+          .width = tokens,
+          .blocks_per_sm = blocks_per_sm};
+}
 
 }  // namespace gk::plan

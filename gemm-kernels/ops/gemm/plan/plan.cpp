@@ -16,7 +16,8 @@ constexpr int kMaxStages = 24;
 constexpr int kPrefetchBlocks = 4;
 
 bool serves(const Instance& instance, const Request& request) {
-  if (instance.token_type != request.token_type || instance.weight_type != request.weight_type ||
+  const DType weight_type = is_four_bit(request.weight_type) ? DType::u4 : request.weight_type;
+  if (instance.token_type != request.token_type || instance.weight_type != weight_type ||
       instance.gated != request.gated || instance.transposed != request.transposed ||
       (request.needs_swapped && !instance.swapped)) {
     return false;
@@ -74,12 +75,14 @@ int most_stages(const Plan& plan) {
 bool is_allowed(const Choice& choice, const Request& request) {
   const Instance& instance = kCatalog[choice.instance];
   const bool paired = choice.pairing != Pairing::none;
-  if (choice.splits < 1 || choice.splits > std::min(kMaxCluster, k_blocks_of(request)))
+  if (choice.splits < 1 ||
+      choice.splits > std::min(kMaxCluster, k_blocks_of(request, instance.depth())))
     return false;
   if (choice.splits > 1 &&
       (paired || request.k_groups || request.batch_invariant || !instance.can_split()))
     return false;
-  if (choice.pairing == Pairing::weights && instance.transposed) return false;
+  if (choice.pairing == Pairing::weights && (instance.transposed || instance.decodes()))
+    return false;
   // Half a tile must be whole swizzle atoms of 8 rows.
   if (choice.pairing == Pairing::tokens && instance.tokens() % 16 != 0) return false;
   return serves(instance, request) && choice.share >= 1 && choice.resident >= 1 &&
@@ -92,9 +95,9 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
                              const DeviceFacts& device) {
   if (!is_allowed(choice, request)) return std::nullopt;
   const Instance& instance = kCatalog[choice.instance];
-  const std::optional<Schedule> tiles = schedule_for(
-      request,
-      {instance.tokens(), instance.columns(), choice.band_tiles, choice.splits, choice.pairing});
+  const std::optional<Schedule> tiles =
+      schedule_for(request, {instance.tokens(), instance.columns(), choice.band_tiles,
+                             choice.splits, choice.pairing, instance.depth()});
   if (!tiles) return std::nullopt;
   Plan plan{choice, *tiles};
   Schedule& schedule = plan.schedule;

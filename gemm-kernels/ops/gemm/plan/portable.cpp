@@ -16,8 +16,6 @@ constexpr int kPrefetchSlices = 1, kFewestWarps = 4;
 constexpr int kStaggerCycles = 500, kSlicesThatRepayStagger = 4;
 constexpr int kBlocksPerSmForGroups = 32;
 
-bool is_e2m1(DType type) { return type == DType::e2m1 || type == DType::nvfp4; }
-
 PortableOperands packed_operands_of(const Request& request) {
   using enum PortableOperands;
   const DType type = request.weight_type, scale_type = request.weight_scale_type;

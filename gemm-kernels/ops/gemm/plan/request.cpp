@@ -27,8 +27,9 @@ int band_tiles_for(const Request& request, int tile_rows) {
 
 }  // namespace
 
-int k_blocks_of(const Request& request) {
-  return int(ceil_div<int64_t>(int64_t{request.k} * size_of(request.token_type), kStageBytesOfK));
+int k_blocks_of(const Request& request, int depth) {
+  return int(
+      ceil_div<int64_t>(int64_t{request.k} * size_of(request.token_type), depth * kStageBytesOfK));
 }
 
 std::optional<Schedule> schedule_for(const Request& request, const Tiles& tiles) {
@@ -36,7 +37,7 @@ std::optional<Schedule> schedule_for(const Request& request, const Tiles& tiles)
   schedule.rows = request.m;
   schedule.block_rows = tiles.tokens;
   schedule.block_cols = tiles.columns;
-  schedule.k_blocks = k_blocks_of(request);
+  schedule.k_blocks = k_blocks_of(request, tiles.depth);
   schedule.splits = tiles.splits;
   schedule.pairing = tiles.pairing;
   schedule.col_items =

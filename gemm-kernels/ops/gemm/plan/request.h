@@ -40,9 +40,10 @@ struct Tiles {
   int band_tiles = -1;  // derived unless given
   int splits = 1;
   Pairing pairing = Pairing::none;
+  int depth = 1;  // of a stage, in kStageBytesOfK of a token
 };
 
-int k_blocks_of(const Request& request);
+int k_blocks_of(const Request& request, int depth = 1);
 
 // All but the number of clusters. Nothing if the tiles are too many to count.
 std::optional<Schedule> schedule_for(const Request& request, const Tiles& tiles);

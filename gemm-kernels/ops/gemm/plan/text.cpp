@@ -32,6 +32,7 @@ constexpr Setting<PortableChoice> kPortableSettings[] = {
 
 const char* name_of(DType type) {
   if (is_fp8(type)) return type == DType::e4m3 ? "e4m3" : "e5m2";
+  if (is_four_bit(type)) return "4bit";
   if (is_integer(type)) return type == DType::i8 ? "i8" : "u8";
   if (size_of(type) != 2) return type == DType::f32 ? "f32" : "e8m0";
   return type == DType::bf16 ? "bf16" : "f16";
