@@ -135,6 +135,12 @@ int64_t walk(int index, const int32_t* counts, int32_t* out, int64_t room) {
   return walk_schedule(plans[index].schedule, plans[index].cluster(), counts, out, room);
 }
 
+// The bytes from where resident tokens' codes end to where shared memory does, or -1.
+int room_after_tokens(int index) {
+  const auto plan = plan::with_resident_tokens(plans[index], request.m, device);
+  return plan ? plan->shared.total - plan->shared.tokens.scales : -1;
+}
+
 int portable_count() { return plan::kPortableCount; }
 
 // Like `ask`, for a GPU whose SMs have `shared_kb` of shared memory.

@@ -105,3 +105,15 @@ def test_a_plans_text_names_that_plan(planner):
         texts = [planner.library.describe(index) for index in range(1, len(plans))]
         assert len(set(texts)) == len(texts)
         assert [planner.library.describe_again(text) for text in texts] == texts
+
+
+@pytest.mark.parametrize("m", [1, 2, 4])
+@pytest.mark.parametrize("k", [128, 384, 4096])
+def test_a_whole_tile_of_resident_tokens_lies_within_shared_memory(planner, m, k):
+    widths = set()
+    for like in planner.instances:
+        for index, plan in enumerate(planner.ask(like, m, 256, k)):
+            if (room := planner.library.room_after_tokens(index)) >= 0:
+                assert room + 32 * m >= 32 * plan.width
+                widths.add(plan.width)
+    assert widths == {8, 16}

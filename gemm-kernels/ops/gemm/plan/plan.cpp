@@ -148,9 +148,9 @@ std::optional<Plan> with_resident_tokens(Plan plan, int64_t rows, const DeviceFa
   const int rounds = ceil_div(k_blocks << shift, kPiecesInFlight * 16 * instance.warpgroups);
   if (rounds > kMostRounds + (rows == 1)) return std::nullopt;
 
-  // Wider tiles read on past the scales, into the factors.
+  // A tile's unused rows are whatever follows. memcheck wants room for all of them.
   const int codes = k_blocks * kStageBytesOfK << shift, scales = k_blocks * kResidentScaleBytes;
-  const int bytes = codes + scales + 128;
+  const int bytes = codes + scales + 32 * instance.width;
   SharedLayout& shared = plan.shared;
   int start = round_up(shared.total, 128);
   if (start + bytes <= device.shared_bytes_per_sm / plan.choice.share - kReservedSharedBytes) {
