@@ -15,6 +15,7 @@ from torch import Tensor
 from ... import shapes
 from ...checks import RowCheck, dense_check, sample
 from ...operands import rotation_calls
+from ...peers_humming import humming_int4
 from ...results import OURS, Row
 from ...shapes import Dense, row_range
 from ...timing import Contender, Run
@@ -42,7 +43,9 @@ _KINDS = {
 }
 # Wide enough for torch, which may add up the parts of a split K in bf16.
 _TORCH_TOLERANCE = 5e-3
+_REQUANTISED_TOLERANCE = 0.2
 _FEW_ROWS = 16
+_EVERY_POWER = [2**power for power in range(13)]
 # With few rows, weights give way to their scales in L2. It takes this many times the copies to
 # keep the scales out too.
 _FOR_COLD_SCALES = 12
@@ -120,6 +123,22 @@ def four_bit(bench: Bench, shape: Dense, kinds: Sequence[str]) -> Iterator[Row]:
         yield Row(f"{shape} {kind}", f"{kind}, {row_range(m)}", m, outcomes, ["16 bits"])
 
 
+def beside_humming(bench: Bench, shape: Dense) -> Iterator[Row]:
+    m, _, k = shape
+    packed, plain = _four_bit_copies(bench, shape, _KINDS["int4"])
+    x = bench.values((m, k), plain.dtype)
+    check = dense_check(x, plain)
+    contenders = {
+        OURS: Contender(_in_turn(packed, partial(bench.gk.linear, x)), check),
+        "Humming": Contender(
+            humming_int4(x, plain, _GROUP, len(packed)),
+            replace(check, tolerance=_REQUANTISED_TOLERANCE),
+        ),
+    }
+    outcomes = bench.race(contenders, rotation_calls(len(packed)))
+    yield Row(str(shape), row_range(m), m, outcomes, ["Humming"])
+
+
 SUITES = {
     "int8": Suite(
         "`gemm` on int8 with an exact int32 result, against `torch._int_mm`.",
@@ -129,8 +148,15 @@ SUITES = {
     "four_bit": Suite(
         "`linear` on int4 weights with a bf16 scale for each 128, against bf16 weights in torch. "
         "`torch._weight_int4pack_mm` gives context for few rows.",
-        shapes.dense_shapes([2**power for power in range(13)], shapes.FORMAT_LAYERS),
+        shapes.dense_shapes(_EVERY_POWER, shapes.FORMAT_LAYERS),
         partial(four_bit, kinds=["int4"]),
+    ),
+    "four_bit-humming": Suite(
+        "`linear` on int4 weights with a bf16 scale for each 128, against Humming.",
+        shapes.dense_shapes(
+            _EVERY_POWER, [*shapes.FORMAT_LAYERS, (4096, 4096), (24576, 4096), (2560, 9728)]
+        ),
+        beside_humming,
     ),
     "four_bit-formats": Suite(
         "`linear` on the other kinds of 4-bit weights, against 16-bit weights in torch.",
