@@ -1,4 +1,4 @@
-// A row of words, shared by the blocks of one cluster. Before Hopper that is one block.
+// A row of words, shared by the blocks of one cluster. On other GPUs than Hopper, by one block.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -12,7 +12,7 @@ namespace gk::cuda {
 inline constexpr int kRowThreads = 1024;
 
 struct Team {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ == 900
   using Cluster = cooperative_groups::cluster_group;
 
   GK_DEVICE static int size() { return Cluster::num_blocks(); }
