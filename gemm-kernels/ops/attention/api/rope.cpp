@@ -9,6 +9,7 @@ namespace gk::api {
 namespace {
 
 bool is_first_columns_of(const View& part, const View& whole) {
+  if (whole.shape.rank == 0) return false;
   View narrowed = whole;
   narrowed.shape = whole.shape.with_last(smaller(part.shape.last(), whole.shape.last()));
   return same_view(part, narrowed);
