@@ -1,6 +1,8 @@
 // Holds the compiler to an order of instructions, and to keeping values.
 #pragma once
 
+#include <concepts>
+
 #include "core/common.h"
 
 namespace gk::ptx {
@@ -12,16 +14,10 @@ GK_DEVICE void pin(float (&values)[kCount]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
-template <int kCount>
-GK_DEVICE void pin(int32_t (&values)[kCount]) {
+template <std::integral Word, int kCount>
+GK_DEVICE void pin(Word (&values)[kCount]) {
 #pragma unroll
-  for (int32_t& value : values) asm volatile("" : "+r"(value)::"memory");
-}
-
-template <int kCount>
-GK_DEVICE void pin(uint32_t (&values)[kCount]) {
-#pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (Word& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 // `value` as lane `source` has it. The compiler cannot see through this, so it keeps the result in
