@@ -122,10 +122,11 @@ def checked_error(model: Any, prompt: Tensor) -> float:
     """Of a few steps' logits, against one `forward` over the same text.
 
     Random layers magnify each rounding. So the yardstick is the error of transformers' own loop,
-    which runs if hidden states are asked for, or if that is less, the effect of one rounding.
+    which runs if hidden states are asked for.
     """
     ours, theirs = (_error_of(model, prompt, output_hidden_states=own) for own in (False, True))
-    theirs = max(theirs, _effect_of_one_rounding(model, prompt))
+    if not prompt.is_cuda:  # there that loop may round exactly as `forward` does
+        theirs = max(theirs, _effect_of_one_rounding(model, prompt))
     if not ours <= 1.5 * theirs + 0.02:
         raise AssertionError(f"wrong logits: relative error {ours:.2f}, and unfused {theirs:.2f}")
     return ours
