@@ -7,7 +7,7 @@
 namespace gk::plan {
 namespace {
 
-// Microseconds, fitted to every plan of six layers at 16 to 4,096 rows on an H200. Instructions set
+// Microseconds, fitted to the plans of six layers at 16 to 4,096 rows on an H200. Instructions set
 // the pace, so memory has no term.
 constexpr double kWholeStep = 0.405, kUsualStep = 0.539, kSlowStep = 0.68, kStepPerToken = 0.00282;
 constexpr double kTwoPartsFactor = 1.83, kSharedSmFactor = 0.941, kUnevenClustersFactor = 1.23;
