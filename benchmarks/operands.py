@@ -50,6 +50,9 @@ class Operands:
         count = math.ceil(self.cold_bytes / (math.prod(shape) * dtype.itemsize))
         return self.pooled([shape] * count, dtype)
 
+    def cold_copies(self, tensor: Tensor, times: int = 1) -> list[Tensor]:
+        return [tensor.clone() for _ in range(math.ceil(times * self.cold_bytes / tensor.nbytes))]
+
     def scaled(self, data: Tensor, block: Block = (128, 128)) -> Scaled:
         """Weights with contiguous scales, as a checkpoint holds them."""
         size = 1 / (_FP8_SPREAD * math.sqrt(data.shape[-1]))

@@ -122,6 +122,7 @@ QWEN3 = Moe("qwen3-30b-a3b", 128, 8, 2048, 768)
 DEEPSEEK_TP8 = Moe("deepseek-v3-tp8", 256, 8, 7168, 256)
 MIXTRAL = Moe("mixtral-like", 8, 2, 4096, 14336)
 GLM_AIR = Moe("glm-4.5-air", 128, 8, 4096, 1408)
+GPT_OSS = Moe("gpt-oss-120b", 128, 4, 2880, 2880)
 TOKENS = (1, 16, 128, 1024, 8192)
 MOE = [
     layer._replace(tokens=tokens, routing=routing)

@@ -7,7 +7,7 @@ import functools
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,10 @@ class Outcome:
     microseconds: float | None = None
     error: float | None = None
     failure: str | None = None
+
+
+def in_turn(weights: Sequence[Any], multiply: Callable[[Any], Any]) -> Run:
+    return lambda call: multiply(weights[call % len(weights)])
 
 
 def describe(exception: BaseException) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +14,17 @@ from tests.support import reference
 from tests.support.reference import E4M3, Scaled
 
 from .. import peers, shapes
-from ..checks import require, sample
+from ..checks import RowCheck, grouped_check, require, sample
 from ..peers import GROUP_LAYOUTS, DeepGemmProduct
+from ..peers_humming import humming_experts
 from ..results import OURS, Row
 from ..shapes import Moe
-from ..timing import DENSE_CALLS, GROUPED_CALLS, Contender
+from ..timing import DENSE_CALLS, GROUPED_CALLS, Contender, Run
 from .base import Bench, Suite
 from .gemm.grouped import grouped_work
 
 _MOE_TOLERANCE = 1e-2
+_REQUANTISED_TOLERANCE = 0.2
 _CHECKED_TOKENS = 8
 
 
@@ -72,6 +76,57 @@ def _moe_products(case: Moe) -> list[DeepGemmProduct]:
     return [
         DeepGemmProduct.grouped(kind, n, k, counts) for kind in GROUP_LAYOUTS for _, n, k in sizes
     ]
+
+
+@functools.lru_cache(1)
+def _mxfp4_experts(bench: Bench, layer: Moe) -> tuple[list[Any], list[Tensor], Callable[..., Run]]:
+    sizes = _expert_shapes(layer)
+    packed = [
+        bench.gk.quantize_packed(bench.values(size, torch.bfloat16) / size[-1] ** 0.5, "mxfp4")
+        for size in sizes
+    ]
+    plain = [bench.gk.dequantize(each) for each in packed]
+    return packed, plain, humming_experts(plain, "mxfp4")
+
+
+def _clamped_gate(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+def moe_mxfp4(bench: Bench, case: Moe) -> Iterator[Row]:
+    packed, plain, humming = _mxfp4_experts(bench, case._replace(tokens=0))
+    x, ids = (
+        bench.values((case.tokens, case.hidden), torch.bfloat16),
+        case.expert_ids().to(bench.device),
+    )
+    weights, counts = bench.values(ids.shape, torch.float32).softmax(-1), case.counts()
+    first_bias, second_bias = (bench.values(each.shape[:2], torch.bfloat16) for each in plain)
+    terms: dict[str, Any] = {
+        "interleaved": True,
+        "gate_up_bias": first_bias,
+        "down_bias": second_bias,
+    }
+    gate = bench.gk.GatedActivation(alpha=1.702, gate_limit=7.0, up_limit=7.0, up_offset=1.0)
+    rows = sample(case.tokens, _CHECKED_TOKENS)
+    expected = reference.moe(
+        x[rows], plain[0], plain[1], ids[rows], weights[rows], gated=_clamped_gate, **terms
+    )
+
+    def check_products(results: list[tuple[Tensor, Tensor]]) -> float:
+        pairs = zip(results, plain, strict=True)
+        checks = [(grouped_check(a, b, counts), result) for (a, result), b in pairs]
+        return max(replace(check, tolerance=_REQUANTISED_TOLERANCE)(out) for check, out in checks)
+
+    contenders = {
+        OURS: Contender(
+            lambda call: bench.gk.moe(x, *packed, ids, weights, activation=gate, **terms),
+            RowCheck(rows, expected, _MOE_TOLERANCE),
+        ),
+        "Humming": Contender(humming(counts), check_products),
+    }
+    outcomes = bench.race(contenders, GROUPED_CALLS, before=bench.l2_flush())
+    yield Row(str(case), case.model, case.tokens, outcomes, ["Humming"])
 
 
 def moe_inner(bench: Bench, case: Moe) -> Iterator[Row]:
@@ -148,6 +203,15 @@ SUITES: dict[str, Suite[Any]] = {
         shapes.MOE,
         moe,
         _moe_products,
+    ),
+    "moe-mxfp4": Suite(
+        "gpt-oss's whole expert layer in MXFP4, with its biases and gate, against Humming's two "
+        "products alone. L2 is flushed as for `moe`.",
+        [
+            shapes.GPT_OSS._replace(tokens=tokens)
+            for tokens in (1, 4, 16, 64, 256, 1024, 2048, 8192)
+        ],
+        moe_mxfp4,
     ),
     "moe-inner": Suite(
         "`moe` at 16 tokens with an inner size that 128 does not divide. Its speed is its share of "

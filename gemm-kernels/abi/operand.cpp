@@ -86,6 +86,19 @@ void read_packing(Reader& reader, OperandNames names, const gk_operand& fields,
   if (!operand.scale.present()) bad_value(names.zero_point, " needs ", names.scale, " beside it");
 }
 
+bool read_compute_type(OperandNames names, const gk_operand& fields, const View& data) {
+  if (fields.compute_dtype == 0) return false;
+  if (fields.compute_dtype != GK_FLOAT8_E4M3) {
+    bad_type(names.data, " has compute_dtype ", fields.compute_dtype,
+             ", but that must be 0 or GK_FLOAT8_E4M3");
+  }
+  if (names.order == nullptr || !is_four_bit(data.type)) {
+    bad_type(names.data, " has dtype ", name_of(data.type),
+             " and a compute_dtype, but only 4-bit weights take one");
+  }
+  return true;
+}
+
 void require_packing_shapes(const OperandView& operand) {
   const Shape& shape = operand.data.shape;
   if (shape.rank != 2)
@@ -156,7 +169,7 @@ Operand OperandView::operand() const {
 
 Packing OperandView::packing() const {
   return {scales_of(zero_point, row_shift, col_shift), order.row_per_batch(),
-          scales_of(global_scale, 0, kWholeAxis)};
+          scales_of(global_scale, 0, kWholeAxis), in_fp8};
 }
 
 OperandView read_operand(Reader& reader, OperandNames names, const gk_operand* given,
@@ -173,6 +186,8 @@ OperandView read_operand(Reader& reader, OperandNames names, const gk_operand* g
   }
   if (fields.zero_point || fields.order || fields.global_scale)
     read_packing(reader, names, fields, operand);
+  require_unused(fields.reserved);
+  operand.in_fp8 = read_compute_type(names, fields, data);
   return operand;
 }
 
@@ -188,6 +203,20 @@ void require_matching_types(const View& second, const View& first) {
            name_of(first.type),
            ", but they must both be FP8, both be integers or have the same dtype",
            is_packed_weight(second.type) ? "; packed weights go with plain floats" : "");
+}
+
+void require_compute_type(const OperandView& weights, const View& x) {
+  if (!weights.in_fp8) return;
+  if (x.type != DType::f16 && x.type != DType::bf16) {
+    bad_type(x.name, " has dtype ", name_of(x.type),
+             ", but with compute_dtype and 4-bit weights it must be float16 or bfloat16");
+  }
+  if (weights.data.elements > 0 &&
+      (weights.col_shift < 4 || !has_rows_of_bytes(weights.data.matrix()))) {
+    bad_value(weights.data.name,
+              " must be packed along K, with a scale for each 16 or more columns, to take a "
+              "compute_dtype");
+  }
 }
 
 Types result_types(const View& a) {

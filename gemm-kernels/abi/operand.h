@@ -28,6 +28,7 @@ struct OperandView {
   int row_shift = kWholeAxis, col_shift = kWholeAxis;  // set by `find_block`
 
   View zero_point = {}, order = {}, global_scale = {};
+  bool in_fp8 = false;
 
   // Checks that the scales, zero points and order fit data of this shape.
   void find_block(const Shape& values);
@@ -49,6 +50,9 @@ OperandView read_operand(Reader& reader, OperandNames names, const gk_operand* g
 // Two sides of a product are both FP8, both integers, or have one type; or the second is packed
 // weights and the first plain floats.
 void require_matching_types(const View& second, const View& first);
+
+// Of weights whose block is found, and the plain floats that they meet.
+void require_compute_type(const OperandView& weights, const View& x);
 
 // What a product's `out` and `c` may be, given its `a`; and its bias.
 Types result_types(const View& a);

@@ -115,11 +115,15 @@ GK_HOST_DEVICE float gated(const Gate& how, float gate, float up) {
   return at_most(activated, how.activated_limit) * (up + how.up_offset);
 }
 
+GK_HOST_DEVICE bool is_uncapped_silu(const Gate& how) {
+  return how.activation == Activation::silu && how.gate_cap == 0.0f && how.up_cap == 0.0f;
+}
+
 // The commonest gate, which `swiglu` computes in half the instructions of `gated`.
 inline bool is_swiglu(const Gate& how) {
-  return how.activation == Activation::silu && how.alpha == 1.0f && how.up_offset == 0.0f &&
+  return is_uncapped_silu(how) && how.alpha == 1.0f && how.up_offset == 0.0f &&
          how.gate_limit == Gate::kNoLimit && how.up_limit == Gate::kNoLimit &&
-         how.activated_limit == Gate::kNoLimit && how.gate_cap == 0.0f && how.up_cap == 0.0f;
+         how.activated_limit == Gate::kNoLimit;
 }
 
 GK_HOST_DEVICE float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }

@@ -31,6 +31,13 @@ GK_HOST_DEVICE int load_code(const void* data, DType type, int64_t index) {
   return byte >> (index * bits & 7) & ((1 << bits) - 1);
 }
 
+// Whether each row of a packed matrix is contiguous, and begins a byte.
+inline bool has_rows_of_bytes(const Matrix& m) {
+  const int per_byte = 1 << packing_shift(m.type);
+  return (m.col_stride == 1 || m.cols == 1) && (m.rows == 1 || m.row_stride % per_byte == 0) &&
+         (m.batches == 1 || m.batch_stride % per_byte == 0);
+}
+
 constexpr bool is_e2m1(DType type) { return type == DType::e2m1 || type == DType::nvfp4; }
 
 constexpr float value_of_code(DType type, int code) { return type_row(type).levels[code]; }

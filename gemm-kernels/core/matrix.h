@@ -60,6 +60,7 @@ struct Packing {
   Scales zero_points;  // u8, in the scales' blocks: subtracted before the scale is applied
   Matrix order;        // [G, 1, K], i32: the data's column for each of the matrix's; may be wrong
   Scales global_scales = {};  // f32, in blocks of one row, whose strides may be 0
+  bool in_fp8 = false;        // products round both sides to e4m3; see ops/gemm/fp8_blocks.h
 };
 
 }  // namespace gk

@@ -189,6 +189,7 @@ void store(const Matrix& matrix, const Run& run, const float* values) {
 void round_to(DType type, int64_t count, float* values) {
   if (type == DType::f32) return;
   std::transform(values, values + count, values, [type](float value) {
+    if (type == DType::e4m3) return E4m3::decode(E4m3::encode(value));
     return type == DType::bf16 ? Bf16::decode(Bf16::encode(value))
                                : F16::decode(F16::encode(value));
   });

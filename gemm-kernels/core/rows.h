@@ -21,7 +21,7 @@ float load_scale(const Scales& scales, int64_t batch, int64_t row, int64_t col);
 // Rounds to nearest even. FP8 and integers saturate.
 void store(const Matrix& matrix, const Run& run, const float* values);
 
-// To a plain float type, in place.
+// To a plain float type or to e4m3, in place.
 void round_to(DType type, int64_t count, float* values);
 
 // Visits a rectangle of one batch in runs short enough for a buffer on the stack.

@@ -1,7 +1,7 @@
 // Questions about how a matrix lies in memory.
 #pragma once
 
-#include "core/matrix.h"
+#include "core/formats.h"
 
 namespace gk::cuda {
 
@@ -40,6 +40,19 @@ View shared_by_groups(View view, bool shared) {
 
 inline Matrix transposed(const Matrix& m) {
   return {m.data, m.type, m.batches, m.cols, m.rows, m.batch_stride, m.col_stride, m.row_stride};
+}
+
+// The bytes of a packed matrix that `has_rows_of_bytes`.
+inline Matrix bytes_of(const Matrix& m) {
+  const int shift = packing_shift(m.type);
+  return {m.data,
+          DType::u8,
+          m.batches,
+          m.rows,
+          ceil_div(m.cols, int64_t{1} << shift),
+          m.batch_stride >> shift,
+          m.row_stride >> shift,
+          1};
 }
 
 }  // namespace gk::cuda

@@ -50,8 +50,9 @@ struct Ring {
   }
   GK_DEVICE void wait_until_empty() const { ptx::wait(filled() + 8, phase ^ 1); }
 
-  GK_DEVICE void advance() {
-    const bool wraps = ++stage == stages;
+  GK_DEVICE void advance() { advance_if(true); }
+  GK_DEVICE void advance_if(bool moves) {
+    const bool wraps = (stage += moves) == stages;
     stage = wraps ? 0 : stage;
     phase ^= wraps;
   }

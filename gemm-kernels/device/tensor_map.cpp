@@ -72,12 +72,13 @@ CUtensorMap operand_map(const Matrix& matrix, int box_rows) {
                     CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-CUtensorMap codes_map(const Matrix& matrix, int box_rows) {
-  return tensor_map(matrix.data, DType::u8,
-                    {{.size = ceil_div<int64_t>(matrix.cols, 2), .box = kOperandRowBytes / 2},
-                     {.size = matrix.rows, .stride = matrix.row_stride / 2, .box = box_rows},
-                     {.size = matrix.batches, .stride = matrix.batch_stride / 2}},
-                    CU_TENSOR_MAP_SWIZZLE_64B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+CUtensorMap codes_map(const Matrix& bytes, int box_rows, int box_bytes) {
+  return tensor_map(bytes.data, DType::u8,
+                    {{.size = bytes.cols, .box = box_bytes},
+                     {.size = bytes.rows, .stride = bytes.row_stride, .box = box_rows},
+                     {.size = bytes.batches, .stride = bytes.batch_stride}},
+                    box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace gk::cuda

@@ -27,7 +27,7 @@ inline constexpr int kOperandRowBytes = 128;
 // `ptx::Box`. The matrix `is_loadable`.
 CUtensorMap operand_map(const Matrix& matrix, int box_rows);
 
-// Likewise for 4-bit codes, in rows of half as many bytes.
-CUtensorMap codes_map(const Matrix& matrix, int box_rows);
+// Likewise for the bytes of packed weights, in rows of 64 or 128.
+CUtensorMap codes_map(const Matrix& bytes, int box_rows, int box_bytes);
 
 }  // namespace gk::cuda

@@ -26,7 +26,7 @@ extern "C" {
 #endif
 
 /* Rises when functions, fields or constants are added. Nothing is ever removed or changed. */
-#define GK_ABI_VERSION 7
+#define GK_ABI_VERSION 8
 
 typedef int32_t gk_status;
 enum {
@@ -121,6 +121,10 @@ typedef struct gk_operand {
   /* float32: one element, or one for each matrix or row. It multiplies all of the above; in a
    * product, by multiplying the fp32 sums. */
   const gk_tensor* global_scale;
+  /* 0, or GK_FLOAT8_E4M3 for 4-bit weights beside float16 or bfloat16: a product then rounds both
+   * sides to FP8. The weights are packed along K, with a scale for each 16 or more columns. */
+  gk_dtype compute_dtype;
+  int32_t reserved; /* 0 */
 } gk_operand;
 
 /* How to run. Each call takes NULL for all the defaults. */

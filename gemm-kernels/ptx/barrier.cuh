@@ -91,4 +91,15 @@ GK_DEVICE void tell_some() {
   asm volatile("bar.arrive %1, %0;" ::"n"(kThreads), "n"(kBarrier) : "memory");
 }
 
+// These two take a barrier that is known only at run time.
+template <int kThreads>
+GK_DEVICE void sync_on(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+GK_DEVICE void tell_on(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 }  // namespace gk::ptx

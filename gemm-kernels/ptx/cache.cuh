@@ -26,6 +26,15 @@ GK_DEVICE uint4 load_past_l1(const void* address, uint64_t policy) {
   return value;
 }
 
+// Of constant data. Unlike `__ldg`, it stays where it is written.
+GK_DEVICE uint4 load_vector(const void* address) {
+  uint4 value;
+  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
 // With no instruction to widen it.
 template <class Bits>
 GK_DEVICE uint32_t load_as_word(const void* address) {

@@ -31,6 +31,13 @@ GK_DEVICE const char* held_address(const char* address, int source = 0) {
   return reinterpret_cast<const char*>(held(reinterpret_cast<uintptr_t>(address), source));
 }
 
+// Read anew at each call, so that what follows from it is not kept in registers through a loop.
+GK_DEVICE uint32_t thread_index() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % 1024;
+}
+
 // A branch that is never taken. ptxas then schedules what comes before and after it apart.
 GK_DEVICE void divide_schedule(int opaque_zero) {
   asm volatile(

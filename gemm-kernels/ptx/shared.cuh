@@ -17,6 +17,20 @@ GK_DEVICE void store_fragments(uint32_t address, uint32_t a, uint32_t b, uint32_
                : "memory");
 }
 
+// Likewise, with each fragment transposed on its way; and for two fragments.
+GK_DEVICE void store_transposed(uint32_t address, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(a), "r"(b), "r"(c), "r"(d)
+      : "memory");
+}
+
+GK_DEVICE void store_transposed(uint32_t address, uint32_t a, uint32_t b) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+               "r"(a), "r"(b)
+               : "memory");
+}
+
 // The reverse. With `kTransposed`, each fragment is transposed on its way.
 template <bool kTransposed = false>
 GK_DEVICE uint4 load_fragments(uint32_t address) {
@@ -34,6 +48,12 @@ GK_DEVICE uint4 load_fragments(uint32_t address) {
 // Writes 16 bytes: the source's first `bytes`, and zeros after them.
 GK_DEVICE void copy_vector_async(uint32_t address, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(bytes));
+}
+
+// Likewise, and L2 fetches the rest of the line as well.
+GK_DEVICE void copy_vector_of_line(uint32_t address, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
                "r"(bytes));
 }
 

@@ -74,11 +74,12 @@ GK_DEVICE void order_before_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-GK_DEVICE void store_box(const CUtensorMap& map, uint32_t address, int part, int row, int batch) {
+GK_DEVICE void store_box(const CUtensorMap& map, uint32_t address, int part, int row, int batch,
+                         int col = 0) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
           &map),
-      "r"(address), "r"(0), "r"(part), "r"(row), "r"(batch)
+      "r"(address), "r"(col), "r"(part), "r"(row), "r"(batch)
       : "memory");
 }
 

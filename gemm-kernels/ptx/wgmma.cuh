@@ -82,6 +82,7 @@ inline constexpr bool kIsAnotherForm = false;
 #define GK_REGS_160 GK_REGS_144, GK_EIGHT(72)
 #define GK_REGS_176 GK_REGS_160, GK_EIGHT(80)
 #define GK_REGS_192 GK_REGS_176, GK_EIGHT(88)
+#define GK_REGS_256 GK_REGS_192, GK_EIGHT(96), GK_EIGHT(104), GK_EIGHT(112), GK_EIGHT(120)
 #define GK_NAMES_8 "%3, %4, %5, %6"
 #define GK_NAMES_16 GK_NAMES_8 ", %7, %8, %9, %10"
 #define GK_NAMES_32 GK_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
@@ -95,6 +96,10 @@ inline constexpr bool kIsAnotherForm = false;
 #define GK_NAMES_160 GK_NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
 #define GK_NAMES_176 GK_NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
 #define GK_NAMES_192 GK_NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
+#define GK_NAMES_256 GK_NAMES_192 ", %99, %100, %101, %102, %103, %104, %105, %106" \
+  ", %107, %108, %109, %110, %111, %112, %113, %114" \
+  ", %115, %116, %117, %118, %119, %120, %121, %122" \
+  ", %123, %124, %125, %126, %127, %128, %129, %130"
 
 // The inputs pose as outputs, so that their operand numbers are the same for every width.
 #define GK_WGMMA(N, TYPES, TAIL)                                                        \
@@ -108,25 +113,31 @@ inline constexpr bool kIsAnotherForm = false;
   else if constexpr (kTransposeB) GK_WGMMA(N, TYPES, ", 0, 1");                         \
   else GK_WGMMA(N, TYPES, ", 0, 0")
 
-// d += a @ b.T, for 16 of K. `a` lies in registers as for mma.sync.
-#define GK_WGMMA_FROM_REGISTERS(N, TYPES, A, TRANSPOSE)                                 \
+// As `multiply` below, with `a` in registers as for mma.sync.
+#define GK_WGMMA_FROM_REGISTERS(N, TYPES, A, TAIL)                                      \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" \
-               #N TYPES " {" GK_NAMES_##N "}, {" A "}, %1, p, 1, 1, " TRANSPOSE "; }"   \
+               #N TYPES " {" GK_NAMES_##N "}, {" A "}, %1, p, 1, 1" TAIL "; }"          \
                : "+l"(unused), "+l"(b), "+r"(accumulate), GK_REGS_##N                   \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "n"(int{kTransposeB}))
 #define GK_DEFINE_FROM_REGISTERS(N, A, TRANSPOSE)                                       \
-  template <DType kType, bool kTransposeB>                                              \
-  GK_DEVICE void add_product(float (&d)[N / 2], uint4 a, uint64_t b) {                  \
-    static_assert(kType == DType::bf16 || kType == DType::f16);                         \
+  template <DType kType, bool kTransposeB = false>                                      \
+  GK_DEVICE void multiply_from_registers(float (&d)[N / 2], uint4 a, uint64_t b,        \
+                                         int accumulate = 1) {                          \
     uint64_t unused = 0;                                                                \
-    int accumulate = 1;                                                                 \
     if constexpr (kType == DType::bf16)                                                 \
-      GK_WGMMA_FROM_REGISTERS(N, "k16.f32.bf16.bf16", A, TRANSPOSE);                    \
-    else GK_WGMMA_FROM_REGISTERS(N, "k16.f32.f16.f16", A, TRANSPOSE);                   \
+      GK_WGMMA_FROM_REGISTERS(N, "k16.f32.bf16.bf16", A, ", " TRANSPOSE);               \
+    else if constexpr (kType == DType::f16)                                             \
+      GK_WGMMA_FROM_REGISTERS(N, "k16.f32.f16.f16", A, ", " TRANSPOSE);                 \
+    else if constexpr (kType == DType::e4m3 && !kTransposeB)                            \
+      GK_WGMMA_FROM_REGISTERS(N, "k32.f32.e4m3.e4m3", A, "");                           \
+    else static_assert(kIsAnotherForm<kType, kType>, "no wgmma takes this from registers"); \
   }
 GK_DEFINE_FROM_REGISTERS(32, "%19, %20, %21, %22", "%23")
 GK_DEFINE_FROM_REGISTERS(64, "%35, %36, %37, %38", "%39")
+GK_DEFINE_FROM_REGISTERS(96, "%51, %52, %53, %54", "%55")
 GK_DEFINE_FROM_REGISTERS(128, "%67, %68, %69, %70", "%71")
+GK_DEFINE_FROM_REGISTERS(192, "%99, %100, %101, %102", "%103")
+GK_DEFINE_FROM_REGISTERS(256, "%131, %132, %133, %134", "%135")
 
 #define GK_TYPES_ARE(A, B) (kA == DType::A && kB == DType::B)
 #define GK_CHECK_TRANSPOSES                                                             \

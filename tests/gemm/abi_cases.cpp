@@ -61,7 +61,7 @@ ABI_CASE(groups_in_series) {
   std::vector<float> sums(12, -1.0f);
   gk_tensor data = tensor_of(values.data(), GK_FLOAT32, sizes);
   const gk_tensor out = tensor_of(sums.data(), GK_FLOAT32, stacked);
-  const gk_operand both = {sizeof both, &data, nullptr, 0, 0, nullptr, nullptr, nullptr};
+  const gk_operand both = {sizeof both, &data, nullptr, 0, 0, nullptr, nullptr, nullptr, 0, 0};
   gk_k_grouped_gemm_args args = {sizeof args, &both, &both, &out, nullptr, nullptr, nullptr};
   const auto run = [&](std::vector<int64_t> ks) {
     args.sizes = ks.data();
@@ -87,7 +87,7 @@ ABI_CASE(packed_rows_without_gaps) {
   const gk_tensor out = tensor_of(sums, GK_INT32, square);
   const auto gram = [&](Bytes bytes, gk_dtype dtype) {
     const gk_tensor data = tensor_of(bytes.data(), dtype, sizes);
-    const gk_operand both = {sizeof both, &data, nullptr, 0, 0, nullptr, nullptr, nullptr};
+    const gk_operand both = {sizeof both, &data, nullptr, 0, 0, nullptr, nullptr, nullptr, 0, 0};
     const gk_gemm_args args = {sizeof args, &both,   &both,   &out, nullptr,
                                nullptr,     nullptr, nullptr, 0,    0};
     const bool ran = gk_gemm(&args, nullptr, nullptr, 0, nullptr) == GK_OK;

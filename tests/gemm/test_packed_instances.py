@@ -7,7 +7,7 @@ import torch
 
 from ..promises.test_memory import peak_bytes
 from ..support import reference
-from ..support.checks import assert_close, assert_exact, need_hopper
+from ..support.checks import MOE_TOLERANCE, assert_close, expect, our_kernels_of
 from ..support.data import BF16, E8M0, F16, F32
 from ..support.formats import LEVELS, U8, WEIGHT_FORMATS, packed, packed_weights, random_codes
 from ..support.reference import E4M3
@@ -19,7 +19,7 @@ every_format = pytest.mark.parametrize("format", WEIGHT_FORMATS)
 
 
 def decoding_plans(gk, x, weight, **options):
-    """Those of the streamed kernel, and on Hopper those of its own."""
+    """The portable ones, and on Hopper those of its own."""
     with gk._tuning.forced("portable"):
         plans = gk._tuning.candidates(x, weight, **options)
     assert plans and all(
@@ -42,7 +42,11 @@ def test_each_weight_is_rounded_once_to_the_tokens_type(
     (codes, levels), groups = random_codes(shape, format), k // group
     scale = (2 ** (12 * torch.rand(n, groups) - 10)).to(scale_type)
     # Every zero point that the type can hold, and not only those that checkpoints have.
-    points = (torch.arange(groups * n) % 256).to(U8).view(n, groups) if "uint" in format else None
+    points = (
+        (torch.arange(groups * n) // groups).to(U8).view(n, groups) if "uint" in format else None
+    )
+    if points is not None:
+        points[:, 1] = 64 - points[:, 0] % 64 + points[:, 0] // 128 * 100
     levels = levels if points is None else levels - reference.spread(points, shape)
     expected = (levels * reference.spread(scale.float(), shape)).to(dtype)
     weight = replace(
@@ -56,6 +60,11 @@ def test_each_weight_is_rounded_once_to_the_tokens_type(
         assert_all_plans_give(
             gk, decoding_plans(gk, x, weight), lambda out, x=x: gk.gemm(x, weight, out=out), columns
         )
+    x, turned = data.put(torch.eye(n, dtype=dtype)), weight.t()
+    plans = decoding_plans(gk, x, turned)
+    assert all("transposed" in plan for plan in plans)
+    rows = data.put(expected.float() + 0.0)
+    assert_all_plans_give(gk, plans, lambda out: gk.gemm(x, turned, out=out), rows)
 
 
 @pytest.mark.parametrize("exponents, factor", [((0, 128), 2.0**60), ((128, 253), 2.0**-60)])
@@ -65,8 +74,36 @@ def test_mxfp4_takes_every_scale_that_leaves_it_finite(gk, data, exponents, fact
     expected = torch.tensor(list(LEVELS["mxfp4"]), dtype=torch.float64)[codes] * scale.double()
     weight = packed(gk, data, codes, "mxfp4", scale=scale)
     x = data.put(factor * torch.eye(32, dtype=BF16))
-    decoding_plans(gk, x, weight)
-    assert_exact(gk.gemm(x, weight, out_dtype=F32), factor * expected.t())
+    columns = data.put((factor * expected.t()).float() + 0.0)
+    assert_all_plans_give(
+        gk, decoding_plans(gk, x, weight), lambda out: gk.gemm(x, weight, out=out), columns
+    )
+
+
+def test_mxfp4_takes_scales_that_rise_and_fall_along_a_row(gk, data):
+    scale = torch.randint(100, 129, (40, 20), dtype=U8)
+    scale[::3, 5:] += torch.randint(50, (14, 15), dtype=U8)
+    codes, levels = random_codes((40, 640), "mxfp4")
+    weight = packed(gk, data, codes, "mxfp4", scale=scale.view(E8M0))
+    x = data.put(torch.eye(640, dtype=BF16))
+    columns = data.put(reference.real((levels, scale.view(E8M0))).t().float() + 0.0)
+    assert_all_plans_give(
+        gk, decoding_plans(gk, x, weight), lambda out: gk.gemm(x, weight, out=out), columns
+    )
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_integers_take_every_bf16_scale_that_leaves_them_finite(gk, data, format):
+    scale = (1.0078125 * 2.0 ** torch.arange(-120, 127).double())[:, None].to(BF16)
+    levels = (torch.arange(32) % 3 - 1).repeat(len(scale), 1)
+    weight = packed(gk, data, levels, format, scale=scale)
+    x, expected = data.put(torch.eye(32, dtype=BF16)), (levels * scale.float()).t() + 0.0
+    assert_all_plans_give(
+        gk,
+        decoding_plans(gk, x, weight),
+        lambda out: gk.gemm(x, weight, out=out),
+        data.put(expected),
+    )
 
 
 @both_types
@@ -97,8 +134,12 @@ def test_8_bit_weights_stream_with_blocks_of_rows(gk, data, format):
 def test_a_nan_scale_of_mxfp4_reaches_its_own_column_alone(gk, data):
     scale = torch.tensor([[127], [255], [127]], dtype=U8).view(E8M0)
     weight = packed(gk, data, torch.full((3, 32), 2), "mxfp4", scale=scale)
-    result = gk.linear(data.put(torch.ones(1, 32, dtype=BF16)), weight)
-    assert result.nan_to_num(-1, 0, 0).tolist() == [[32, -1, 32]]
+    x = data.put(torch.ones(1, 32, dtype=BF16))
+    for plan in decoding_plans(gk, x, weight):
+        with gk._tuning.forced(plan):
+            assert gk.linear(x, weight).nan_to_num(-1, 0, 0).tolist() == [[32, -1, 32]]
+    turned = gk.linear(data.put(torch.ones(1, 3, dtype=BF16)), weight.t())
+    assert turned.isnan().all()
 
 
 def exact_weights(gk, data, shape, format, block, scale_type, shuffled=False):
@@ -189,7 +230,8 @@ def test_few_rows_make_no_decoded_copy(gk, data, format, shuffled):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("epilogue", ["none", "c", "odd"])
+@pytest.mark.parametrize("epilogue", ["none", "c", "odd", "bias"])
+@pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize(
     "format, scale_type, block, dtype",
     [
@@ -197,48 +239,104 @@ def test_few_rows_make_no_decoded_copy(gk, data, format, shuffled):
         ("uint4", F16, (1, 128), BF16),
         ("uint4", F32, (16, 64), F16),
         ("mxfp4", E8M0, (1, 32), BF16),
+        ("uint8", BF16, (1, 64), BF16),
     ],
     ids=str,
 )
-def test_many_rows(gk, data, format, scale_type, block, dtype, epilogue):
-    need_hopper(gk, data)
-    m, n, k = 150, 298 + (epilogue == "odd"), 9 * 128 + 32
-    weight, values = exact_weights(gk, data, (n, k), format, block, scale_type, epilogue == "odd")
-    x, c = data.integers((m, k), dtype), data.integers((m, n), dtype)
-    options = {} if epilogue == "none" else {"c": c, "beta": 2.0}
-    sums = reference.gemm(x.cpu(), values) + (2 * c.cpu().double() if options else 0.0)
-    expected = data.put(sums.to(dtype))
+def test_many_rows(gk, data, format, scale_type, block, dtype, turned, epilogue):
+    m, n, k = 301, {"none": 296, "c": 298, "odd": 299, "bias": 448}[epilogue], 9 * 128 + 32
+    k += 5 * (epilogue == "bias")  # which leaves the codes' rows unaligned
+    shape, shuffled = ((k, n), False) if turned else ((n, k), epilogue == "odd")
+    weight, values = exact_weights(gk, data, shape, format, block, scale_type, shuffled)
+    weight, values = (weight.t(), values.t()) if turned else (weight, values)
+    x, options = data.integers((m, k), dtype), {}
+    if epilogue == "bias":
+        options = {"bias": data.integers([n]), "alpha": 0.5}
+    elif epilogue != "none":
+        options = {"c": data.integers((m, n), dtype), "beta": 2.0}
+    expected = data.put((expect(reference.gemm, x, values, **options) + 0.0).to(dtype))
     for max_sms in (None, 2):
         with gk.configure(max_sms=max_sms):
-            plans = gk._tuning.candidates(x, weight, **options)
-            assert all(".4bit" in plan for plan in plans)
+            plans = decoding_plans(gk, x, weight, **options)
             assert_all_plans_give(
                 gk, plans, lambda out: gk.gemm(x, weight, out=out, **options), expected
             )
 
 
 @pytest.mark.memcheck
-def test_groups_of_many_rows(gk, data):
-    need_hopper(gk, data)
-    weight, values = exact_weights(gk, data, (4, 140, 416), "uint4", (1, 32), BF16, shuffled=True)
-    x, ends = data.integers((300, 416), BF16), [1, 1, 170, 300]
+@pytest.mark.parametrize("out_dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("turned", [False, True])
+def test_groups_of_many_rows(gk, data, turned, out_dtype):
+    shape = (4, 144, 416)
+    weight, values = exact_weights(gk, data, shape, "uint4", (1, 32), BF16, shuffled=not turned)
+    weight, values = (weight.t(), values.mT) if turned else (weight, values)
+    x, ends = data.integers((600, values.shape[-1]), BF16), [1, 1, 170, 600]
     expected, offsets = reference.grouped_gemm(x.cpu(), values, ends) + 0.0, data.indices(ends)
-    plans = gk._tuning.candidates(x, weight, offsets=offsets)
-    assert_all_plans_give(
-        gk,
-        plans,
-        lambda out: gk.grouped_gemm(x, weight, offsets, out=out),
-        data.put(expected.float()),
+    for max_sms in (None, 2):
+        with gk.configure(max_sms=max_sms):
+            assert_all_plans_give(
+                gk,
+                decoding_plans(gk, x, weight, offsets=offsets),
+                lambda out: gk.grouped_gemm(x, weight, offsets, out=out),
+                data.put(expected.to(out_dtype)),
+            )
+
+
+@pytest.mark.memcheck
+@both_types
+@pytest.mark.parametrize("m", [5, 300])
+@pytest.mark.parametrize("inner", [200, 86])
+@pytest.mark.parametrize("format", ["uint4", "nvfp4", "int8"])
+def test_a_gate_inside_the_product(gk, data, format, inner, m, dtype):
+    weight = packed_weights(gk, data, (2 * inner, 416), format)
+    x, bias = data.normal((m, 416), dtype), data.normal([2 * inner])
+    sums = expect(reference.gemm, x, weight.values.to(dtype), bias=bias)
+    expected = reference.swiglu(*sums.chunk(2, -1))
+    for plan in decoding_plans(gk, x, weight.operand):
+        with gk._tuning.forced(plan):
+            assert_close(gk.linear(x, weight.operand, bias, gated=True), expected)
+    assert (
+        len(our_kernels_of(lambda: gk.linear(x, weight.operand, gated=True, batch_invariant=True)))
+        == 1
     )
 
 
-@pytest.mark.parametrize("format", ["uint4", "nf4", "mxfp4", "nvfp4"])
-def test_hopper_makes_no_decoded_copy_of_4_bits(gk, data, format):
-    need_hopper(gk, data)
+@pytest.mark.memcheck
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_a_gate_inside_the_experts_product(gk, data, format, interleaved):
+    stacks = [packed_weights(gk, data, shape, format) for shape in [(3, 448, 160), (3, 160, 224)]]
+    x, routing = data.normal((200, 160)), data.routing(200, 3, 2)
+    options = {"interleaved": interleaved, "gate_up_bias": data.normal((3, 448))}
+    gate = gk.GatedActivation("silu", alpha=1.702, gate_limit=1.0, up_limit=1.0, up_offset=1.0)
+
+    def gated(gate, up):
+        gate = gate.clamp(max=1)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-1, 1) + 1)
+
+    plain = [stack.values.bfloat16() for stack in stacks]
+    expected = expect(reference.moe, x, *plain, *routing, gated=gated, **options)
+    layer = x, *[stack.operand for stack in stacks], *routing
+    for kernels in ("portable", "auto"):
+        with gk._tuning.forced(kernels):
+            plans = set(gk._tuning.moe_plans(*layer)[1])
+        for plan in plans:
+            with gk._tuning.forced(f"{plan};{kernels}"):
+                assert_close(gk.moe(*layer, activation=gate, **options), expected, MOE_TOLERANCE)
+
+
+@pytest.mark.parametrize("kernels", ["portable", None])
+@pytest.mark.parametrize("format", ["uint4", "nf4", "mxfp4", "nvfp4", "int8", "e4m3"])
+def test_no_number_of_rows_makes_a_decoded_copy(gk, data, format, kernels):
     size = 2880
     weight = packed_weights(gk, data, (size, size), format).operand
     stack = packed_weights(gk, data, (2, 256, size), format).operand
-    assert peak_bytes(gk.linear, data.normal((200, size)), weight) < size * size / 4
-    assert peak_bytes(gk.linear, data.normal((1, size)), weight, batch_invariant=True) < 16 * size
-    x, counts = data.normal((2, 128, size)), data.indices([5, 128])
-    assert peak_bytes(gk.grouped_gemm, x, stack, counts=counts) < 256 * size
+    with gk._tuning.forced(kernels):
+        x = data.normal((2048, size))
+        assert peak_bytes(gk.linear, x, weight) < x.nbytes + size * size / 4
+        assert peak_bytes(gk.linear, x[:1], weight, batch_invariant=True) < 16 * size
+        result = gk.linear(x.requires_grad_(), weight)
+        gradient = torch.ones_like(result)
+        assert peak_bytes(torch.autograd.grad, result, x, gradient) < x.nbytes + size * size / 2
+        x, counts = data.normal((2, 128, size)), data.indices([5, 128])
+        assert peak_bytes(gk.grouped_gemm, x, stack, counts=counts) < 256 * size

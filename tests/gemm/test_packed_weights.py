@@ -199,3 +199,29 @@ def test_bytes_may_keep_their_own_type(gk, data, format, dtype):
     typed = replace(weight, data=weight.data.view(dtype))
     assert_same_bits(gk.linear(x, typed), gk.linear(x, weight))
     assert_same_bits(gk.unpack(typed), gk.unpack(weight))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("block", [(1, 32), (16, 64), (1, None)], ids=str)
+@every_format
+def test_the_gradient_of_the_input(gk, data, format, block, shuffled, dtype):
+    weight = packed_weights(gk, data, (75, 166), format, block, shuffled=shuffled)
+    x, gradient = data.normal((37, 166), dtype).requires_grad_(), data.normal((37, 75), dtype)
+    gk.linear(x, weight.operand).backward(gradient)
+    assert_close(x.grad, reference.gemm(gradient.cpu(), weight.values.to(dtype).t()))
+
+
+@pytest.mark.parametrize("format", ["uint4", "nvfp4"])
+def test_the_gradient_through_experts_that_have_orders_of_their_own(gk, data, format):
+    shapes = [(3, 128, 96), (3, 96, 64)]
+    stacks = [packed_weights(gk, data, shape, format, shuffled=True) for shape in shapes]
+    x, gradient, routing = data.normal((21, 96)), data.normal((21, 96)), data.routing(21, 3, 2)
+    gk.moe(x.requires_grad_(), *[each.operand for each in stacks], *routing).backward(gradient)
+    exact = x.detach().cpu().double().requires_grad_()
+    plain = [each.values.bfloat16() for each in stacks]
+    reference.moe(exact, *plain, *[part.cpu() for part in routing]).backward(
+        gradient.cpu().double()
+    )
+    assert_close(x.grad, exact.grad, MOE_TOLERANCE)

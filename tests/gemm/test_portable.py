@@ -12,7 +12,15 @@ import torch
 
 from tools.manifest import ROOT
 
-from ..support.checks import assert_exact, assert_same_bits, check_gemm, check_moe
+from ..support import reference
+from ..support.checks import (
+    assert_close,
+    assert_exact,
+    assert_same_bits,
+    check_gemm,
+    check_moe,
+    our_kernels_of,
+)
 from ..support.data import BF16, F32, bits
 from ..support.reference import E4M3, E5M2
 
@@ -78,6 +86,39 @@ def test_any_gpu_can_run_the_portable_kernels(gk, data, dtype, m):
         assert gk.plan(a, b).startswith("portable")
         check_gemm(gk, data, a, b, bias=data.normal([1157]))
         check_moe(gk, *data.layer(min(m, 100), 144, 80, experts=3, top_k=2, dtype=dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize("m", [3, 61])
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, BF16], ids=str)
+def test_every_portable_plan_applies_a_gate_itself(gk, data, dtype, m):
+    x, weight = data.normal((m, 656)), data.weight((332, 656), dtype=dtype)
+    bias = data.normal([332])
+    sums = reference.gemm(reference.as_input_of(x, weight, BF16), weight, bias=bias)
+    with gk._tuning.forced("portable"):
+        plans = gk._tuning.candidates(x if dtype == BF16 else gk.quantize(x, dtype), weight)
+        launches = our_kernels_of(lambda: gk.linear(x[:3], weight, gated=True))
+    assert len(launches) == 1 + (dtype != BF16) and any("splits=2" in plan for plan in plans)
+    for plan in plans:
+        with gk._tuning.forced(f"{plan};portable"):
+            result = gk.linear(x, weight, bias, gated=True)
+        assert_close(result, reference.swiglu(*sums.chunk(2, -1)))
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
+def test_a_split_of_k_keeps_the_whole_epilogue(gk, data, dtype, layout):
+    a, b = data.operand((70, 2064), dtype=dtype), data.weight((203, 2064), (1, None), dtype)
+    terms = {"bias": data.normal([203]), "c": data.normal((70, 203)), "alpha": 0.5, "beta": 2.0}
+    with gk._tuning.forced("portable"):
+        plans = gk._tuning.candidates(a, b)
+        assert "splits=1" not in gk.plan(a, b)
+    for plan in plans:
+        with gk._tuning.forced(plan):
+            check_gemm(gk, data, a, b, layout=layout, activation="gelu", **terms)
 
 
 def without_last_padding(values):

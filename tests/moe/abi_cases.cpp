@@ -45,8 +45,9 @@ ABI_CASE(custom_gate) {
                   weights = tensor_of(&weight, GK_FLOAT32, one);
   const gk_tensor data[] = {tensor_of(first, GK_FLOAT32, first_sizes),
                             tensor_of(&second, GK_FLOAT32, second_sizes)};
-  const gk_operand gate_up = {sizeof gate_up, &data[0], nullptr, 0, 0, nullptr, nullptr, nullptr},
-                   down = {sizeof down, &data[1], nullptr, 0, 0, nullptr, nullptr, nullptr};
+  const gk_operand gate_up = {sizeof gate_up, &data[0], nullptr, 0, 0,
+                              nullptr,        nullptr,  nullptr, 0, 0},
+                   down = {sizeof down, &data[1], nullptr, 0, 0, nullptr, nullptr, nullptr, 0, 0};
   const auto subtract = [](void* user_data, const gk_tensor* gate, const gk_tensor* up,
                            const gk_operand* inner, void*) {
     *static_cast<float*>(inner->data->data) =

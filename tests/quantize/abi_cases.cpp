@@ -52,7 +52,7 @@ ABI_CASE(norm_aliases_and_blocks) {
   const gk_tensor data = tensor_of(codes, GK_FLOAT8_E4M3, sizes);
   const auto norm = [&](const gk_tensor& sum, const std::vector<int64_t>& scale_sizes) {
     const gk_tensor scale = tensor_of(scales, GK_FLOAT32, scale_sizes);
-    const gk_operand out = {sizeof out, &data, &scale, 0, 0, nullptr, nullptr, nullptr};
+    const gk_operand out = {sizeof out, &data, &scale, 0, 0, nullptr, nullptr, nullptr, 0, 0};
     const gk_quantize_norm_args args = {sizeof args, &input, &out,    nullptr, nullptr,
                                         &added,      &sum,   nullptr, 0,       0};
     return gk_quantize_norm(&args, nullptr, workspace.data(), workspace.size(), nullptr);
@@ -73,7 +73,7 @@ ABI_CASE(packed_matrices_start_at_a_byte) {
   float values[6];
   const gk_tensor data = tensor_of(codes.data(), GK_NF4, stacked);
   const gk_tensor floats = tensor_of(values, GK_FLOAT32, stacked);
-  const gk_operand q = {sizeof q, &data, nullptr, 0, 0, nullptr, nullptr, nullptr};
+  const gk_operand q = {sizeof q, &data, nullptr, 0, 0, nullptr, nullptr, nullptr, 0, 0};
   const gk_dequantize_args args = {sizeof args, &q, &floats};
   report(gk_dequantize(&args, nullptr, nullptr, 0, nullptr) == GK_INVALID_VALUE &&
              strstr(gk_last_error(), "must start at a byte"),

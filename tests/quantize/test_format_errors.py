@@ -82,13 +82,12 @@ WRONG_TYPES = {
     r"bias has dtype int8": lambda m: m.gemm(m.a, m.b, bias=m.of(40)),
     r"weight has dtype uint8": lambda m: m.gk.linear(m.x, m.of(40, 64, dtype=U8)),
     r"weight has dtype binary": lambda m: m.gk.linear(m.x, m.gk.pack(m.b, "binary")),
-    r"compute_dtype.*weight is already uint4": lambda m: m.gk.linear(
-        m.x, m.weight, compute_dtype=E4M3
+    r"compute_dtype.*weight is already int8": lambda m: m.gk.linear(
+        m.x, m.gk.quantize_packed(m.x, "int8"), compute_dtype=E4M3
     ),
     r"compute_dtype.*weight is already torch.int8": lambda m: m.gk.linear(
         m.x, m.b, compute_dtype=E4M3
     ),
-    r"compute_dtype.*gate_up is already int4": lambda m: m.moe(compute_dtype=E4M3),
     r"down has dtype int8 and gate_up has int4": lambda m: m.moe(down=m.of(3, 64, 64)),
     r"down has dtype int4 and gate_up has bfloat16": lambda m: m.moe(m.of(3, 128, 64, dtype=BF16)),
     r"b has type Packed": lambda m: m.gk.einsum(m.x, m.weight, "m k, n k -> m n"),

@@ -101,6 +101,10 @@ def check_moe(gk, *layer, activation="silu", gated=reference.swiglu, **options):
     return result
 
 
+def our_kernels_of(run):
+    return [name for name in kernels_of(run) if "gk::" in name]
+
+
 def kernels_of(run):
     """The names of those that `run` launches."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

@@ -12,7 +12,8 @@ struct Packing {
   gk_dtype type() const { return bits & 0xffff; }
   int per_byte() const { return bits >> 16 & 15; }
   int axis_from_end() const { return bits >> 20 & 1; }
-  int padding() const { return bits >> 21; }  // unused elements at the end of that axis
+  int padding() const { return bits >> 21 & 7; }  // unused elements at the end of that axis
+  gk_dtype compute_type() const { return bits >> 24; }
 };
 
 class Input {
@@ -23,7 +24,9 @@ class Input {
         scale_(scale),
         zero_point_(zero_point),
         order_(order),
-        global_scale_(global_scale) {}
+        global_scale_(global_scale),
+        fields_{sizeof fields_,         data_, scale_, 0, 0, zero_point_, order_, global_scale_,
+                packing.compute_type(), 0} {}
   Input(const Input&) = delete;
 
   operator const gk_operand*() const { return &fields_; }
@@ -54,7 +57,7 @@ class Input {
 
   int64_t sizes_[GK_MAX_RANK], strides_[GK_MAX_RANK];
   const View data_, scale_, zero_point_, order_, global_scale_;
-  const gk_operand fields_{sizeof fields_, data_, scale_, 0, 0, zero_point_, order_, global_scale_};
+  const gk_operand fields_;
 };
 
 }  // namespace gk::binding

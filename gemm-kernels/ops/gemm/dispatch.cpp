@@ -34,37 +34,27 @@ bool forces_portable(const Options& options) {
          std::string_view(options.forced_plan).starts_with(plan::kPortablePrefix);
 }
 
-// Kernels read packed weights as they are only if this holds.
-bool has_decodable_weights(const GemmProblem& problem) {
+// Whether packed weights' codes run along N, as in the gradient of a layer's input.
+bool has_transposed_codes(const GemmProblem& problem) {
   const Matrix& b = problem.b.values;
-  const int per_load = 16 << packing_shift(b.type);
-  const bool has_aligned_rows = b.col_stride == 1 &&
-                                reinterpret_cast<uintptr_t>(b.data) % 16 == 0 &&
-                                (b.rows == 1 || b.row_stride % per_load == 0) &&
-                                (b.batches == 1 || b.batch_stride % per_load == 0);
-  return is_packed_weight(b.type) && has_aligned_rows && problem.b.scales.col_shift >= 4;
+  return !has_rows_of_bytes(b) && has_rows_of_bytes(transposed(b));
 }
 
-bool can_stream_packed(const GemmProblem& problem, const Options& options) {
-  const int shift = problem.b.scales.row_shift;
-  const bool has_plain_rows = shift == 0 || shift == kWholeAxis;
-  return has_decodable_weights(problem) &&
-         (has_plain_rows || !is_four_bit(problem.b.values.type)) &&
-         plan::streams_packed(request_for(problem, std::nullopt, false, options));
+// Whether kernels decode these packed weights in their main loops.
+bool has_decodable_weights(const GemmProblem& problem, const Options& options) {
+  const auto& [codes, scales] = problem.b;
+  if (!is_packed_weight(codes.type) || size_of(problem.a.values.type) != 2) return false;
+  const bool lie_well = has_transposed_codes(problem)
+                            ? scales.row_shift >= 4 && !problem.b_packing.order.present()
+                            : scales.col_shift >= 4 && has_rows_of_bytes(codes);
+  const plan::Request request = request_for(problem, std::nullopt, false, options);
+  return lie_well && !request.long_strides && !request.k_groups;
 }
 
-// Whether the Hopper kernel takes these packed weights.
-bool decodes_on_hopper(const GemmProblem& problem, const Call& call) {
-  const Matrix& b = problem.b.values;
-  if (!is_four_bit(b.type) || size_of(problem.a.values.type) != 2 ||
-      !has_decodable_weights(problem) || !is_loadable(b) || forces_portable(call.options) ||
-      !device_facts(call.device).runs_hopper_kernels) {
-    return false;
-  }
-  const plan::Request request = request_for(problem, std::nullopt, false, call.options);
-  return !request.long_strides && !request.k_groups &&
-         !plan::has_too_many_rows_to_decode(request) &&
-         !(plan::has_too_few_rows_to_decode(request) && can_stream_packed(problem, call.options));
+bool is_better_streamed(const GemmProblem& problem, const Options& options) {
+  const plan::Request request =
+      request_for(problem, std::nullopt, has_transposed_codes(problem), options);
+  return plan::has_too_few_rows_to_decode(request) && plan::streams_packed(request);
 }
 
 // Tensor cores add 32 products before a scale can be applied, and no kernel takes blocks of 16
@@ -132,7 +122,8 @@ void require_cublaslt(const GemmProblem& problem, const Options& options) {
 // rows in a group, or one matrix for all, a copy and then the usual kernel are faster.
 bool is_read_transposed(const GemmProblem& problem, const Options& options) {
   const Matrix &a = problem.a.values, &b = problem.b.values;
-  if (is_packed(b.type) || size_of(b.type) > 2 || is_loadable(b) || 2 * b.rows > kLargestAxis ||
+  if (is_packed(b.type)) return has_transposed_codes(problem);
+  if (size_of(b.type) > 2 || is_loadable(b) || 2 * b.rows > kLargestAxis ||
       !is_loadable(transposed(b))) {
     return false;
   }
@@ -148,8 +139,8 @@ bool is_read_transposed(const GemmProblem& problem, const Options& options) {
 Kernel kernel_for(const GemmProblem& problem, const Call& call) {
   const DType type = problem.b.values.type;
   const bool transposed = is_read_transposed(problem, call.options);
-  const bool hopper_lacks_it =
-      is_packed(type) ? !decodes_on_hopper(problem, call) : transposed && size_of(type) == 1;
+  const bool hopper_lacks_it = is_packed(type) ? is_better_streamed(problem, call.options)
+                                               : transposed && size_of(type) == 1;
   return {.is_portable = hopper_lacks_it || forces_portable(call.options) ||
                          !device_facts(call.device).runs_hopper_kernels,
           .reads_transposed = transposed};
@@ -174,9 +165,9 @@ void run_on_tensor_cores(const GemmProblem& problem, Call& call) {
 Path path_of(const GemmProblem& problem, const Call& call) {
   if (has_nothing_to_sum(problem)) return Path::epilogue_only;
   if (is_packed(problem.a.values.type) || is_packed(problem.b.values.type)) {
-    const bool is_read =
-        can_stream_packed(problem, call.options) || decodes_on_hopper(problem, call);
-    return is_read ? Path::tensor_cores : Path::widened;
+    if (has_decodable_weights(problem, call.options)) return Path::tensor_cores;
+    if (!problem.b_packing.in_fp8) return Path::widened;
+    throw Error(Fault::unsupported, "compute_dtype on CUDA takes no strides of 2^31 bytes or more");
   }
   if (needs_scalar_gemm(problem)) return Path::scalar;
   if (may_overflow_int32(problem)) return Path::in_parts;
@@ -192,6 +183,17 @@ bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const C
          (problem.out.type == type || size_of(problem.out.type) == 2) &&
          !is_fine(problem.a.scales) && !is_fine(problem.b.scales) && problem.out.cols % 4 == 0 &&
          has_gated_blocks(problem.out, out_scales);
+}
+
+bool can_gate_rows(const GemmProblem& problem, const Call& call) {
+  const Matrix& out = problem.out;
+  const DType type = problem.a.values.type;
+  if (path_of(problem, call) != Path::tensor_cores || is_integer(type)) return false;
+  const Kernel kernel = kernel_for(problem, call);
+  const bool hopper_has_it =
+      is_packed(problem.b.values.type) && is_uncapped_silu(problem.row_gate.how);
+  return (kernel.is_portable || hopper_has_it) && !kernel.reads_transposed &&
+         size_of(out.type) == 2 && (out.type == type || is_fp8(type)) && has_whole_pieces(out, 4);
 }
 
 bool quantize_inside(Product& product, const PlainInput& input, const Call& call) {

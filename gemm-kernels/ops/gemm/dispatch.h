@@ -24,6 +24,9 @@ Path path_of(const GemmProblem& problem, const Call& call);
 // ignores the number of rows, which must be few if FP8 operands give a 16-bit result.
 bool can_fuse_gate(const GemmProblem& problem, const Scales& out_scales, const Call& call);
 
+// Whether `prepare` takes this problem with its `row_gate`.
+bool can_gate_rows(const GemmProblem& problem, const Call& call);
+
 // Has the product norm and quantise its own input, if it can and that pays.
 bool quantize_inside(Product& product, const PlainInput& input, const Call& call);
 

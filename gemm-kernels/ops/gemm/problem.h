@@ -7,6 +7,20 @@
 
 namespace gk {
 
+// Makes a product gated: its `b` and `bias` hold the rows of both halves, and its `out` has a
+// column for each two of them.
+struct RowGate {
+  Gate how;
+  int32_t step = 0, up_row = 0;
+
+  static RowGate of(const Gate& how, const Matrix& weights, bool interleaved) {
+    return {how, interleaved ? 2 : 1, interleaved ? 1 : int32_t(weights.rows / 2)};
+  }
+
+  GK_HOST_DEVICE bool present() const { return step != 0; }
+  GK_HOST_DEVICE int row_of(int col, int half) const { return col * step + half * up_row; }
+};
+
 // out = activation(alpha * a @ b.T + bias + beta * c)
 // Beside plain floats, a packed `b` is rounded to their type, before its global scale is applied.
 // Integers sum exactly.
@@ -22,6 +36,7 @@ struct GemmProblem {
   Packing b_packing = {};
   bool counts_bits = false;            // a and b are binary operands, widened to int8 signs
   double alpha64 = 1.0, beta64 = 1.0;  // unrounded, for an int32 result
+  RowGate row_gate = {};               // only where `cuda::can_gate_rows`
 };
 
 struct InputNorm {

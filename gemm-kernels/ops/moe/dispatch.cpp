@@ -81,7 +81,8 @@ bool takes_one_launch(const GemmProblem& product, const Call& call) {
 bool can_stream_experts(const MoeProblem& p, int64_t slots, const Call& call) {
   const auto can_stream = [&](const Operand& weights, const Packing& packing) {
     const Matrix input = {nullptr, p.x.type, 1, slots, weights.values.cols};
-    return takes_one_launch(by_expert({input, {}}, weights, {}, input, packing), call);
+    return packing.in_fp8 ||
+           takes_one_launch(by_expert({input, {}}, weights, {}, input, packing), call);
   };
   return can_stream(p.gate_up, p.gate_up_packing) && can_stream(p.down, p.down_packing);
 }
@@ -89,7 +90,14 @@ bool can_stream_experts(const MoeProblem& p, int64_t slots, const Call& call) {
 // The one gated product that writes `inner`, if there is a kernel for it.
 std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
                                      const Operand& inner, Call& call) {
-  if (p.custom_gate || !p.gate.values.present()) return std::nullopt;
+  if (p.custom_gate || p.ungated) return std::nullopt;
+  if (p.gate_up.values.present() && inner.values.type == DType::bf16) {
+    GemmProblem both =
+        by_expert(tokens, p.gate_up, p.gate_up_bias, inner.values, p.gate_up_packing);
+    both.row_gate = RowGate::of(p.gating, p.gate_up.values, p.interleaved);
+    if (can_gate_rows(both, call)) return prepare(both, std::nullopt, call);
+  }
+  if (!p.gate.values.present()) return std::nullopt;
   const GemmProblem fused = by_expert(tokens, p.gate, p.gate_bias, inner.values);
   GatedHalf half = {p.up, p.up_bias, p.gating, inner.scales};
   if (half.out_scales.present()) half.out_scales.col_shift = GatedHalf::kBlockShift;

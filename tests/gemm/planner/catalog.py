@@ -29,15 +29,15 @@ class Entry:
     @property
     def shape(self):
         """M, N and K, with partial tiles."""
-        m = 83 if self.is_packed else 333  # only few rows stream packed weights
         n = 416 if self.gated else 432  # a gated tile's runs of 32 weights must share their scales
-        return m, n, 1184
+        return 333, n, 1184
 
     @property
     def blocks(self):
         """None for an operand without scales."""
         if self.is_packed:
-            return None, (1, 16 if "-g16" in self.name else 32)
+            block = (1, 16 if "-g16" in self.name else 32)
+            return None, block[::-1] if self.transposed else block
         if self.gated and self.scales:
             return BLOCKS["blocks"]
         return BLOCKS.get(self.scales, (None, None))

@@ -64,12 +64,14 @@ std::string portable_line(int index) {
       return line(floats, DType::nf4, scale_type);
     case plan::PortableOperands::four_bit_whole:
     case plan::PortableOperands::four_bit_in_f32:
+    case plan::PortableOperands::any_four_bit:
       return line(floats, DType::u4, scale_type);
     case plan::PortableOperands::mxfp4:
       return line(floats, DType::e2m1, scale_type);
     case plan::PortableOperands::nvfp4:
       return line(floats, DType::nvfp4, scale_type);
     case plan::PortableOperands::int8_weights:
+    case plan::PortableOperands::any_eight_bit:
       return line(floats, DType::packed_u8, scale_type);
     case plan::PortableOperands::e4m3_weights:
       return line(floats, DType::packed_e4m3, scale_type);
@@ -120,7 +122,6 @@ int instance_reached(const char* name, const int* mnk, const char* const* types,
     }
     const plan::Request request = cuda::request_for(problem, half, transposed, {});
     const bool is_portable = std::string_view(name).starts_with(plan::kPortablePrefix);
-    if (is_portable && is_packed(request.weight_type) && !plan::streams_packed(request)) return -1;
     const auto reached = [&](auto candidates, auto parse) {
       for (const auto& candidate : candidates(request, DeviceFacts{})) {
         const std::string line = plan::describe(candidate);

@@ -126,7 +126,7 @@ void facts(int index, int64_t* out) {
                                       instance.gated,
                                       shared.staging_per_warp,
                                       shared.queues,
-                                      instance.decodes()}) {
+                                      instance.decodes() ? instance.depth() : 0}) {
     *out++ = value;
   }
 }
@@ -151,17 +151,17 @@ int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_
   const plan::PortableOperands operands = instance.operands;
   set_sizes(m, n, k, groups, masked, max_sms, batch_invariant);
   device.shared_bytes_per_sm = 1024 * shared_kb;
-  request.token_type = instance.streamed                                   ? instance.token_type
+  request.token_type = instance.streamed || instance.decodes()             ? instance.token_type
                        : operands == floats                                ? DType::bf16
                        : operands == integers || operands == fine_integers ? DType::i8
                                                                            : DType::e4m3;
-  request.weight_type = operands == four_bit_levels ? DType::nf4
-                        : operands == mxfp4         ? DType::e2m1
-                        : operands == nvfp4         ? DType::nvfp4
-                        : operands == int8_weights  ? DType::packed_u8
-                        : operands == e4m3_weights  ? DType::packed_e4m3
-                        : instance.is_four_bit()    ? DType::u4
-                                                    : request.token_type;
+  request.weight_type = operands == four_bit_levels                             ? DType::nf4
+                        : operands == mxfp4                                     ? DType::e2m1
+                        : operands == nvfp4                                     ? DType::nvfp4
+                        : operands == int8_weights || operands == any_eight_bit ? DType::packed_u8
+                        : operands == e4m3_weights                              ? DType::packed_e4m3
+                        : instance.is_four_bit() ? DType::u4
+                                                 : request.token_type;
   request.weight_scale_type = instance.scale_type == DType::none ? DType::f32 : instance.scale_type;
   request.groups_of_16 = request.scales_in_pairs = instance.groups_of_16;
   request.transposed = instance.transposed;
@@ -175,15 +175,17 @@ int ask_portable(int like, int m, int n, int k, int groups, int masked, int max_
 void portable_facts(int index, int64_t* out) {
   const plan::PortablePlan& plan = portable_plans[index];
   const plan::PortableInstance& instance = plan::kPortableCatalog[plan.choice.instance];
-  for (const int value : {plan.choice.instance, plan.schedule.clusters, int{instance.streamed},
-                          int{instance.is_four_bit()}, plan.choice.warps, instance.tokens,
-                          instance.weights, plan.schedule.k_blocks, plan.shared_bytes}) {
+  for (const int value :
+       {plan.choice.instance, plan.schedule.clusters * plan.choice.splits, int{instance.streamed},
+        int{instance.is_four_bit()}, plan.choice.warps, instance.tokens, instance.weights,
+        plan.schedule.k_blocks, plan.shared_bytes, plan.choice.splits}) {
     *out++ = value;
   }
 }
 
 int64_t walk_portable(int index, const int32_t* counts, int32_t* out, int64_t room) {
-  return walk_schedule(portable_plans[index].schedule, 1, counts, out, room);
+  return walk_schedule(portable_plans[index].schedule, portable_plans[index].choice.splits, counts,
+                       out, room);
 }
 
 // Empty if the GPU will do.

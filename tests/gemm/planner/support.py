@@ -10,10 +10,10 @@ Facts = namedtuple(
     "Facts",
     "instance blocks cluster splits share swapped warpgroups width in_flight tokens weights "
     "columns scale_bytes k_blocks stages slots staging scales barriers total gated "
-    "staging_per_warp queues decodes",
+    "staging_per_warp queues decoding_depth",
 )
 PortableFacts = namedtuple(
-    "PortableFacts", "instance blocks streamed four_bit warps tokens columns k_blocks total"
+    "PortableFacts", "instance blocks streamed four_bit warps tokens columns k_blocks total splits"
 )
 
 

@@ -9,8 +9,9 @@ from tools import sources
 
 from ...support import reference
 from ...support.checks import assert_close, assert_exact, check_moe, expect, need_hopper
-from ...support.data import F32
+from ...support.data import BF16, F32
 from ...support.formats import I32, integers, packed, random_codes, random_zero_points
+from ...support.reference import E4M3
 from .catalog import entries, instance_reached
 
 both_catalogs = pytest.mark.parametrize("portable", [False, True], ids=["hopper", "portable"])
@@ -52,13 +53,19 @@ def plans_of(entry, candidates):
 def weights_for(gk, data, entry, shape):
     format = entry.weight_type.removeprefix("packed ")
     codes, levels = random_codes(shape, format)
+    in_fp8 = entry.token_type == "float8_e4m3fn"
     scale = 2.0 ** torch.randint(-2, 2, reference.scale_shape(shape, entry.blocks[1]))
     parts = {"scale": scale.to(getattr(torch, entry.scales))}
     if "uint" in format:
         parts["zero_point"] = random_zero_points(scale.shape, format)
         levels = levels - reference.spread(parts["zero_point"], shape)
-    values = (levels * reference.spread(scale, shape)).to(getattr(torch, entry.token_type))
-    return packed(gk, data, codes, format, **parts), values
+    values = (levels * reference.spread(scale, shape)).to(
+        BF16 if in_fp8 else getattr(torch, entry.token_type)
+    )
+    weight = packed(
+        gk, data, codes, format, "transposed" if entry.transposed else "contiguous", **parts
+    )
+    return replace(weight, compute_dtype=E4M3 if in_fp8 else None), values
 
 
 def operand(gk, data, shape, type_name, block, layout="contiguous"):
@@ -72,10 +79,15 @@ def operand(gk, data, shape, type_name, block, layout="contiguous"):
 
 def check_product(gk, data, entry):
     m, n, k = entry.shape
-    a, a_values = operand(gk, data, (m, k), entry.token_type, entry.blocks[0])
+    in_fp8 = entry.is_packed and "float8" in entry.token_type
+    a, a_values = operand(
+        gk, data, (m, k), "bfloat16" if in_fp8 else entry.token_type, entry.blocks[0]
+    )
     multiply, exact, options = gk.gemm, reference.gemm, {}
     if entry.is_packed:
         b, b_values = weights_for(gk, data, entry, (n, k))
+        if in_fp8:  # with 7 as each row's largest value, the cast of `a` is exact
+            a = a_values = data.integers((m, k)).index_fill(1, data.indices([0]).long(), 7)
     elif entry.transposed:  # bytes are read that way in grouped products only
         b, b_values = operand(gk, data, (2, n, k), entry.weight_type, entry.blocks[1], "transposed")
         multiply, exact = gk.grouped_gemm, lambda a, b: reference.grouped_gemm(a, b, [7, m])

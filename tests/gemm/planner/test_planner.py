@@ -26,13 +26,15 @@ def assert_fits(plan, m):
     if plan.gated and plan.swapped:
         staged = plan.splits * -(-rows // plan.splits) * (4 * plan.weights + 16)
     else:
-        slot = 16 * (80 if plan.swapped else 2 * plan.width + 16)
+        slot = 16 * (64 if plan.width == 256 else 80 if plan.swapped else 2 * plan.width + 16)
         share = 4 * plan.tokens * plan.weights // (4 * plan.warpgroups)
         owners = -(-4 * plan.warpgroups // plan.splits)
         assert plan.staging_per_warp >= max(slot, (plan.splits - 1) * share)
         assert plan.splits == 1 or owners <= 4, "each needs a barrier"
         staged = owners * plan.slots * plan.staging_per_warp
-    token_bytes, weight_bytes = (256, 64) if plan.decodes else (128, 128)
+    token_bytes, weight_bytes = (
+        (128 * plan.decoding_depth, 64) if plan.decoding_depth else (128, 128)
+    )
     operands = plan.stages * (plan.tokens * token_bytes + plan.weights * weight_bytes)
     assert plan.staging in (0, operands)
     assert max(operands, plan.staging + staged) <= plan.scales

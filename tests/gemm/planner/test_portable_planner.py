@@ -42,7 +42,9 @@ def test_every_instance_fits_every_gpu(planner, shape, gpu):
         plans = planner.ask_portable(like, *shape, gpu=gpu)
         assert like in {plan.instance for plan in plans}
         for plan in plans:
-            staged_sums = 4 * plan.tokens * plan.columns * (plan.warps if plan.streamed else 1)
+            staged_sums = (
+                4 * min(plan.tokens, 64) * plan.columns * (plan.warps if plan.streamed else 1)
+            )
             assert staged_sums < plan.total <= 1024 * gpu[1] - RESERVED_PER_BLOCK
 
 
@@ -68,7 +70,7 @@ def test_a_streamed_pick_gives_the_busiest_sm_the_least_work(planner, n, k, gpu)
 @every_gpu
 def test_batch_invariant_plans_never_share_out_k(planner, gpu):
     plans = planner.ask_portable(0, 1, 576, 7168, invariant=True, gpu=gpu)
-    assert not any(plan.streamed for plan in plans)
+    assert not any(plan.streamed or plan.splits > 1 for plan in plans)
 
 
 def test_a_gpu_that_is_too_old_is_told_so(planner):

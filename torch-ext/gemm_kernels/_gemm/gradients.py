@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from .._quantize.transposed import quantize_transposed
 from .fp16 import balanced_rows, scaled_globally, scaled_int8, scaled_rows
 from .grouped import grouped_gemm
 from .k_grouped import k_grouped_gemm, padded_transposes
-from .products import FRESH, GEMM
+from .products import FRESH, GEMM, GEMM_FUSED, operands_of
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -25,8 +27,33 @@ def _multiply(a: Operand, b: Operand, dtype: torch.dtype, offsets: Tensor | None
     if offsets is not None:
         return grouped_gemm(a, b, offsets, out_dtype=dtype)
     mode = modes.product_mode(None, dtype, False)
-    result: Tensor = call(GEMM, (*split("a", a), *split("b", b), mode + FRESH, None))
+    result: Tensor
+    if isinstance(b, Packed):
+        result = call(GEMM_FUSED, (*operands_of(a, b), mode + FRESH, None, None, 1.0, 1.0))
+    else:
+        result = call(GEMM, (*split("a", a), *split("b", b), mode + FRESH, None))
     return result
+
+
+def _through_packed(
+    gradient: Tensor, weight: Packed, dtype: torch.dtype, offsets: Tensor | None
+) -> Tensor:
+    """`gradient @ weight`, from the codes as they lie."""
+    stored = replace(weight, order=None, compute_dtype=None)
+    rows, factors = weight.shape[-2], weight.global_scale
+    if factors is not None and factors.shape[-2:].numel() > 1:
+        # One for each row changes along the sum, so it joins the scales.
+        if weight.scale is None or weight.scale.shape[-2:-1] != (rows,):
+            return _multiply(gradient, dequantize(weight, gradient.dtype).mT, dtype, offsets)
+        stored = replace(stored, scale=weight.scale.float() * factors, global_scale=None)
+    result = _multiply(gradient, stored.t(), dtype, offsets)
+    if weight.order is None or weight.order.numel() == 0:
+        return result
+    order = weight.order.long().clamp(0, weight.shape[-1] - 1)
+    if offsets is None:
+        return result.index_select(-1, order)
+    places = torch.arange(len(gradient), dtype=offsets.dtype, device=offsets.device)
+    return result.gather(-1, order[torch.searchsorted(offsets[:-1], places, right=True)])
 
 
 def _frozen_operands(
@@ -52,9 +79,11 @@ def _input_gradient_in_fp16(gradient: Tensor, weight: Operand, offsets: Tensor |
         weight, weight_factor = scaled_int8(data, scale)
         factor = factor * weight_factor
     elif _has_global_scale(data):
-        weight, weight_factor = scaled_globally(data)
+        data, weight_factor = scaled_globally(data)
         factor = factor * weight_factor
-    if isinstance(data, Packed) or data.dtype == torch.int8:
+    if isinstance(data, Packed):
+        return _through_packed(rows, data, torch.float32, offsets) * factor
+    if data.dtype == torch.int8:
         data = dequantize(weight, torch.float16)
     return _multiply(rows, data.mT, torch.float32, offsets) * factor
 
@@ -80,6 +109,8 @@ def input_gradient(
         # Grouped products on CUDA take no fp32.
         narrow = offsets is not None and gradient.is_cuda and gradient.dtype == torch.float32
         dtype = torch.bfloat16 if narrow else gradient.dtype
+        if isinstance(data, Packed):
+            return _through_packed(gradient.to(dtype), data, gradient.dtype, offsets)
         operands = gradient.to(dtype), dequantize(weight, dtype).mT
     elif data.dtype in modes.FP8_TYPES:
         operands = _frozen_operands(gradient, data, scale)

@@ -154,8 +154,8 @@ def linear(
 
     For an FP8 or int8 weight, each row of `x` is first quantised to that type in the weight's
     blocks along K, or with the one-element `input_scale`. A `Packed` weight meets `x` as it is.
-    `compute_dtype=torch.float8_e4m3fn` quantises a plain weight first, on every call. `x`, `bias`
-    and a plain weight can have gradients.
+    `compute_dtype=torch.float8_e4m3fn` quantises a plain weight first, on every call, and
+    multiplies a 4-bit one in FP8. `x`, `bias` and a plain weight can have gradients.
 
     With `norm_weight`, `x` first goes through `rms_norm`. If `gated`, the result is the activation,
     by default SiLU, of the first half of the sums times the other. A `residual` is added last.
@@ -178,7 +178,7 @@ def linear(
         return differentiable(_Linear, options, tensors, frozen=(scale, input_scale, global_scale))
     if compute_dtype is not None:
         given = Parts(data, scale, zero_point, order, global_scale, packing)
-        data, scale, *_ = in_compute_type("weight", given, compute_dtype)
+        data, scale, _, _, _, packing = in_compute_type("weight", given, compute_dtype)
     result: Tensor
     if packing or input_scale is not None:
         arguments = (

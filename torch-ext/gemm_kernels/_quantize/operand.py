@@ -30,9 +30,10 @@ class Parts(NamedTuple):
         """Undoes `parts_of`, as far as `split`."""
         if not self.packing:
             return self.data, self.scale
-        format, axis, padding = form_of(self.packing)
+        format, axis, padding, compute_dtype = form_of(self.packing)
         terms = self.scale, self.zero_point, self.order
-        return Packed(self.data, format, *terms, axis, padding, self.global_scale), None
+        rest = axis, padding, self.global_scale, compute_dtype
+        return Packed(self.data, format, *terms, *rest), None
 
 
 def split(name: str, operand: Any) -> Any:

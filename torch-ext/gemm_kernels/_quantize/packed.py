@@ -14,6 +14,7 @@ from .formats import FORMATS
 
 # The fields of a packing, after the format's code.
 _PER_BYTE_SHIFT, _ALONG_ROWS, _PADDING_SHIFT = 16, 1 << 20, 21
+_IN_FP8 = modes.FP8_TYPES[torch.float8_e4m3fn] << 24
 _AXES: modes.Codes = {-1: 0, -2: _ALONG_ROWS}
 _PACKINGS = {name: row.code + (8 // row.bits << _PER_BYTE_SHIFT) for name, row in FORMATS.items()}
 _NAMES = {packing: name for name, packing in _PACKINGS.items()}
@@ -27,6 +28,15 @@ def require_tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...] | None
     if dtypes is not None and value.dtype not in dtypes:
         wanted = " or ".join([str(dtype) for dtype in dtypes])
         raise TypeError(f"{name} has dtype {value.dtype}, but must be {wanted}")
+
+
+def require_compute_dtype(dtype: object, name: str, form: object) -> None:
+    """`form` is a packed weight's format, or another's type."""
+    if dtype != torch.float8_e4m3fn:
+        raise TypeError(f"compute_dtype is {dtype!r}, but must be torch.float8_e4m3fn or None")
+    is_packed_wrongly = isinstance(form, str) and FORMATS[form].bits != 4
+    if is_packed_wrongly or form in (torch.float8_e5m2, torch.int8):
+        raise TypeError(f"compute_dtype is {dtype}, but {name} is already {form}; pass None")
 
 
 def with_unit_axes(terms: Any, shape: Sequence[int]) -> Any:
@@ -51,7 +61,8 @@ class Packed:
 
     They run along `axis`, -1 or -2, whose last `padding` places are unused. The whole stands for
     `((elements - zero_point) * scale)[..., order] * global_scale`, with blocks of scales as for
-    `Quantized`, or of 16. As a weight it meets plain floats as they are, whatever its width.
+    `Quantized`, or of 16. As a weight it meets plain floats as they are, whatever its width;
+    with a `compute_dtype`, products round both sides to that.
     """
 
     data: Tensor
@@ -62,10 +73,13 @@ class Packed:
     axis: int = -1
     padding: int = 0
     global_scale: Tensor | None = None
+    compute_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         row = modes.choose("format", self.format, FORMATS)
         require_tensor("data", self.data, row.data_types)
+        if self.compute_dtype is not None:
+            require_compute_dtype(self.compute_dtype, "the weight", self.format)
         per_byte = 8 // row.bits
         modes.choose("axis", self.axis, _AXES)
         if self.data.dim() < -self.axis:
@@ -170,14 +184,20 @@ def unpack(packed: Packed) -> Tensor:
 
 
 def packing_of(packed: Packed) -> int:
-    """The format, the axis and the padding, as `Packing` in binding/input.h reads them."""
-    return _PACKINGS[packed.format] + _AXES[packed.axis] + (packed.padding << _PADDING_SHIFT)
+    """All but its tensors, as `Packing` in binding/input.h reads it."""
+    packing = _PACKINGS[packed.format] + _AXES[packed.axis] + (packed.padding << _PADDING_SHIFT)
+    return packing if packed.compute_dtype is None else in_fp8(packing)
 
 
-def form_of(packing: int) -> tuple[str, int, int]:
+def in_fp8(packing: int) -> int:
+    return packing | _IN_FP8
+
+
+def form_of(packing: int) -> tuple[str, int, int, torch.dtype | None]:
     """Undoes `packing_of`."""
     axis = -2 if packing & _ALONG_ROWS else -1
-    return _NAMES[packing % _ALONG_ROWS], axis, packing >> _PADDING_SHIFT
+    compute_dtype = torch.float8_e4m3fn if packing & _IN_FP8 else None
+    return _NAMES[packing % _ALONG_ROWS], axis, packing >> _PADDING_SHIFT & 7, compute_dtype
 
 
 def column_major(terms: Tensor) -> Tensor:
@@ -198,5 +218,5 @@ def shape_in_elements(data: Tensor, packing: int) -> Sequence[int]:
     if not packing:
         return data.shape
     shape, axis = [*data.shape], -2 if packing & _ALONG_ROWS else -1
-    shape[axis] = shape[axis] * (packing >> _PER_BYTE_SHIFT & 15) - (packing >> _PADDING_SHIFT)
+    shape[axis] = shape[axis] * (packing >> _PER_BYTE_SHIFT & 15) - (packing >> _PADDING_SHIFT & 7)
     return shape

@@ -13,7 +13,7 @@ from .._base.calls import call
 from .._base.modes import DTYPES, TYPE_MASK
 from .._base.op import Op
 from .operand import Operand, Parts, parts_of
-from .packed import form_of, shape_in_elements, with_unit_axes
+from .packed import form_of, in_fp8, require_compute_dtype, shape_in_elements, with_unit_axes
 
 POWER_OF_TWO = modes.switch(0)
 HIGH_FLOOR = modes.switch(1)  # `QUANTIZE` takes DeepGEMM's least amax
@@ -68,19 +68,14 @@ _DEQUANTIZE = Op("dequantize", _dequantized)
 
 
 def in_compute_type(name: str, weight: Parts, compute_dtype: object) -> Parts:
-    """Quantises a plain weight if `compute_dtype` asks for that."""
+    """Quantises a plain weight if `compute_dtype` asks for that, or marks a 4-bit one."""
     if compute_dtype is None:
         return weight
-    if compute_dtype != torch.float8_e4m3fn:
-        raise TypeError(
-            f"compute_dtype is {compute_dtype!r}, but must be torch.float8_e4m3fn or None"
-        )
     data = weight.data
     form = form_of(weight.packing)[0] if weight.packing else getattr(data, "dtype", None)
-    if weight.packing or form in (torch.float8_e5m2, torch.int8):
-        raise TypeError(
-            f"compute_dtype is {compute_dtype}, but {name} is already {form}; pass None"
-        )
+    require_compute_dtype(compute_dtype, name, form)
+    if weight.packing:
+        return Parts(*weight[:-1], in_fp8(weight.packing))
     if not isinstance(data, Tensor) or data.dim() < 2:
         return weight  # for the op to refuse by its name
     if weight.scale is None and data.dtype in modes.PLAIN_TYPES:

@@ -195,7 +195,7 @@ class WarpgroupConsumer {
     for (int i = 0; i < 4 * kParts; ++i) {
       const int step = i / kParts, part = i % kParts;
       const uint32_t* own = weights + 4 * step;
-      ptx::add_product<T::kMath, true>(
+      ptx::multiply_from_registers<T::kMath, true>(
           sums[part], {own[0], own[1], own[2], own[3]},
           ptx::describe_transposed(values + (part * kWidth + 16 * step) * kLineBytes / 16));
     }

@@ -18,6 +18,7 @@ void require_dense_shapes(const View& a, OperandView& b, const View& bias, const
               n == k ? "; pass a [K, N] matrix transposed" : "");
   }
   b.find_block();
+  require_compute_type(b, a);
   require_shape(bias, {n}, "[N]", {&b.data});
   if (gated && n % 2 != 0) {
     bad_value(b.data.name, " has shape ", b.data.shape.text(), ", but with a gate N must be even");

@@ -37,6 +37,7 @@ class GroupedGemm final : public Operation {
     }
     a_.find_block();
     b_.find_block();
+    require_compute_type(b_, a_.data);
     require_shape(out_, a.with_last(n), masked ? "[G, M, N]" : "[T, N]", {&a_.data, &b_.data});
     if (args.expected_rows < 0) {
       bad_value("expected_rows is ", args.expected_rows, ", but must be 0 or more");

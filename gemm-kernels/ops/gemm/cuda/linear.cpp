@@ -15,8 +15,14 @@ Operand half_of_rows(Operand weights, int which) {
 
 std::optional<Product> with_gate_inside(const LinearProblem& p, Call& call) {
   if (!p.gating || path_of(p.product, call) != Path::tensor_cores) return std::nullopt;
-  // The bits of a gate in a pass of its own, as many rows get it, may differ.
-  if (p.x.rows > kMostRowsToGateUnrounded || call.options.batch_invariant) return std::nullopt;
+  // With `batch_invariant`, the number of rows must not decide who applies the gate.
+  const bool is_packed_product = is_packed(p.product.b.values.type);
+  const bool has_few_rows = p.x.rows <= kMostRowsToGateUnrounded && !call.options.batch_invariant;
+  GemmProblem whole = p.product;
+  whole.row_gate = RowGate::of(*p.gating, whole.b.values, false);
+  if ((is_packed_product || has_few_rows) && can_gate_rows(whole, call))
+    return prepare(whole, std::nullopt, call);
+  if (!has_few_rows) return std::nullopt;
   if (!can_fuse_gate(p.product, {}, call) || !has_whole_pieces(p.product.out, 8))
     return std::nullopt;
   GemmProblem gate = p.product;

@@ -7,6 +7,7 @@
 #include "device/facts.h"
 #include "device/layout.h"
 #include "ops/gemm/cuda/request.h"
+#include "ops/gemm/decoding/fp8_tokens.h"
 #include "ops/gemm/hopper/launch.h"
 #include "ops/gemm/portable/launch.h"
 #include "ops/gemm/portable/reorder.h"
@@ -56,6 +57,16 @@ Matrix loadable_form(const Matrix& matrix, bool is_portable, Call& call) {
   return suits ? matrix : packed_copy(matrix, call);
 }
 
+// Codes that no kernel can load as they lie are copied, and stay codes.
+Matrix loadable_codes(const Matrix& given, bool is_portable, Call& call) {
+  Matrix codes = given;
+  const Matrix bytes = loadable_form(bytes_of(codes), is_portable, call);
+  codes.data = bytes.data;
+  codes.batch_stride = bytes.batch_stride << packing_shift(codes.type);
+  codes.row_stride = bytes.row_stride << packing_shift(codes.type);
+  return codes;
+}
+
 }  // namespace
 
 Product plan_product(const GemmProblem& problem, const std::optional<GatedHalf>& gated,
@@ -84,13 +95,16 @@ void launch(const Product& product, Call& call) {
   Matrix &a = loadable.problem.a.values, &b = loadable.problem.b.values;
   if (product.problem.b_packing.order.present()) a = portable::in_stored_order(product, call);
   const bool is_portable = std::holds_alternative<plan::PortablePlan>(product.plan);
-  const auto form = [&](const Matrix& matrix) { return loadable_form(matrix, is_portable, call); };
+  const auto form = [&](const Matrix& matrix) {
+    return (is_packed(matrix.type) ? loadable_codes : loadable_form)(matrix, is_portable, call);
+  };
+  if (product.problem.b_packing.in_fp8)
+    loadable.problem.a = decoding::cast_tokens(loadable_form(a, true, call), call);
   a = form(a);
-  if (!is_packed(b.type)) b = product.is_transposed ? transposed(form(transposed(b))) : form(b);
+  b = product.is_transposed ? transposed(form(transposed(b))) : form(b);
   if (loadable.gated) loadable.gated->up.values = form(loadable.gated->up.values);
-  if (call.dry_run) return;
   if (const auto* plan = std::get_if<plan::Plan>(&product.plan)) {
-    hopper::launch(loadable, *plan, call);
+    if (!call.dry_run) hopper::launch(loadable, *plan, call);
   } else {
     portable::launch(loadable, std::get<plan::PortablePlan>(product.plan), call);
   }

@@ -59,17 +59,23 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   request.max_sms = options.max_sms;
   request.batch_invariant = options.batch_invariant;
   request.transposed = transposed;
-  request.token_type = a.type;
+  request.token_type = problem.b_packing.in_fp8 ? DType::e4m3 : a.type;
   request.weight_type = b.type;
   request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales) ||
                         (is_integer(a.type) && !sums_in_integers(problem));
   request.long_strides = has_long_strides(a) || has_long_strides(problem.a.scales) ||
                          has_long_strides(b) || has_long_strides(problem.b.scales) ||
                          has_long_strides(problem.b_packing.zero_points);
-  if (is_packed(b.type)) request.weight_scale_type = problem.b.scales.type;
+  if (is_packed(b.type)) {
+    const Scales& scales = problem.b.scales;
+    request.weight_scale_type = scales.type;
+    request.group_shift = std::min(transposed ? scales.row_shift : scales.col_shift, 7);
+    request.has_zero_points = problem.b_packing.zero_points.present();
+    request.has_row_blocks = scales.row_shift != 0 && scales.row_shift != kWholeAxis;
+  }
   request.groups_of_16 = is_four_bit(b.type) && problem.b.scales.col_shift == 4;
   request.scales_in_pairs = request.groups_of_16 && lie_in_pairs(problem.b.scales);
-  request.weights_per_scale = weights_per_scale(problem.b.scales);
+  request.weights_per_scale = problem.row_gate.present() ? 1 : weights_per_scale(problem.b.scales);
   if (gated) {
     request.gated = true;
     request.weights_per_scale =

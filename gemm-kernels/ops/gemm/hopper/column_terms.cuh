@@ -31,10 +31,11 @@ GK_DEVICE ColumnTerms column_terms(const EpilogueParams& params, int half, int g
 }
 
 // Called before a tile's main loop, so that the epilogue does not wait for memory.
-GK_DEVICE void prefetch_column_terms(const EpilogueParams& params, int group, int col) {
+GK_DEVICE void prefetch_column_terms(const EpilogueParams& params, int group, int col,
+                                     int half = 0) {
   if (col >= params.out.cols) return;
-  const Scales& scales = params.column_scales[0];
-  const Matrix& bias = params.bias[0];
+  const Scales& scales = params.column_scales[half];
+  const Matrix& bias = params.bias[half];
   if (scales.present()) {
     ptx::prefetch_to_l1(static_cast<const char*>(scales.data) +
                         scales.offset(group, col, 0) * size_of(scales.type));
@@ -60,7 +61,8 @@ GK_DEVICE void prefetch_addend(const Matrix& addend, int group, int row, int fir
 }
 
 // Runs `body` with a function of gate and up, so that the common kinds of gate cost no branch.
-template <class Body>
+// With `kSiluOnly`, the gate `is_uncapped_silu`.
+template <bool kSiluOnly = false, class Body>
 GK_DEVICE void with_gating(const EpilogueParams& params, Body&& body) {
   const auto by = [&](const Gate& how) {
     body([&](float gate, float up) { return gated(how, gate, up); });
@@ -68,7 +70,7 @@ GK_DEVICE void with_gating(const EpilogueParams& params, Body&& body) {
   Gate how = params.gating;
   if (params.is_swiglu) {
     body([](float gate, float up) { return swiglu(gate, up); });
-  } else if (how.activation == Activation::silu && how.gate_cap == 0.0f && how.up_cap == 0.0f) {
+  } else if (kSiluOnly || is_uncapped_silu(how)) {
     how.activation = Activation::silu;
     how.gate_cap = how.up_cap = 0.0f;
     by(how);

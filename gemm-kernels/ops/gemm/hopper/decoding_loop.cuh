@@ -1,187 +1,164 @@
-// The main loop for 4-bit weights. They are decoded on their way from a stage to registers, where
-// wgmma takes them as its 64-row operand. Every instance sums in the same order.
+// The main loops for packed weights, which are decoded on their way from a stage to registers.
+// wgmma takes them there as its 64-row operand. Every instance sums in the same order.
+//
+// The loops end at the tile's last stage, and leave its release to the caller.
 #pragma once
 
-#include "ops/gemm/hopper/decoders.cuh"
+#include "ops/gemm/decoding/fp8_feed.cuh"
 #include "ops/gemm/hopper/stages.cuh"
-#include "ptx/cache.cuh"
-#include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace gk::hopper {
 
-// Scales and zero points come straight from memory, whatever their strides. A set is `kSetCols`
-// columns that share them. The four lanes that have the same rows each load another set's, a round
-// of four sets ahead.
-template <class T, class Decoder, int kSetCols>
-class GroupScales {
- public:
-  using Terms = typename Decoder::Terms;
-  static constexpr int kRows = 2 * T::kParts;
+// With a gate, a stage has the gate's rows and then as many of the up projection's, and a warp
+// takes eight of each.
+template <class T, class Feed>
+GK_DEVICE Feed feed_for(const Params& params, const Tile& tile, Seat seat) {
+  constexpr int kHalf = T::kWeights / 2;
+  const RowGate& gate = params.row_gate;
+  const bool gates = !T::kTransposed && gate.present();
+  const decoding::WarpWeights warp = {tile.group, tile.k_begin * T::kStageCols,
+                                      (gates ? 8 : 16) * seat.warp, gates ? kHalf : 8};
+  return Feed(params.decoding, warp, seat.lane, [&](int row) {
+    return gates ? gate.row_of(tile.col / 2 + row % kHalf, row / kHalf) : tile.col + row;
+  });
+}
 
-  GK_DEVICE GroupScales(const Params& params, const Tile& tile, Seat seat)
-      : params_(params.decoding),
-        col_(tile.k_begin * T::kStageCols + seat.lane % 4 * kSetCols),
-        group_(tile.group),
-        first_row_(tile.col + 16 * seat.warp + seat.lane / 4) {
-    fetch();
-  }
-
-  GK_DEVICE void begin_round(const Decoder& decoder) {
+// Starts the products of some steps, with the tokens of the first at `location`.
+template <class T, int kSums, int kSteps>
+GK_DEVICE void start_steps(float (&sums)[kSums], uint32_t (&weights)[kSteps][1][4],
+                           uint32_t location, bool accumulate) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const Fetched& next = fetched_[i];
-      own_[i] = decoder.terms_of(next.scale[0] | next.scale[1] | next.scale[2], next.zero_point);
+  for (int step = 0; step < kSteps; ++step) ptx::pin(weights[step][0]);
+  ptx::pin(sums);
+  ptx::begin_products();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    const uint32_t* own = weights[step][0];
+    ptx::multiply_from_registers<T::kTokenType>(sums, {own[0], own[1], own[2], own[3]},
+                                                ptx::describe_operand(location + 2 * step),
+                                                accumulate || step > 0);
+  }
+  ptx::commit_products();
+}
+
+template <class T>
+GK_DEVICE uint32_t tokens_at(const MathRing<T>& ring, int row, int byte = 0) {
+  return ring.location() + (T::kTokenOffset + row * plan::kStageBytesOfK + byte) / 16;
+}
+
+// While one chunk's products run, the next is decoded. A branch among them would cost a fifth.
+template <class T, class Feed>
+GK_DEVICE void multiply_in_16_bits(Feed feed, Sums<T>& sums, MathRing<T>& ring, int stages) {
+  const auto multiply_stage = [&](int turn, bool is_last) {
+    ring.wait_until_filled();
+    feed.read(ring.operands(), 0);
+#pragma unroll
+    for (int chunk = 0; chunk < Feed::kChunks; ++chunk) {
+      const bool has_next = chunk + 1 < Feed::kChunks;
+      typename Feed::Chunk weights;
+      feed.decode(turn, chunk, weights);
+      if (has_next) feed.read(ring.operands(), chunk + 1);
+      start_steps<T>(sums[0], weights, tokens_at<T>(ring, chunk / 2 * T::kTokens, chunk % 2 * 64),
+                     true);
+      // ptxas would keep the registers of a product that outlasts a turn from all other code.
+      ptx::wait_for_products(has_next);
     }
-    col_ += 4 * kSetCols;
-    fetch();
-  }
-
-  GK_DEVICE void take(int set_of_round, Terms (&terms)[kRows]) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-      for (int word = 0; word < sizeof(Terms) / 4; ++word)
-        terms[i].words[word] = __shfl_sync(~0u, own_[i].words[word], set_of_round, 4);
-    }
-  }
-
- private:
-  struct Fetched {
-    uint32_t scale[3] = {}, zero_point = 0;  // a load for each size, so that none waits for another
+    ptx::pin(sums[0]);
+    if (!is_last) ring.release(ring.stage);
+    ring.advance_if(!is_last);
   };
+  feed.for_each_stage(stages, multiply_stage);
+}
 
-  GK_DEVICE const char* place_of(const GroupRows& all, uint32_t row, uint32_t col) const {
-    return all.data + group_ * all.batch_stride + uint64_t{col >> all.col_shift} * all.col_stride +
-           uint64_t{row >> all.row_shift} * all.row_stride;
+// Two warpgroups take the tensor cores by turns, so that one decodes or adds while the other
+// multiplies.
+template <class T>
+struct Turns {
+  static constexpr int kFirstBarrier = 4, kThreads = 256;
+  static constexpr bool kAreTaken = T::kTokens >= 128 && T::kWarpgroups == 2 && T::kInFlight != 2;
+
+  const int own;
+
+  GK_DEVICE explicit Turns(Seat seat) : own(seat.warp / 4) { pass_if(own == 1); }
+  GK_DEVICE void take() const {
+    if (kAreTaken) ptx::sync_on<kThreads>(kFirstBarrier + own);
   }
-
-  template <class Bits>
-  GK_DEVICE uint32_t load_scale(const char* place) const {
-    if constexpr (Decoder::kScaleSizes == sizeof(Bits)) return ptx::load_as_word<Bits>(place);
-    if constexpr (!(Decoder::kScaleSizes & sizeof(Bits))) return 0;
-    return ptx::load_or_zero<Bits>(place, params_.scales.bytes == sizeof(Bits));
+  GK_DEVICE void pass_if(bool is_awaited) const {
+    if (kAreTaken && is_awaited) ptx::tell_on<kThreads>(kFirstBarrier + 1 - own);
   }
-
-  GK_DEVICE void fetch() {
-    const int col = smaller(col_, params_.last_col);
-    asm volatile("" : "+r"(first_row_));  // or each row's addresses would stay in registers
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const int row = smaller(first_row_ + i / 2 * 128 + i % 2 * 8, params_.last_row);
-      const char* scale = place_of(params_.scales, row, col);
-      fetched_[i] = {
-          {load_scale<uint8_t>(scale), load_scale<uint16_t>(scale), load_scale<uint32_t>(scale)}};
-      if constexpr (Decoder::kHasZeroPoints) {
-        fetched_[i].zero_point = ptx::load_or_zero<uint8_t>(place_of(params_.zero_points, row, col),
-                                                            params_.zero_points.bytes > 0);
-      }
-    }
-  }
-
-  const DecodingParams& params_;
-  int col_;
-  const int group_;
-  int first_row_;
-  Fetched fetched_[kRows];
-  Terms own_[kRows];
 };
 
-// A stage is four chunks of 32 columns. While one chunk's products run, the next is decoded.
-template <class T, class Decoder, int kSetCols>
-GK_DEVICE void decode_and_multiply(const Params& params, Sums<T>& sums, MathRing<T>& ring,
-                                   Seat seat, const Tile& tile, int stages) {
-  using Scales = GroupScales<T, Decoder, kSetCols>;
-  constexpr int kRows = Scales::kRows, kSets = T::kStageCols / kSetCols;
-  constexpr int kRoundStages = larger(4 / kSets, 1);
-  static_assert(T::kWarpgroups == 2 && T::kWeightRowBytes == 64);
-  Scales scales(params, tile, seat);
-  const Decoder decoder(params.decoding, seat.lane);
-  const uint32_t own_bytes = held(0x40 + seat.lane % 4 * 0x11, seat.lane);
-  // With the 64-byte swizzle.
-  const uint32_t own_row =
-      held((16 * seat.warp + seat.lane / 4) * T::kWeightRowBytes + seat.lane / 8 * 16, seat.lane);
-
-  uint4 codes[kRows];
-  const auto read_codes = [&](int chunk) {
-    const uint32_t first = (ring.operands() + own_row) ^ 16 * chunk;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      codes[i] = ptx::shared_at<uint4>(first + (i / 2 * 128 + i % 2 * 8) * T::kWeightRowBytes);
-  };
-
-  const auto multiply_stage = [&](int turn) {
-    typename Decoder::Terms terms[kRows];
+// FP8 tensor cores accumulate with few bits, so each stage's products start from zero. Registers
+// hold those of 128 tokens at most.
+template <class T, class Feed>
+GK_DEVICE void multiply_in_fp8(Feed feed, Sums<T>& sums, MathRing<T>& ring, Seat seat, int stages,
+                               int zero) {
+  constexpr int kPieces = ceil_div(T::kTokens, 128), kPiece = T::kTokens / kPieces;
+  const Turns<T> turns(seat);
+  feed.prepare();
+#pragma unroll 1
+  for (; stages > 0; --stages) {
+    decoding::Fragments<T, 4> weights;
+    float factors[2], products[kPiece / 2];
     ring.wait_until_filled();
-    read_codes(0);
+    feed.decode(ring.operands(), weights, factors);
 #pragma unroll
-    for (int chunk = 0; chunk < 4; ++chunk) {
-      uint32_t weights[2][T::kParts][4];
+    for (int step = 0; step < 4; ++step) ptx::pin(weights[step][0]);
+    turns.take();
 #pragma unroll
-      for (int step = 0; step < 2; ++step) {
-        const int col = 32 * chunk + 16 * step, set = col / kSetCols;
-        if (col % kSetCols == 0 && set == 4) scales.begin_round(decoder);
-        if (col % kSetCols == 0) scales.take(turn * kSets + set % 4, terms);
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          const uint32_t bytes = step == 0 ? __byte_perm(codes[i].x, codes[i].y, own_bytes)
-                                           : __byte_perm(codes[i].z, codes[i].w, own_bytes);
-          weights[step][i / 2][i % 2] = decoder.decode(bytes, 0, terms[i]);
-          weights[step][i / 2][i % 2 + 2] = decoder.decode(bytes, 1, terms[i]);
-        }
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const bool is_last = piece + 1 == kPieces;
+      start_steps<T>(products, weights, tokens_at<T>(ring, piece * kPiece), false);
+      if (piece == (T::kInFlight == 3 ? 0 : kPieces - 1))
+        turns.pass_if(turns.own == 0 || stages > 1);
+      if (piece == 0) {
+        feed.prepare();
+        ptx::divide_schedule(zero);  // or ptxas would wait first
       }
-      if (chunk < 3) read_codes(chunk + 1);
+      ptx::wait_for_products(0);
+      ptx::pin(products);
+      if (is_last && stages > 1) ring.release(ring.stage);
+      float* own = &sums[0][piece * kPiece / 2];
 #pragma unroll
-      for (int i = 0; i < 2 * T::kParts; ++i) ptx::pin(weights[i % 2][i / 2]);
-      for (auto& part : sums) ptx::pin(part);
-      ptx::begin_products();
-#pragma unroll
-      for (int i = 0; i < 2 * T::kParts; ++i) {
-        const int step = i / T::kParts, part = i % T::kParts;
-        const int byte = T::kTokenOffset + chunk / 2 * T::kTokens * plan::kStageBytesOfK +
-                         chunk % 2 * 64 + 32 * step;
-        const uint32_t* own = weights[step][part];
-        ptx::add_product<T::kTypeB, false>(sums[part], {own[0], own[1], own[2], own[3]},
-                                           ptx::describe_operand(ring.location() + byte / 16));
-      }
-      ptx::commit_products();
-      // ptxas would keep the registers of a product that outlasts a turn from all other code.
-      ptx::wait_for_products(chunk < 3);
+      for (int i = 0; i < kPiece / 2; ++i)
+        own[i] = __fmaf_rn(products[i], factors[i / 2 % 2], own[i]);
     }
-    for (auto& part : sums) ptx::pin(part);
-    ring.release(ring.stage);
-    ring.advance();
-  };
-
-#pragma unroll 1
-  for (; stages > 0; stages -= kRoundStages) {
-    scales.begin_round(decoder);
-#pragma unroll 1
-    for (int turn = 0; turn < (kRoundStages == 1 ? 1 : smaller(stages, kRoundStages)); ++turn)
-      multiply_stage(turn);
+    ring.advance_if(stages > 1);
   }
 }
 
 template <class T>
-GK_DEVICE void multiply_coded_stages(const Params& params, Sums<T>& sums, MathRing<T>& ring,
-                                     Seat seat, const Tile& tile, int stages) {
-  constexpr DType kType = T::kTypeB;
+GK_DEVICE void multiply_coded_tile(const Params& params, Sums<T>& sums, MathRing<T>& ring,
+                                   Seat seat, const Tile& tile) {
+  static_assert(T::kParts == 1);
   seat = seat.anew();
-  const auto run = [&]<class Decoder, int kLargeSet, int kSmallSet>() {
-    if (params.decoding.group_cols >= kLargeSet) {
-      decode_and_multiply<T, Decoder, kLargeSet>(params, sums, ring, seat, tile, stages);
-    } else {
-      decode_and_multiply<T, Decoder, kSmallSet>(params, sums, ring, seat, tile, stages);
+  const int stages = held(tile.k_end - tile.k_begin);
+  ring.stage = held(ring.stage), ring.phase = held(ring.phase);
+#pragma unroll
+  for (int i = 0; i < T::kSums; ++i) sums[0][i] = 0.0f;
+  if constexpr (is_fp8(T::kTokenType)) {
+    const auto token_scales = [&] {
+      const Scales& all = params.load.token_scales;
+      return static_cast<const float*>(all.data) + tile.group * all.batch_stride + tile.row;
+    };
+    if (32 * seat.lane < tile.rows) ptx::prefetch_to_l1(token_scales() + 32 * seat.lane);
+    decoding::with_fp8_feed<T>(params.decoding, [&]<class Feed>() {
+      multiply_in_fp8<T>(feed_for<T, Feed>(params, tile, seat), sums, ring, seat, stages,
+                         params.decoding.zero);
+    });
+    const int first = seat.anew().lane % 4 * 2;
+#pragma unroll
+    for (int j = 0; j < T::kSums / 2; ++j) {
+      const int token = j / 2 * 8 + j % 2, i = j / 2 * 4 + j % 2;
+      const float scale = first + token < tile.rows ? token_scales()[first + token] : 0.0f;
+      sums[0][i] *= scale, sums[0][i + 2] *= scale;
     }
-  };
-  using plan::Decoding;
-  const Decoding way = params.decoding.way;
-  if (way == Decoding::whole) return run.template operator()<WholeDecoder<kType>, 128, 32>();
-  if constexpr (kType == DType::bf16) {
-    if (way == Decoding::fused) return run.template operator()<FusedDecoder<kType>, 128, 32>();
-    if (way == Decoding::e2m1) return run.template operator()<E2m1Decoder, 32, 16>();
+  } else {
+    decoding::with_feed<T>(params.decoding, [&]<class Feed>() {
+      multiply_in_16_bits<T>(feed_for<T, Feed>(params, tile, seat), sums, ring, stages);
+    });
   }
-  run.template operator()<LookupDecoder<kType>, 64, 16>();
 }
 
 }  // namespace gk::hopper

@@ -2,6 +2,7 @@
 // are; all others go through shared memory as rows.
 #pragma once
 
+#include "ops/gemm/hopper/decoded_epilogue.cuh"
 #include "ops/gemm/hopper/fragment_epilogue.cuh"
 #include "ops/gemm/hopper/gated_epilogue.cuh"
 #include "ops/gemm/hopper/split_k.cuh"
@@ -116,7 +117,12 @@ struct Epilogue {
   // Returns what `finish` needs of the work that can be done before the main loop.
   GK_DEVICE auto begin(const Tile& tile) const {
     if constexpr (T::kDecodes) {
-      return nullptr;  // for want of registers
+      const int shift = params.row_gate.present();
+      if (params.epilogue.has_column_terms && seat.lane <= shift) {
+        prefetch_column_terms(params.epilogue, tile.group, (tile.col + 16 * seat.warp) >> shift,
+                              seat.lane);
+      }
+      return nullptr;
     } else if constexpr (T::kSwapped && !T::kGated) {
       return SwappedStore<T>(params.epilogue, tile, seat);
     } else {
@@ -131,6 +137,7 @@ struct Epilogue {
     }
   }
 
+  // For packed weights, `begun` is the tile's last stage.
   template <class Begun>
   GK_DEVICE void finish(Sums<T>& sums, const Tile& tile, const Begun& begun) {
     if constexpr (T::kSwapped && T::kGated) {
@@ -143,7 +150,7 @@ struct Epilogue {
       if (!T::kGated && !params.epilogue.from_fragments) {
         finish_as_rows<T>(params, sums, slots, tile, seat);
       } else if constexpr (T::kDecodes) {
-        SwappedStore<T>(params.epilogue, tile, seat.anew()).write(sums);
+        finish_decoded_tile<T>(params, sums[0], tile, seat.anew(), begun);
       } else if constexpr (T::kSwapped) {
         begun.write(sums);
       } else {

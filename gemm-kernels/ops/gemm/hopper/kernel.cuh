@@ -4,12 +4,14 @@
 #include <iterator>
 #include <utility>
 
+#include "ops/gemm/hopper/decoding_loop.cuh"
 #include "ops/gemm/hopper/epilogue.cuh"
 #include "ops/gemm/hopper/instances.h"
 #include "ops/gemm/hopper/loader.cuh"
 #include "ops/gemm/hopper/mainloop.cuh"
 #include "ops/gemm/hopper/resident_tokens.cuh"
 #include "ops/gemm/hopper/scale_loader.cuh"
+#include "ops/gemm/hopper/term_prefetch.cuh"
 #include "ops/gemm/hopper/tile_walk.cuh"
 
 namespace gk::hopper {
@@ -30,7 +32,11 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
     if (warp == 0) {
       load_weights<T>(params, ring, walk.tile, walk.is_first());
     } else if (warp == 1) {
+      if constexpr (T::kDecodes && !is_fp8(T::kTokenType))
+        prefetch_tile_terms<T>(params, walk.tile, lane);
       load_tokens<T>(params, ring, walk.tile);
+    } else if constexpr (T::kLendsStage) {
+      if (warp == 2) LentStage<T>(params, walk.tile).store(params, walk.tile, ring.stage, lane);
     } else if constexpr (T::kScaleSets > 0) {
       if (warp == 2) {
         load_scales<T, true>(params, ring, walk.tile, lane);
@@ -60,10 +66,17 @@ GK_DEVICE void run_math(const Params& params, Seat seat) {
     }
     const auto begun = epilogue.begin(walk.tile);
     Sums<T> sums;
-    multiply_tile<T>(params, sums, ring, seat, walk.tile);
-    if constexpr (T::kResident)
-      ResidentTokens<T>(params).apply_factors(sums, seat.lane, walk.is_first());
-    epilogue.finish(sums, walk.tile, begun);
+    if constexpr (T::kDecodes) {
+      multiply_coded_tile<T>(params, sums, ring, seat, walk.tile);
+      if (LentStage<T>(params, walk.tile).boxes == 0) ring.release(ring.stage);
+      epilogue.finish(sums, walk.tile, ring.operands());
+      ring.advance();
+    } else {
+      multiply_tile<T>(params, sums, ring, seat, walk.tile);
+      if constexpr (T::kResident)
+        ResidentTokens<T>(params).apply_factors(sums, seat.lane, walk.is_first());
+      epilogue.finish(sums, walk.tile, begun);
+    }
   }
   ptx::wait_for_store_reads();
   // The partner's releases land in this block's shared memory, so that must outlive them.
@@ -76,7 +89,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
   const int warp = held(threadIdx.x / 32);
 
   const bool touched =
-      ptx::touch_argument<offsetof(Params, token_maps), T::kThreads / 32>(&params, warp);
+      ptx::touch_argument<T::kDecodes ? offsetof(Params, token_maps) : offsetof(Params, decoding),
+                          T::kThreads / 32>(&params, warp);
   if (ptx::elect_one()) Stages<T>(params.shared).init(params, warp);
   __syncthreads_or(touched);  // keeps the loads alive
   if (params.schedule.splits > 1 || params.schedule.pairing != Pairing::none) ptx::sync_cluster();

@@ -7,7 +7,6 @@
 #include "device/layout.h"
 #include "device/runtime.h"
 #include "device/tensor_map.h"
-#include "ops/gemm/cuda/request.h"
 #include "ops/gemm/hopper/group_maps.h"
 #include "ops/gemm/hopper/instances.h"
 #include "ops/gemm/hopper/params.h"
@@ -37,37 +36,23 @@ OperandShape shape_of(const Matrix& matrix, int tile_rows, bool halved) {
 }
 
 void describe(const Matrix& matrix, const OperandShape& shape, OperandMaps& maps) {
-  const auto map_of = is_packed(matrix.type) ? cuda::codes_map : operand_map;
-  maps.whole = map_of(matrix, shape.box_rows);
-  if (shape.tail_rows > 0) maps.tail = map_of(matrix, shape.tail_rows);
+  const auto map_of = [&](int rows) {
+    return is_packed(matrix.type)
+               ? cuda::codes_map(cuda::bytes_of(matrix), rows, plan::kStageBytesOfK / 2)
+               : operand_map(matrix, rows);
+  };
+  maps.whole = map_of(shape.box_rows);
+  if (shape.tail_rows > 0) maps.tail = map_of(shape.tail_rows);
 }
 
-GroupRows rows_of(const Scales& scales, bool is_batched) {
-  if (!scales.present()) return {};
-  const int size = size_of(scales.type);
-  return {static_cast<const char*>(scales.data),
-          is_batched ? scales.batch_stride * size : 0,
-          uint32_t(scales.row_stride * size),
-          uint32_t(scales.col_stride * size),
-          smaller(scales.row_shift, 31),
-          smaller(scales.col_shift, 31),
-          scales.type,
-          size};
-}
-
-DecodingParams decoding_of(const GemmProblem& problem) {
-  const Matrix& codes = problem.b.values;
-  DecodingParams decoding = {
-      plan::decoding_for(cuda::request_for(problem, std::nullopt, false, {})),
-      codes.type,
-      1 << smaller(problem.b.scales.col_shift, 7),
-      int32_t(codes.rows - 1),
-      int32_t(codes.cols - 1),
-      rows_of(problem.b.scales, codes.batches > 1),
-      rows_of(problem.b_packing.zero_points, codes.batches > 1),
-      {}};
-  std::ranges::copy(type_row(codes.type).levels, decoding.levels);
-  return decoding;
+// Every second row, or those of one half.
+Matrix half_of(Matrix matrix, const RowGate& gate, int half) {
+  if (!matrix.present() || !gate.present()) return matrix;
+  const int64_t bytes = gate.row_of(0, half) * matrix.row_stride * size_of(matrix.type);
+  matrix.data = static_cast<char*>(matrix.data) + (bytes >> packing_shift(matrix.type));
+  matrix.rows /= 2;
+  matrix.row_stride *= gate.step;
+  return matrix;
 }
 
 bool are_runs(const Scales& scales) {
@@ -88,12 +73,23 @@ CUtensorMap out_map(const Matrix& out, int width) {
                           CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
+// In the boxes of `LentStage`.
+CUtensorMap lent_stage_map(const Matrix& out) {
+  return cuda::tensor_map(out.data, out.type,
+                          {{.size = out.cols, .box = 64},
+                           {.size = 1},
+                           {.size = out.rows, .stride = out.row_stride, .box = 16},
+                           {.size = out.batches, .stride = out.batch_stride}},
+                          CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
 bool accumulates_in_fp32(const GemmProblem& problem) {
   return problem.c == problem.out && problem.out.type == DType::f32 && problem.beta == 1.0f &&
          problem.activation == Activation::none;
 }
 
-EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& instance) {
+EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& instance,
+                           float shortfall) {
   const GemmProblem& problem = product.problem;
   const bool one_batch = problem.out.batches == 1;
   EpilogueParams epilogue{};
@@ -112,11 +108,22 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
     epilogue.gating = gated->gating;
     epilogue.is_swiglu = is_swiglu(gated->gating);
   }
+  if (const RowGate& gate = problem.row_gate; gate.present()) {
+    for (const int half : {1, 0}) {
+      epilogue.bias[half] =
+          cuda::transposed(half_of(cuda::transposed(epilogue.bias[0]), gate, half));
+      epilogue.column_scales[half] = epilogue.column_scales[0];
+      epilogue.column_scales[half].first_row = gate.row_of(0, half);
+      epilogue.column_scales[half].row_step = gate.step;
+    }
+    epilogue.gating = gate.how;
+    epilogue.is_swiglu = is_swiglu(gate.how);
+  }
   epilogue.counts_bits = problem.counts_bits;
-  epilogue.alpha = problem.alpha;
+  epilogue.alpha = problem.alpha * shortfall;
   epilogue.beta = problem.beta;
   epilogue.activation = problem.activation;
-  epilogue.has_column_terms = problem.alpha != 1.0f || epilogue.column_scales[0].present() ||
+  epilogue.has_column_terms = epilogue.alpha != 1.0f || epilogue.column_scales[0].present() ||
                               epilogue.bias[0].present() || epilogue.bias[1].present();
 
   const int splits = product.schedule.splits;
@@ -147,6 +154,15 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   epilogue.has_out_map = (epilogue.from_fragments || epilogue.sums_are_final) &&
                          epilogue.bulk_rows && problem.out.cols >= instance.width &&
                          is_loadable(problem.out);
+  if (instance.decodes()) {
+    epilogue.from_fragments &=
+        (is_fp8(instance.token_type) || problem.out.type == instance.token_type) &&
+        (!problem.c.present() || has_whole_pieces(problem.c, 4));
+    const int columns = instance.weights() >> problem.row_gate.present();
+    epilogue.has_out_map = instance.lends_stage() && epilogue.from_fragments && splits == 1 &&
+                           columns % 64 == 0 && has_whole_pieces(problem.out, 16) &&
+                           is_loadable(problem.out);
+  }
   return epilogue;
 }
 
@@ -162,22 +178,31 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
   Params params{};
   params.schedule = product.schedule;
   params.shared = plan.shared;
-  params.epilogue = epilogue_of(product, instance);
-  if (instance.decodes()) params.decoding = decoding_of(problem);
-  if (params.epilogue.has_out_map) params.out_map = out_map(problem.out, instance.width);
+  if (instance.decodes()) params.decoding = decoding::params_of(problem, instance.transposed);
+  params.row_gate = problem.row_gate;
+  params.epilogue =
+      epilogue_of(product, instance, instance.decodes() ? params.decoding.shortfall : 1.0f);
+  if (params.epilogue.has_out_map)
+    params.out_map =
+        instance.decodes() ? lent_stage_map(problem.out) : out_map(problem.out, instance.width);
 
   LoadParams& load = params.load;
   load.tokens = shape_of(tokens, instance.tokens(), pairing == Pairing::tokens);
-  load.weights =
-      shape_of(problem.b.values, instance.weights(), instance.gated || pairing == Pairing::weights);
+  load.weights = shape_of(half_of(problem.b.values, problem.row_gate, 0), instance.weights(),
+                          instance.gated || instance.decodes() || pairing == Pairing::weights);
   describe(tokens, load.tokens, params.token_maps);
-  for (int half = 0; half < (instance.gated ? 2 : 1); ++half) {
-    const Operand& weights = half ? product.gated->up : problem.b;
+  for (int half = 0; half < (instance.gated || problem.row_gate.present() ? 2 : 1); ++half) {
+    const Operand& weights = half && instance.gated ? product.gated->up : problem.b;
     if (instance.transposed) {
-      params.weight_maps[half].whole = operand_map(cuda::transposed(weights.values), 64);
+      const Matrix stored = cuda::transposed(weights.values);
+      params.weight_maps[half].whole =
+          instance.decodes() ? cuda::codes_map(cuda::bytes_of(stored), instance.stage_cols(),
+                                               instance.code_row_bytes())
+                             : operand_map(stored, 64);
       load.weights.tail_rows = 0;
     } else {
-      describe(weights.values, load.weights, params.weight_maps[half]);
+      describe(half_of(weights.values, problem.row_gate, half), load.weights,
+               params.weight_maps[half]);
     }
     if (!applies_in_epilogue(weights.scales))
       load.weight_scales[half] = shared_by_groups(weights.scales, !load.weights.is_batched);

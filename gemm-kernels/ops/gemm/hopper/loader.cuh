@@ -20,11 +20,14 @@ struct Piece {
   }
 };
 
-// A tile's operand comes as two pieces if it is gated or loaded for a pair, and else as one.
+// A tile's operand comes as two pieces if it is gated, packed or loaded for a pair, and else as
+// one.
 template <class T, bool kOfWeights>
 GK_DEVICE Piece piece_of(const Params& params, const Tile& tile, int half) {
   const OperandShape& shape = kOfWeights ? params.load.weights : params.load.tokens;
   if (kOfWeights && T::kGated) return {params.weight_maps[half], shape, tile.col};
+  if (kOfWeights && T::kDecodes && params.row_gate.present())
+    return {params.weight_maps[half], shape, tile.col / 2};
   return {kOfWeights ? params.weight_maps[0] : params.token_maps, shape,
           (kOfWeights ? tile.col : tile.row) + half * shape.box_rows};
 }
@@ -32,7 +35,7 @@ GK_DEVICE Piece piece_of(const Params& params, const Tile& tile, int half) {
 template <class T, bool kOfWeights, ptx::Delivery kDelivery>
 GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& tile) {
   constexpr bool kPaired = kDelivery == ptx::Delivery::to_pair;
-  constexpr bool kHalved = kPaired || (kOfWeights && T::kGated);
+  constexpr bool kHalved = kPaired || (kOfWeights && (T::kGated || T::kDecodes));
   constexpr int kRowBytes = kOfWeights ? T::kWeightRowBytes : plan::kStageBytesOfK;
   constexpr int kBoxes = kOfWeights ? 1 : T::kDepth, kStepBytes = kBoxes * kRowBytes;
   constexpr int kHalfBytes = (kOfWeights ? T::kWeights : T::kTokens) / 2 * kRowBytes;
@@ -58,7 +61,7 @@ GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& t
         ptx::load_box<kDelivery>(ring.operands() + offset + box * 2 * kHalfBytes, ring.filled(),
                                  *own.map, {byte + box * kRowBytes, own.row, batch}, policy);
       }
-      if constexpr (kHalved && !kPaired) {
+      if (kHalved && !kPaired && (T::kGated || other.rows > 0)) {
         ptx::load_box<kDelivery>(ring.operands() + kHalfBytes, ring.filled(), *other.map,
                                  {byte, other.row, batch}, policy);
       }
@@ -90,11 +93,31 @@ GK_DEVICE void stream_transposed_weights(const Params& params, Ring<T>& ring, co
   }
 }
 
+// For packed weights that lie as [K, N]. The copy engine gives zeros past the end of K.
+template <class T>
+GK_DEVICE void stream_transposed_codes(const Params& params, Ring<T>& ring, const Tile& tile) {
+  const int byte = tile.col / (8 / T::kCodeBits);
+  const int batch = params.load.weights.is_batched ? tile.group : 0;
+
+  ptx::wait_for_predecessor();
+#pragma unroll 1
+  for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block, ring.advance()) {
+    ring.wait_until_empty();
+    if (ptx::elect_one()) {
+      ptx::load_box<ptx::Delivery::plain>(ring.operands(), ring.filled(),
+                                          params.weight_maps[0].whole,
+                                          {byte, T::kStageCols * k_block, batch}, 0);
+      ptx::arrive_expecting(ring.filled(), T::kTokenOffset);
+    }
+  }
+}
+
 // Runs while the predecessor does. L2 is coherent, so this is safe even if that is still writing
 // the weights; loading them into shared memory would not be.
 template <class T>
 GK_DEVICE void prefetch_weights(const Params& params, const Tile& tile) {
-  const int halves = T::kGated || params.schedule.pairing == Pairing::weights ? 2 : 1;
+  const int halves =
+      T::kGated || T::kDecodes || params.schedule.pairing == Pairing::weights ? 2 : 1;
   // Blocks that need the same weights take turns.
   const int stride = params.load.prefetch_stride;
   const int begin = tile.k_begin + (stride > 1 ? tile.row / T::kTokens % stride : 0);
@@ -112,11 +135,13 @@ GK_DEVICE void prefetch_weights(const Params& params, const Tile& tile) {
 
 template <class T>
 GK_DEVICE void load_weights(const Params& params, Ring<T>& ring, const Tile& tile, bool is_first) {
-  if constexpr (T::kTransposed) {
+  if constexpr (T::kTransposed && T::kDecodes) {
+    stream_transposed_codes<T>(params, ring, tile);
+  } else if constexpr (T::kTransposed) {
     stream_transposed_weights<T>(params, ring, tile);
   } else {
     if (is_first && params.load.prefetch_blocks > 0) prefetch_weights<T>(params, tile);
-    if (params.schedule.pairing == Pairing::weights) {
+    if (!T::kDecodes && params.schedule.pairing == Pairing::weights) {
       stream_operand<T, true, ptx::Delivery::to_pair>(params, ring, tile);
     } else if (params.load.weights_read_once) {
       stream_operand<T, true, ptx::Delivery::read_once>(params, ring, tile);
@@ -150,7 +175,8 @@ GK_DEVICE void prefetch_maps(const Params& params) {
   };
   prefetch(params.weight_maps[0], params.load.weights);
   prefetch(params.token_maps, params.load.tokens);
-  if constexpr (T::kGated) prefetch(params.weight_maps[1], params.load.weights);
+  if (T::kGated || (T::kDecodes && params.row_gate.present()))
+    prefetch(params.weight_maps[1], params.load.weights);
   if (params.epilogue.has_out_map) ptx::prefetch_map(params.out_map);
 }
 

@@ -1,7 +1,6 @@
 // The main loops: they turn a tile's stages into fp32 sums.
 #pragma once
 
-#include "ops/gemm/hopper/decoding_loop.cuh"
 #include "ops/gemm/hopper/integer_sums.cuh"
 #include "ops/gemm/hopper/stages.cuh"
 #include "ptx/shared.cuh"
@@ -209,9 +208,6 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
 #pragma unroll
     for (int i = 0; i < T::kParts * T::kSums; ++i)
       asm volatile("mov.b32 %0, 0;" : "=f"(sums[i / T::kSums][i % T::kSums]));
-  } else if constexpr (T::kDecodes) {
-    clear<T>(sums);
-    multiply_coded_stages<T>(params, sums, ring, seat, tile, stages);
   } else if constexpr (T::kScaleSets == 0 && T::kIntegers) {
     const TokenScales scales(params.load, tile, seat);
     int32_t integers[T::kParts][T::kSums] = {};

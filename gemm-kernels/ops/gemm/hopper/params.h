@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "device/schedule.h"
-#include "ops/gemm/plan/decoding.h"
+#include "ops/gemm/decoding/params.h"
 #include "ops/gemm/problem.h"
 
 namespace gk::hopper {
@@ -57,32 +57,15 @@ struct EpilogueParams {
   bool bulk_rows;         // the copy engine can write rows of out
 };
 
-// Scales or zero points of 4-bit weights. Strides count bytes.
-struct GroupRows {
-  const char* data;
-  int64_t batch_stride;
-  uint32_t row_stride, col_stride;
-  int32_t row_shift, col_shift;
-  DType type;
-  int32_t bytes;  // of each; 0 if they are absent
-};
-
-struct DecodingParams {
-  plan::Decoding way;
-  DType codes;
-  int32_t group_cols, last_row, last_col;
-  GroupRows scales, zero_points;
-  float levels[16];
-};
-
 struct Params {
   Schedule schedule;
   plan::SharedLayout shared;
   LoadParams load;
   EpilogueParams epilogue;
+  decoding::Params decoding;
+  RowGate row_gate;
   OperandMaps token_maps, weight_maps[2];
   CUtensorMap out_map;
-  DecodingParams decoding;
 };
 
 }  // namespace gk::hopper

@@ -14,7 +14,10 @@ struct Traits {
 
   static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
   static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
-  static constexpr bool kDecodes = kInstance.decodes();
+  static constexpr bool kDecodes = kInstance.decodes(), kLendsStage = kInstance.lends_stage();
+  static constexpr DType kTokenType = kInstance.token_type;
+  static constexpr int kCodeBits = is_four_bit(kInstance.weight_type) ? 4 : 8;
+  static constexpr int kCodeRowBytes = kInstance.code_row_bytes();
   static constexpr int kWarpgroups = kInstance.warpgroups, kWarps = 4 * kWarpgroups;
   static constexpr int kThreads = kInstance.threads(), kBlocksPerSm = kInstance.blocks_per_sm;
   static constexpr int kParts = kInstance.parts, kWidth = kInstance.width;
@@ -33,7 +36,7 @@ struct Traits {
   // A stage holds the weights, then the tokens.
   static constexpr int kStageBytes = kInstance.stage_bytes();
   static constexpr int kDepth = kInstance.depth(), kWeightRowBytes = kInstance.weight_row_bytes();
-  static constexpr int kStageCols = kDepth * plan::kStageBytesOfK / size_of(kTypeB);
+  static constexpr int kStageCols = kInstance.stage_cols();
   static constexpr int kTokenOffset = kWeights * kWeightRowBytes;
   static constexpr int kScaleSets = kInstance.scale_sets();
   static constexpr int kScaleSetBytes = kInstance.scale_set_bytes();
@@ -52,9 +55,12 @@ struct Traits {
   static constexpr int kSums = kWidth / 2;
   static constexpr int kLaunchRegisters = 512 / (kBlocksPerSm * (kWarpgroups + 1)) / 8 * 8;
   static constexpr bool kMovesRegisters =
-      (kDecodes ? kParts * (kSums + 48) : (kParts + kInFlight) * kSums) + 44 > kLaunchRegisters;
+      (kDecodes ? kSums * (is_fp8(kTokenType) ? 2 : 1) + 64 : (kParts + kInFlight) * kSums) + 44 >
+      kLaunchRegisters;
   static constexpr int kLoaderRegisters =
-      kWarpgroups * kBlocksPerSm > 2                                  ? 32
+      kDecodes && (is_fp8(kTokenType) && kWidth > 192)                ? 24
+      : kDecodes && kWarpgroups == 3                                  ? 56
+      : kWarpgroups * kBlocksPerSm > 2                                ? 32
       : kDecodes || ((kParts + kInFlight) * kSums > 160 && !kSwapped) ? 40
                                                                       : 56;
   static constexpr int kMathRegisters =

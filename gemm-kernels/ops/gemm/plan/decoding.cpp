@@ -1,6 +1,6 @@
 #include "ops/gemm/plan/decoding.h"
 
-#include "core/formats.h"
+#include "ops/gemm/fp8_blocks.h"
 #include "ops/gemm/plan/catalog.h"
 #include "ops/gemm/plan/workload.h"
 
@@ -10,34 +10,42 @@ namespace {
 // Microseconds, fitted to the plans of six layers at 16 to 4,096 rows on an H200. Instructions set
 // the pace, so memory has no term.
 constexpr double kWholeStep = 0.405, kUsualStep = 0.539, kSlowStep = 0.68, kStepPerToken = 0.00282;
-constexpr double kTwoPartsFactor = 1.83, kSharedSmFactor = 0.941, kUnevenClustersFactor = 1.23;
+constexpr double kSharedSmFactor = 0.941, kUnevenClustersFactor = 1.23;
 constexpr double kStart = 1.81, kLateStart = 0.31;
 constexpr double kStorePerResult = 1.25e-4, kExchangePerResult = 2.16e-4, kPerSplit = 0.16;
 
 bool is_slow(const Request& request) {
-  return request.groups_of_16 || decoding_for(request) == Decoding::lookup;
+  const Decoding way = decoding_for(request);
+  return way != Decoding::whole && way != Decoding::fused && way != Decoding::mxfp4;
 }
 
 }  // namespace
 
 Decoding decoding_for(const Request& request) {
-  const DType scales = request.weight_scale_type;
-  const bool are_integers = is_integer(request.weight_type) && !request.groups_of_16;
-  if (are_integers && scales == request.token_type) return Decoding::whole;
-  if (request.token_type != DType::bf16) return Decoding::lookup;
-  if (are_integers && scales == DType::f16) return Decoding::fused;
-  const bool are_bytes = scales == DType::e8m0 || scales == DType::e4m3;
-  return is_e2m1(request.weight_type) && are_bytes ? Decoding::e2m1 : Decoding::lookup;
+  using enum Decoding;
+  const DType codes = request.weight_type, scales = request.weight_scale_type;
+  if (is_fp8(request.token_type)) {
+    const bool has_known_tables =
+        has_one_scale_in_block(request.group_shift)
+            ? size_of(scales) > 1
+            : scales == DType::e8m0 && request.group_shift > 4 && !request.has_zero_points;
+    return has_known_tables ? fp8_known : fp8_computed;
+  }
+  const bool beside_bf16 = request.token_type == DType::bf16,
+             has_long_groups = request.group_shift > 4;
+  if (is_integer(type_row(codes).element)) {
+    if (has_long_groups && scales == request.token_type) return whole;
+    return has_long_groups && beside_bf16 && scales == DType::f16 && is_four_bit(codes) ? fused
+                                                                                        : integers;
+  }
+  if (!beside_bf16 || !is_e2m1(codes)) return other_levels;
+  return scales == DType::e4m3                      ? nvfp4
+         : scales == DType::e8m0 && has_long_groups ? mxfp4
+                                                    : other_levels;
 }
 
 bool has_too_few_rows_to_decode(const Request& request) {
   return request.rows_per_group() <= (is_slow(request) ? 32 : 16);
-}
-
-// A copy would change a row's bits, and hold masked groups that have no rows.
-bool has_too_many_rows_to_decode(const Request& request) {
-  return !request.batch_invariant && (!request.masked || request.batched) &&
-         request.rows_per_group() > (is_slow(request) ? 448 : 1536);
 }
 
 double estimate_decoding(const Plan& plan, const Request& request, const DeviceFacts& device) {
@@ -49,7 +57,7 @@ double estimate_decoding(const Plan& plan, const Request& request, const DeviceF
                  : is_whole       ? kWholeStep
                                   : kUsualStep) +
                 kStepPerToken * instance.tokens();
-  if (instance.parts == 2) step *= kTwoPartsFactor;
+  step *= instance.weights() / 128.0 * instance.stage_cols() / 128;
   if (work.blocks_per_sm > 1) {
     step *= kSharedSmFactor;
   } else if (choice.share > 1 && choice.splits > 2) {

@@ -1,18 +1,26 @@
-// What the planner knows of the instances that decode 4-bit weights.
+// What the planner knows of the kernels that decode packed weights for many rows.
 #pragma once
 
 #include "ops/gemm/plan/plan.h"
 
 namespace gk::plan {
 
-// The fastest first; see hopper/decoders.cuh.
-enum class Decoding { whole, fused, e2m1, lookup };
+// See decoding/decoders.cuh and decoding/fp8_feed.cuh.
+enum class Decoding {
+  whole,
+  fused,
+  mxfp4,
+  nvfp4,
+  integers,
+  other_levels,
+  fp8_known,
+  fp8_computed,
+};
 
 Decoding decoding_for(const Request& request);
 
-// Whether the streamed kernel is faster, and whether a decoded copy is.
+// Whether the streamed kernel is faster than Hopper's.
 bool has_too_few_rows_to_decode(const Request& request);
-bool has_too_many_rows_to_decode(const Request& request);
 
 double estimate_decoding(const Plan& plan, const Request& request, const DeviceFacts& device);
 

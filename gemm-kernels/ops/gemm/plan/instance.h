@@ -18,12 +18,12 @@ enum class Scaling {
 };
 
 struct Instance {
-  DType token_type = DType::e4m3, weight_type = DType::e4m3;  // u4 stands for every 4-bit format
+  DType token_type = DType::e4m3, weight_type = DType::e4m3;  // as `family_of` gives it
   Scaling scaling = Scaling::blocks;
   // Usually tokens lie on wgmma's 64-row side. Swapped, the weights do, which suits few tokens.
   bool swapped = false;
   bool gated = false;       // part 0 is the gate and part 1 the up projection
-  bool transposed = false;  // the weights, of 16 bits, lie as [K, N]
+  bool transposed = false;  // the weights, packed or of 16 bits, lie as [K, N]
   int warpgroups = 2;       // that multiply, each with its own 64 rows
   int parts = 1;            // products per warpgroup and stage, side by side along the weights
   int width = 128;          // wgmma's N
@@ -36,10 +36,14 @@ struct Instance {
   constexpr int columns() const { return gated ? weights() / 2 : weights(); }
   constexpr int threads() const { return 128 * (warpgroups + 1); }
 
-  // Where the main loop decodes the weights, a stage is twice as deep, or their rows in it would be
-  // single sectors.
-  constexpr bool decodes() const { return is_four_bit(weight_type); }
-  constexpr int depth() const { return decodes() ? 2 : 1; }
+  // Where the main loop decodes the weights, a stage has 64 bytes of each.
+  constexpr bool decodes() const { return is_packed(weight_type); }
+  constexpr int depth() const { return is_four_bit(weight_type) ? size_of(token_type) : 1; }
+  constexpr int stage_cols() const { return depth() * kStageBytesOfK / size_of(token_type); }
+  constexpr int code_row_bytes() const {
+    return transposed ? weights() >> packing_shift(weight_type) : weight_row_bytes();
+  }
+  constexpr bool lends_stage() const { return decodes() && width >= 128; }
   constexpr int weight_row_bytes() const { return decodes() ? kStageBytesOfK / 2 : kStageBytesOfK; }
   constexpr int stage_bytes() const {
     return tokens() * depth() * kStageBytesOfK + weights() * weight_row_bytes();
@@ -72,7 +76,7 @@ struct Instance {
     return swapped && width == (gated ? 16 : 8) && token_type == DType::e4m3;
   }
   constexpr bool adds_in_fragments() const {
-    return swapped && !gated && parts * width <= (decodes() ? 128 : 32);
+    return swapped && !gated && (decodes() || parts * width <= 32);
   }
 
   // Whether each group along K may have tensor maps of its own. Only weight gradients need that.
@@ -87,17 +91,31 @@ struct Instance {
 
   // Padded so that neither the writers nor the readers of staged results meet in a bank.
   constexpr int gated_row_bytes() const { return 4 * weights() + 16; }
-  constexpr int slot_bytes() const { return swapped ? 16 * (64 + 16) : 16 * (2 * width + 16); }
+  constexpr int slot_bytes() const {
+    if (width == 256) return 16 * 64;  // or a third stage would not fit
+    return swapped ? 16 * (64 + 16) : 16 * (2 * width + 16);
+  }
 };
 
-constexpr Instance decoding(DType token_type, int tokens, int parts, int blocks_per_sm = 1) {
+constexpr Instance decoding(DType token_type, DType weight_type, int tokens, int warpgroups,
+                            int blocks_per_sm = 1) {
   return {.token_type = token_type,
-          .weight_type = DType::u4,
+          .weight_type = weight_type,
           .scaling = Scaling::none,
           .swapped = true,
-          .parts = parts,
+          .warpgroups = warpgroups,
           .width = tokens,
           .blocks_per_sm = blocks_per_sm};
+}
+
+constexpr Instance other(Instance instance, int f = 2) {
+  instance.in_flight = f;
+  return instance;
+}
+
+constexpr Instance transposed(Instance instance) {
+  instance.transposed = true;
+  return instance;
 }
 
 }  // namespace gk::plan

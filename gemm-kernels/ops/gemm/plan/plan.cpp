@@ -16,10 +16,9 @@ constexpr int kMaxStages = 24;
 constexpr int kPrefetchBlocks = 4;
 
 bool serves(const Instance& instance, const Request& request) {
-  const DType weight_type = is_four_bit(request.weight_type) ? DType::u4 : request.weight_type;
-  if (instance.token_type != request.token_type || instance.weight_type != weight_type ||
-      instance.gated != request.gated || instance.transposed != request.transposed ||
-      (request.needs_swapped && !instance.swapped)) {
+  if (instance.token_type != request.token_type ||
+      instance.weight_type != family_of(request.weight_type) || instance.gated != request.gated ||
+      instance.transposed != request.transposed || (request.needs_swapped && !instance.swapped)) {
     return false;
   }
   if (is_integer(instance.token_type)) return instance.sums_in_integers() != request.fine_scales;
@@ -80,6 +79,8 @@ bool is_allowed(const Choice& choice, const Request& request) {
     return false;
   if (choice.splits > 1 &&
       (paired || request.k_groups || request.batch_invariant || !instance.can_split()))
+    return false;
+  if (choice.splits > 1 && ceil_div(4 * instance.warpgroups, choice.splits) > kSplitBarriers)
     return false;
   if (choice.pairing == Pairing::weights && (instance.transposed || instance.decodes()))
     return false;

@@ -9,9 +9,8 @@
 namespace gk::plan {
 namespace {
 
-// Streaming reads the weights again for each 16 rows. Beyond these rows, a tile costs less; or for
-// packed weights, a decoded copy.
-constexpr int kMostStreamedRows = 32, kMostPackedRows = 96;
+// Streaming reads the weights again for each 16 rows. Beyond these rows, a tile costs less.
+constexpr int kMostStreamedRows = 32;
 constexpr int kPrefetchSlices = 1, kFewestWarps = 4;
 constexpr int kStaggerCycles = 500, kSlicesThatRepayStagger = 4;
 constexpr int kBlocksPerSmForGroups = 32;
@@ -55,8 +54,13 @@ bool can_stream(const Request& request) {
 }
 
 bool serves(const PortableInstance& instance, const Request& request) {
-  if (request.gated || instance.operands != operands_of(request) ||
-      instance.transposed != request.transposed)
+  if (request.gated || instance.transposed != request.transposed) return false;
+  if (instance.decodes()) {
+    return instance.token_type == request.token_type && is_packed(request.weight_type) &&
+           instance.is_four_bit() == is_four_bit(request.weight_type);
+  }
+  if (instance.operands != operands_of(request) ||
+      (instance.is_packed() && !streams_packed(request)))
     return false;
   if (instance.scale_type != DType::none && instance.scale_type != request.weight_scale_type)
     return false;
@@ -90,8 +94,33 @@ int most_useful_warps(const PortableInstance& instance, const Request& request,
 
 // Only dense products have been timed with it.
 bool gains_by_stagger(const PortableInstance& instance, const Request& request, int warps) {
-  return instance.is_four_bit() && !request.groups && warps > kSchedulersPerSm &&
-         slices_of(request) >= kSlicesThatRepayStagger * warps;
+  return instance.streamed && instance.is_four_bit() && !request.groups &&
+         warps > kSchedulersPerSm && slices_of(request) >= kSlicesThatRepayStagger * warps;
+}
+
+bool can_split(const PortableInstance& instance, const Request& request, int splits) {
+  constexpr int kFewestStages = 2, kMostResults = 1 << 22, kMostRows = 1 << 15;
+  return !instance.streamed && !is_integer(request.token_type) && !request.groups &&
+         !request.k_groups && !request.batch_invariant && request.max_sms == 0 &&
+         splits <= std::min(kMostPortableSplits, k_blocks_of(request) / kFewestStages) &&
+         request.m <= kMostRows && int64_t{request.m} * request.n <= kMostResults;
+}
+
+// Roughly, in an SM's cycles, for a kernel whose warps share out the tile.
+double tiled_cycles(const PortablePlan& plan, const Request& request, int sms) {
+  constexpr double kProductsPerCycle = 900, kSmallTileFactor = 1.3, kLoneBlockFactor = 1.3;
+  constexpr double kTileCycles = 2500, kSecondKernelCycles = 4000, kPartsPerCycle = 3;
+  const PortableInstance& instance = kPortableCatalog[plan.choice.instance];
+  const int splits = plan.choice.splits;
+  const double blocks = std::ceil(expected_tiles(plan, request) * splits / sms);
+  const double depth = ceil_div(plan.schedule.k_blocks, splits) * double(kStageBytesOfK) /
+                       size_of(request.token_type) / std::max(request.k_groups, 1);
+  double cycles = blocks * depth * instance.tokens * instance.weights / kProductsPerCycle;
+  if (instance.tokens <= 64) cycles *= kSmallTileFactor * (blocks == 1 ? kLoneBlockFactor : 1);
+  cycles += kTileCycles * std::ceil(blocks / instance.blocks_per_sm());
+  if (splits == 1) return cycles;
+  return cycles + kSecondKernelCycles +
+         splits * double(request.m) * request.n / sms / kPartsPerCycle;
 }
 
 // The least wins, by the first field that differs.
@@ -113,9 +142,9 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
   const int sms = request.max_sms > 0 ? std::min(request.max_sms, device.sms) : device.sms;
   const double tiles_per_sm = expected_tiles(plan, request) / sms;
   if (!instance.streamed) {
-    if (instance.tokens <= 64) return {.kind = 2};
-    const bool is_worth_it = request.rows_per_group() > 64 && tiles_per_sm >= 0.6;
-    return {.kind = is_worth_it ? 1 : 3, .is_general = !instance.is_lean};
+    return {.kind = 1,
+            .busiest_sms_work = tiled_cycles(plan, request, sms),
+            .is_general = !instance.is_lean};
   }
   const int warps = plan.choice.warps;
   const int room_for_blocks =
@@ -124,7 +153,7 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
   const double tiles = std::ceil(tiles_per_sm), at_once = std::min<double>(room_for_blocks, tiles);
   const int most = most_useful_warps(instance, request, tiles);
   return {
-      .kind = request.rows_per_group() <= kMostStreamedRows ? 0 : 4,
+      .kind = request.rows_per_group() <= kMostStreamedRows ? 0 : 2,
       .busiest_sms_work = tiles * instance.weights,
       .is_general = instance.groups_of_16 ? !instance.is_lean : instance.scale_type == DType::none,
       .narrowness = -instance.weights,
@@ -139,7 +168,7 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
 bool streams_packed(const Request& request) {
   const bool has_decoder = request.weight_scale_type != DType::e4m3 || is_e2m1(request.weight_type);
   return has_decoder && size_of(request.token_type) == 2 && can_stream(request) &&
-         request.rows_per_group() <= kMostPackedRows;
+         !request.transposed && !(request.has_row_blocks && is_four_bit(request.weight_type));
 }
 
 std::optional<PortablePlan> complete(const PortableChoice& choice, const Request& request,
@@ -147,11 +176,15 @@ std::optional<PortablePlan> complete(const PortableChoice& choice, const Request
   const PortableInstance& instance = kPortableCatalog[choice.instance];
   const int warps = instance.streamed ? choice.warps : instance.threads() / 32;
   if (!serves(instance, request) || warps < 1 || warps > instance.most_warps()) return std::nullopt;
+  if (choice.splits != 1 && (choice.splits < 1 || !can_split(instance, request, choice.splits)))
+    return std::nullopt;
   // If registers let a second block in, an early start puts two on some SMs and none on others.
-  const bool wants_whole_sm = instance.is_packed() && 2 * warps > instance.most_warps();
+  const bool wants_whole_sm =
+      instance.streamed && instance.is_packed() && 2 * warps > instance.most_warps();
   const int shared_bytes =
       std::max(instance.shared_bytes(warps), wants_whole_sm ? device.shared_bytes_per_sm / 2 : 0);
-  const std::optional<Schedule> tiles = schedule_for(request, {instance.tokens, instance.weights});
+  const std::optional<Schedule> tiles = schedule_for(
+      request, {.tokens = instance.tokens, .columns = instance.weights, .splits = choice.splits});
   if (!tiles || shared_bytes > device.shared_bytes_per_sm - kReservedSharedBytes)
     return std::nullopt;
 
@@ -176,6 +209,10 @@ std::vector<PortablePlan> portable_candidates(const Request& request, const Devi
     for (const int warps : {1, 2, 4, 6, 8, 12, 16}) {
       if (warps > most) break;
       if (const auto plan = complete({index, warps}, request, device)) plans.push_back(*plan);
+    }
+    for (int splits = 2; splits <= kMostPortableSplits; ++splits) {
+      if (const auto plan = complete({.instance = index, .splits = splits}, request, device))
+        plans.push_back(*plan);
     }
   }
   return plans;

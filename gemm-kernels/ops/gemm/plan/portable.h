@@ -18,6 +18,7 @@ struct PortableChoice {
   int warps = 0;      // fixed in a tiled kernel
   int prefetch = -1;  // slices that each warp asks L2 for early; derived unless given
   int stagger = -1;   // cycles by which 4-bit warps follow each scheduler's first; likewise
+  int splits = 1;     // of K, between blocks
 };
 
 struct PortablePlan {
@@ -27,7 +28,7 @@ struct PortablePlan {
   bool weights_read_once;
 };
 
-// Whether packed weights are better decoded in the main loop than once beforehand.
+// Whether the streamed kernel can take these packed weights.
 bool streams_packed(const Request& request);
 
 // These do what their likes in plan.h do.

@@ -7,7 +7,7 @@
 
 namespace gk::plan {
 
-inline constexpr int kSchedulersPerSm = 4;
+inline constexpr int kSchedulersPerSm = 4, kMostPortableSplits = 8;
 
 enum class PortableOperands {
   e4m3,             // with scales per 128 of K or coarser
@@ -22,6 +22,8 @@ enum class PortableOperands {
   nvfp4,            // e2m1 weights with e4m3 scales
   int8_weights,     // packed int8 or uint8, beside 16-bit floats
   e4m3_weights,     // likewise
+  any_four_bit,     // for many rows, with the decoder chosen at run time
+  any_eight_bit,    // likewise
 };
 
 struct PortableInstance {
@@ -38,18 +40,20 @@ struct PortableInstance {
   bool groups_of_16 = false;  // a lane's 32 weights of 4 bits have two scales
   int tokens, weights;
 
-  static constexpr int kStages = 3;
   static constexpr int kSliceBytes = 64;     // of each weight's row, that a warp streams at a time
   static constexpr int kTableBytes = 32768;  // that `four_bit_levels` looks its codes up in
 
   constexpr bool is_packed() const { return operands >= PortableOperands::four_bit_levels; }
   constexpr bool is_four_bit() const {
-    return is_packed() && operands < PortableOperands::int8_weights;
+    return (is_packed() && operands < PortableOperands::int8_weights) ||
+           operands == PortableOperands::any_four_bit;
   }
+  constexpr bool decodes() const { return is_packed() && !streamed; }
   // Of packed weights: how many a slice has of each row.
   constexpr int slice_depth() const { return is_four_bit() ? 2 * kSliceBytes : kSliceBytes; }
   // The decoder's weights are this much too small, which the epilogue makes good.
   constexpr float shortfall() const {
+    if (operands == PortableOperands::four_bit_whole && token_type == DType::bf16) return 0x1p6f;
     if (operands != PortableOperands::nvfp4) return 1.0f;
     return token_type == DType::bf16 ? 0x1p8f : 0x1p7f;
   }
@@ -64,11 +68,20 @@ struct PortableInstance {
   }
 
   // Padded, so that the lanes that stage sums meet in no bank.
-  constexpr int staged_row_bytes() const { return 4 * (weights + (streamed ? 4 : 8)); }
+  constexpr int staged_row_bytes() const { return 4 * (weights + (streamed || decodes() ? 4 : 8)); }
 
-  // For a tiled kernel, which has a thread for each row of a stage.
-  constexpr int threads() const { return tokens + weights; }
-  constexpr int stage_bytes() const { return threads() * kStageBytesOfK; }
+  // A tiled kernel has a thread for each row of a stage, and a decoding one for each weight.
+  constexpr int threads() const { return decodes() ? weights : tokens + weights; }
+  constexpr int weight_row_bytes() const {
+    return decodes() ? kStageBytesOfK / size_of(token_type) >> is_four_bit() : kStageBytesOfK;
+  }
+  constexpr int stage_bytes() const {
+    return tokens * kStageBytesOfK + weights * weight_row_bytes();
+  }
+  constexpr int stages() const { return weight_row_bytes() < 64 ? 4 : 3; }
+  constexpr int blocks_per_sm() const {
+    return tokens > 64 ? 1 : scale_sets() > 0 || is_fp8(token_type) ? 2 : 3;
+  }
 
   // For a streamed one. An SM has registers for this many warps.
   constexpr int most_warps() const { return weights <= 32 ? 16 : 12; }
@@ -79,7 +92,7 @@ struct PortableInstance {
   }
 
   constexpr int shared_bytes(int warps) const {
-    if (!streamed) return kStages * (stage_bytes() + scale_sets() * 4 * threads());
+    if (!streamed) return stages() * (stage_bytes() + scale_sets() * 4 * threads());
     return warps * warp_bytes() + table_bytes();
   }
 };
@@ -183,6 +196,34 @@ inline constexpr PortableInstance kPortableCatalog[] = {
     {.operands = PortableOperands::fine_fp8, .transposed = true, .tokens = 64, .weights = 64},
     {.operands = PortableOperands::integers, .transposed = true, .tokens = 64, .weights = 64},
     {.operands = PortableOperands::fine_integers, .transposed = true, .tokens = 64, .weights = 64},
+
+    // Packed weights with many rows.
+    {.operands = PortableOperands::any_four_bit, .token_type = DType::bf16,
+     .tokens = 64, .weights = 128},
+    {.operands = PortableOperands::any_four_bit, .token_type = DType::bf16,
+     .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_four_bit, .token_type = DType::bf16,
+     .transposed = true, .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_eight_bit, .token_type = DType::bf16,
+     .tokens = 64, .weights = 128},
+    {.operands = PortableOperands::any_eight_bit, .token_type = DType::bf16,
+     .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_eight_bit, .token_type = DType::bf16,
+     .transposed = true, .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_four_bit, .token_type = DType::f16,
+     .tokens = 64, .weights = 128},
+    {.operands = PortableOperands::any_four_bit, .token_type = DType::f16,
+     .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_four_bit, .token_type = DType::f16,
+     .transposed = true, .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_eight_bit, .token_type = DType::f16,
+     .tokens = 64, .weights = 128},
+    {.operands = PortableOperands::any_eight_bit, .token_type = DType::f16,
+     .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_eight_bit, .token_type = DType::f16,
+     .transposed = true, .tokens = 128, .weights = 256},
+    {.operands = PortableOperands::any_four_bit, .token_type = DType::e4m3,
+     .tokens = 64, .weights = 128},
 };
 // clang-format on
 

@@ -4,6 +4,7 @@
 #include <compare>
 #include <optional>
 
+#include "core/formats.h"
 #include "device/schedule.h"
 
 namespace gk::plan {
@@ -20,7 +21,10 @@ struct Request {
   int32_t weights_per_scale = 128;  // how many neighbouring weights are sure to share their scales
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
   DType weight_scale_type = DType::none;  // for packed weights
-  bool groups_of_16 = false;              // of 4-bit weights, along K
+  int32_t group_shift = 7;  // log2 of the neighbouring codes that share those, up to 7
+  bool has_zero_points = false;
+  bool has_row_blocks = false;   // several rows share them, but not all
+  bool groups_of_16 = false;     // of 4-bit weights, along K
   bool scales_in_pairs = false;  // theirs are bytes, and each two of a row fill an aligned 16 bits
   bool fine_scales = false;
   bool long_strides = false;  // within a matrix of values or scales, one has 2^31 bytes or more
@@ -34,6 +38,11 @@ struct Request {
   auto operator<=>(const Request&) const = default;
   int32_t rows_per_group() const { return groups ? expected_rows : m; }
 };
+
+// Instances that decode for many rows name one type for all packed weights of a width.
+constexpr DType family_of(DType weights) {
+  return is_four_bit(weights) ? DType::u4 : is_packed(weights) ? DType::packed_u8 : weights;
+}
 
 struct Tiles {
   int tokens, columns;  // of one block

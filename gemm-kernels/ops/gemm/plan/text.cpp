@@ -28,11 +28,12 @@ constexpr Setting<PortableChoice> kPortableSettings[] = {
     {"warps", &PortableChoice::warps},
     {"prefetch", &PortableChoice::prefetch},
     {"stagger", &PortableChoice::stagger},
+    {"splits", &PortableChoice::splits},
 };
 
 const char* name_of(DType type) {
   if (is_fp8(type)) return type == DType::e4m3 ? "e4m3" : "e5m2";
-  if (is_four_bit(type)) return "4bit";
+  if (is_packed(type)) return is_four_bit(type) ? "4bit" : "8bit";
   if (is_integer(type)) return type == DType::i8 ? "i8" : "u8";
   if (size_of(type) != 2) return type == DType::f32 ? "f32" : "e8m0";
   return type == DType::bf16 ? "bf16" : "f16";
@@ -52,12 +53,13 @@ std::string name_of(const Instance& instance) {
 }
 
 std::string name_of(const PortableInstance& instance) {
-  constexpr const char* kOperands[] = {"e4m3",    "fp8-fine", "floats",   "i8.u8",
-                                       "i8-fine", "4bit",     "int4",     "int4-in-f32",
-                                       "mxfp4",   "nvfp4",    "8bit-int", "8bit-e4m3"};
+  constexpr const char* kOperands[] = {"e4m3",     "fp8-fine",  "floats",      "i8.u8", "i8-fine",
+                                       "4bit",     "int4",      "int4-in-f32", "mxfp4", "nvfp4",
+                                       "8bit-int", "8bit-e4m3", "4bit",        "8bit"};
   std::string name = std::string(kPortablePrefix) + "-" + kOperands[int(instance.operands)];
   if (instance.transposed) name += "-transposed";
-  if (size_of(instance.token_type) == 2) name = name + "-" + name_of(instance.token_type);
+  if (size_of(instance.token_type) == 2 || instance.decodes())
+    name = name + "-" + name_of(instance.token_type);
   if (instance.scale_type != DType::none)
     name = name + "-" + name_of(instance.scale_type) + "-scales";
   if (instance.groups_of_16) name += "-g16";
@@ -132,7 +134,7 @@ std::string describe(const Plan& plan) {
 
 std::string describe(const PortablePlan& plan) {
   return name_of(kPortableCatalog[plan.choice.instance]) +
-         " blocks=" + std::to_string(plan.schedule.clusters) +
+         " blocks=" + std::to_string(plan.schedule.clusters * plan.choice.splits) +
          settings_text(plan.choice, kPortableSettings);
 }
 

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "ops/gemm/cuda/code_pairs.cuh"
+#include "ops/gemm/decoding/levels.cuh"
 #include "ops/gemm/portable/lookup.cuh"
 #include "ops/gemm/portable/parts.cuh"
 
@@ -13,40 +14,76 @@ namespace gk::portable {
 
 using cuda::InPairs, cuda::TinyLevels;
 
-template <DType kType>
-struct LoweredCodes : cuda::LoweredCodes<kType> {
+// With its bits inverted and set into the mantissa of a negative power of two, an integer code
+// reads as code - kOffset. Then kOffset - zero point is exact in bf16 too, for any zero point.
+struct LoweredCodes {
+  static constexpr DType kType = DType::bf16;
+  static constexpr uint32_t kPattern = 0xc30fc30f;
+  static constexpr float kOffset = 143.0f;
+
+  uint32_t pattern;
+  float offset;
+
+  // Inverting its top bit makes int4 a uint4 whose zero point is 8.
   GK_DEVICE LoweredCodes(const Params& p, Seat seat)
-      : cuda::LoweredCodes<kType>(p.weights.type, seat.lane) {}
+      : pattern(ptx::held(kPattern ^ (p.weights.type == DType::i4 ? 0x00080008 : 0), seat.lane)),
+        offset(ptx::held(0x1p23f + kOffset - (p.weights.type == DType::i4 ? 8 : 0))) {}
+
+  // Codes j and j + 4.
+  GK_DEVICE auto pair(uint32_t codes, int j) const {
+    return InPairs<kType>::pair_of(ptx::masked_xor(codes >> 4 * j, 0x000f000f, pattern));
+  }
+
+  // What makes a lowered code its level.
+  GK_DEVICE float addend(uint32_t zero_point) const {
+    return offset - __uint_as_float(zero_point | 0x4b000000);
+  }
 };
 
-// Integer codes with scales of the tokens' type, two at a time in that type's own arithmetic.
+// Integer codes with scales of the tokens' type, two at a time in that type's own arithmetic. As in
+// `decoding::IntegerLevels`, a byte's upper code needs no shift.
 template <class T>
 struct WholeDecoder : InPairs<T::kTokenType> {
   static constexpr DType kType = T::kTokenType;
   static constexpr int kLaneWeights = T::kLaneWeights;
-  using InPairs<kType>::pair_of, InPairs<kType>::scaled;
+  using InPairs<kType>::scaled;
   using LaneBits = RawScales<kLaneWeights>;
-  using Constants = LoweredCodes<kType>;
+  using Levels = decoding::IntegerLevels<kType, 4>;
   static constexpr bool kHasZeroPoints = true;
 
-  const Constants lowered;
+  struct Constants : Levels {
+    uint32_t patterns[2];
+
+    GK_DEVICE Constants(const Params& p, Seat seat)
+        : Levels(p.decoding, seat.lane),
+          patterns{ptx::held(__byte_perm(this->pattern, 0, 0x1010), seat.lane),
+                   ptx::held(__byte_perm(this->pattern, 0, 0x3232), seat.lane)} {}
+  };
+
+  const Constants levels;
   uint32_t addends[kLaneWeights], scales[kLaneWeights];
 
   GK_DEVICE WholeDecoder(const Params&, Constants constants, const LaneBits& raw,
                          const LaneBits& zero_points)
-      : lowered(constants) {
+      : levels(constants) {
 #pragma unroll
     for (int i = 0; i < kLaneWeights; ++i) {
-      const float addend = lowered.addend(zero_points.bits[i]);
-      addends[i] = cuda::pack_16bit(kType, addend, addend);
+      const float addend = levels.addend(zero_points.bits[i]);
+      addends[i] = cuda::pack_16bit(kType, addend, addend + Levels::kUpperOffset);
       scales[i] = __byte_perm(raw.bits[i], 0, 0x1010);
     }
   }
 
   GK_DEVICE void decode(uint32_t codes, int row, uint32_t (&pairs)[4]) const {
+    using decoding::twice;
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      pairs[j] = scaled(__hadd2_rn(lowered.pair(codes, j), pair_of(addends[row])), scales[row]);
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t bits =
+          ptx::masked_xor(codes >> j / 2 * 8, 0x000f000f << j % 2 * 4, levels.patterns[j % 2]);
+      pairs[j] = scaled(__hfma2(this->pair_of(bits), twice<kType>(Levels::kFactors, j % 2),
+                                twice<kType>(addends[row], j % 2)),
+                        scales[row]);
+    }
   }
 };
 
@@ -115,7 +152,7 @@ template <class T>
 struct FloatDecoder {
   static constexpr int kLaneWeights = T::kLaneWeights;
   using LaneBits = RawScales<kLaneWeights>;
-  using Constants = LoweredCodes<DType::bf16>;
+  using Constants = LoweredCodes;
   static constexpr bool kHasZeroPoints = true;
 
   const Constants lowered;

@@ -1,11 +1,11 @@
 // Turns a planned product into the kernel's argument.
 #include "ops/gemm/portable/launch.h"
 
-#include "core/formats.h"
+#include "device/copy.h"
 #include "device/layout.h"
 #include "device/runtime.h"
 #include "ops/gemm/portable/instances.h"
-#include "ops/gemm/portable/params.h"
+#include "ops/gemm/portable/split_k.h"
 
 namespace gk::portable {
 namespace {
@@ -20,26 +20,32 @@ Rows rows_of(const Matrix& matrix) {
           matrix.batches > 1 ? bytes(matrix.batch_stride) : 0,
           matrix.rows > 1 ? bytes(matrix.row_stride) : 0,
           int32_t(matrix.rows),
-          int32_t(bytes(matrix.cols)),
+          int32_t(bytes(matrix.cols + (1 << packing_shift(matrix.type)) - 1)),
           matrix.type};
 }
 
-ScaleRows rows_of(const Scales& scales) {
-  if (!scales.present()) return {};
-  const int size = size_of(scales.type);
-  return {static_cast<const char*>(scales.data), scales.batch_stride * size,
-          uint32_t(scales.row_stride * size),    uint32_t(scales.col_stride * size),
-          smaller(scales.col_shift, 31),         smaller(scales.row_shift, 31)};
+const void* kernel_of(int index) {
+  const plan::PortableInstance& instance = plan::kPortableCatalog[index];
+  if (!instance.decodes())
+    return instance.streamed ? streamed_kernel_of(index) : tiled_kernel_of(index);
+  if (instance.token_type == DType::e4m3) return decoding_kernel_of<DType::e4m3>(index);
+  return instance.token_type == DType::bf16 ? decoding_kernel_of<DType::bf16>(index)
+                                            : decoding_kernel_of<DType::f16>(index);
 }
 
 }  // namespace
 
-void launch(const cuda::Product& product, const plan::PortablePlan& plan, const Call& call) {
+void launch(const cuda::Product& product, const plan::PortablePlan& plan, Call& call) {
   const GemmProblem& problem = product.problem;
   const plan::PortableInstance& instance = plan::kPortableCatalog[plan.choice.instance];
   const Matrix &a = problem.a.values, &b = problem.b.values;
 
   Params params{};
+  if (plan.choice.splits > 1)
+    params.parts = cuda::take_matrix(DType::f32, plan.choice.splits, a.rows, b.rows, call);
+  if (call.dry_run) return;
+  if (instance.is_packed()) params.decoding = decoding::params_of(problem, instance.transposed);
+  params.gate = problem.row_gate;
   params.schedule = product.schedule;
   params.tokens = rows_of(a);
   params.weights = rows_of(instance.transposed ? cuda::transposed(b) : b);
@@ -50,13 +56,13 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
       shared_by_groups(problem.b.scales, b.batches == 1);
   if (instance.is_packed())
     params.column_scales = shared_by_groups(problem.b_packing.global_scales, b.batches == 1);
-  params.token_scale_rows = rows_of(params.token_scales);
-  params.weight_scale_rows = rows_of(params.weight_scales);
-  params.zero_points = rows_of(shared_by_groups(problem.b_packing.zero_points, b.batches == 1));
+  params.token_scale_rows = ScaleRows::of(params.token_scales);
+  params.weight_scale_rows = ScaleRows::of(params.weight_scales);
   params.out = shared_by_groups(problem.out, problem.out.batches == 1);
   params.c = shared_by_groups(problem.c, problem.out.batches == 1);
   params.bias = shared_by_groups(problem.bias, problem.bias.batches == 1);
-  params.alpha = problem.alpha * instance.shortfall();
+  params.alpha =
+      problem.alpha * (instance.decodes() ? params.decoding.shortfall : instance.shortfall());
   params.beta = problem.beta;
   params.activation = problem.activation;
   params.k = a.cols;
@@ -66,15 +72,14 @@ void launch(const cuda::Product& product, const plan::PortablePlan& plan, const 
   params.schedule_is_early = product.schedule_is_early();
   params.prefetch_slices = params.schedule_is_early ? plan.choice.prefetch : 0;
   params.stagger_cycles = plan.choice.stagger;
-  for (int code = 0; is_four_bit(b.type) && code < 16; ++code)
-    params.levels[code] = value_of_code(b.type, code);
 
   cuda::launch_kernel(kernel_of(plan.choice.instance),
-                      {.grid = unsigned(plan.schedule.clusters),
+                      {.grid = dim3(plan.schedule.clusters, plan.choice.splits),
                        .block = unsigned(32 * plan.choice.warps),
                        .shared_bytes = size_t(plan.shared_bytes),
                        .needs_l1 = instance.streamed},
                       &params, call);
+  if (params.parts.present()) finish_parts(params, call);
 }
 
 }  // namespace gk::portable

@@ -5,6 +5,6 @@
 namespace gk::portable {
 
 // The product's operands are loadable.
-void launch(const cuda::Product& product, const plan::PortablePlan& plan, const Call& call);
+void launch(const cuda::Product& product, const plan::PortablePlan& plan, Call& call);
 
 }  // namespace gk::portable

@@ -6,12 +6,7 @@
 
 namespace gk::portable {
 
-// Unlike `__byte_perm`, it spends no instruction on clearing the top bit of each selector.
-GK_DEVICE uint32_t permute(uint32_t first, uint32_t second, uint32_t selectors) {
-  uint32_t bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(first), "r"(second), "r"(selectors));
-  return bytes;
-}
+using ptx::permute;
 
 // `?:` would choose between the addresses of constants, and load those one lane after the other.
 GK_DEVICE float chosen(int is_first, float first, float second) {
@@ -55,13 +50,13 @@ struct LookupDecoder {
     float firsts[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float* four = p.levels + 4 * i;
+      const float* four = p.decoding.levels + 4 * i;
       firsts[i] =
           chosen(lane & 16, chosen(lane & 8, four[3], four[2]), chosen(lane & 8, four[1], four[0]));
     }
 #pragma unroll 1
     for (int code = warp; code < 16; code += blockDim.x / 32) {
-      const float second = p.levels[code];
+      const float second = p.decoding.levels[code];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         ptx::shared_at<float4>(shared_memory() + (16 * code + 4 * i) * kEntryBytes + 16 * lane) = {
@@ -80,7 +75,8 @@ struct LookupDecoder {
           own_half_first(ptx::held(seat.lane % 2 ? 0x76547654 : 0x32103210, seat.lane)) {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        levels[i] = ptx::held(chosen(seat.lane & 1, p.levels[8 + i], p.levels[i]), seat.lane);
+        levels[i] = ptx::held(chosen(seat.lane & 1, p.decoding.levels[8 + i], p.decoding.levels[i]),
+                              seat.lane);
     }
   };
 

@@ -40,9 +40,9 @@ struct PackedSlices {
   GK_DEVICE PackedSlices(const Params& params, const Tile& tile, Seat own_seat, uint32_t memory)
       : p(params),
         seat(own_seat),
-        weights(p.weights, tile.group, tile.col, p.weights.count, seat),
+        weights(p.weights, tile.group, seat, [&](int row) { return p.weight_row(tile.col + row); }),
         scales(p.weight_scale_rows, tile.group),
-        zero_points(p.zero_points, tile.group),
+        zero_points(p.decoding.zero_points, tile.group),
         tokens(p.tokens.at(tile.group, tile.row + seat.lane / kPieces) + seat.lane % kPieces * 16),
         token_rows(tile.rows - seat.lane / kPieces),
         buffers(memory),
@@ -76,7 +76,7 @@ struct PackedSlices {
         } else {
           terms.scales[group].load(weight_scale_type<T>(p), scales.at(rows, k));
         }
-        if (Decoder::kHasZeroPoints && p.zero_points.data)
+        if (Decoder::kHasZeroPoints && p.decoding.zero_points.data)
           terms.zero_points[group].template load_as<uint8_t>(zero_points.at(rows, k));
       }
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/schedule.h"
-#include "ops/gemm/problem.h"
+#include "ops/gemm/decoding/params.h"
 
 namespace gk::portable {
 
@@ -18,13 +18,7 @@ struct Rows {
   }
 };
 
-// Scales with their strides in bytes, for the streamed kernel.
-struct ScaleRows {
-  const char* data;
-  int64_t batch_bytes;
-  uint32_t row_bytes, col_bytes;
-  int32_t col_shift, row_shift;
-};
+using cuda::ScaleRows;
 
 // A tile's group indexes every batch, so what the groups share has a batch stride of 0.
 struct Params {
@@ -32,7 +26,7 @@ struct Params {
   Rows tokens, weights;  // weights that lie as [K, N] have a row for each element of K
   Scales token_scales, weight_scales;
   Scales column_scales;  // the weights' scales, if the epilogue applies them
-  ScaleRows token_scale_rows, weight_scale_rows, zero_points;  // without data if absent
+  ScaleRows token_scale_rows, weight_scale_rows;
   Matrix out, c, bias;
   float alpha, beta;
   Activation activation;
@@ -43,7 +37,15 @@ struct Params {
   bool vectors;  // out can be written four elements at a time
   bool weights_read_once;
   bool schedule_is_early;  // it may be read before the predecessor has finished
-  float levels[16];        // of 4-bit codes
+  RowGate gate;
+  Matrix parts;  // [splits, M, N], if K is split
+  decoding::Params decoding;
+
+  // Tiles see a gate's rows and the up projection's by turns. Past the end, this is the last row.
+  GK_HOST_DEVICE int weight_row(int col) const {
+    col = smaller(col, weights.count - 1);
+    return gate.step == 1 ? gate.row_of(col >> 1, col & 1) : col;
+  }
 };
 
 }  // namespace gk::portable

@@ -1,4 +1,4 @@
-// What the two main loops share: constants, a lane's place, the product and the scales.
+// What the main loops share: constants, a lane's place, the product and the scales.
 #pragma once
 
 #include <type_traits>
@@ -7,6 +7,7 @@
 #include "ops/gemm/plan/portable_catalog.h"
 #include "ops/gemm/portable/params.h"
 #include "ptx/cache.cuh"
+#include "ptx/integer.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/order.cuh"
 #include "ptx/shared.cuh"
@@ -35,6 +36,16 @@ struct Traits {
   static constexpr bool kLean = kInstance.is_lean, kTransposed = kInstance.transposed;
   static constexpr int kStagedRowBytes = kInstance.staged_row_bytes();
 
+  static constexpr int kStages = kInstance.stages(), kBlocksPerSm = kInstance.blocks_per_sm();
+
+  // Of the decoding kernel.
+  static constexpr bool kDecodes = kInstance.decodes();
+  static constexpr int kParts = 2, kCodeBits = kFourBit ? 4 : 8, kStagedTokens = 64;
+  static constexpr int kStageCols = plan::kStageBytesOfK / size_of(kTokenType);
+  static constexpr int kCodeBytes = kWeights * kInstance.weight_row_bytes();
+  static constexpr int kCodeRowBytes =
+      kTransposed ? kWeights * kCodeBits / 8 : kInstance.weight_row_bytes();
+
   static constexpr bool kIntegers =
       kOperands == Operands::integers || kOperands == Operands::fine_integers;
   static constexpr bool kQuantized = kIntegers || kScaleSets > 0;
@@ -47,7 +58,7 @@ struct Traits {
 template <class Kernels, int kIndex = 0>
 const void* find_kernel(int index) {
   if constexpr (kIndex < plan::kPortableCount) {
-    if constexpr (Traits<kIndex>::kStreamed == Kernels::kStreamed) {
+    if constexpr (Kernels::template kHas<Traits<kIndex>>) {
       if (index == kIndex)
         return reinterpret_cast<const void*>(Kernels::template of<Traits<kIndex>>);
     }

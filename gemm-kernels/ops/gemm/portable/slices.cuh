@@ -8,6 +8,8 @@
 
 namespace gk::portable {
 
+using ptx::step_from;
+
 inline constexpr int kSliceBytes = plan::PortableInstance::kSliceBytes;
 
 // Weights take the 16-row side of a product, and each 8 tokens the other.
@@ -18,16 +20,6 @@ GK_DEVICE uint32_t word_of(const uint4& four, int index) {
   return index == 0 ? four.x : index == 1 ? four.y : index == 2 ? four.z : four.w;
 }
 
-// `first + index * stride`, in the form that ptxas turns into one instruction. Of `mad.wide` it
-// makes three.
-GK_DEVICE const char* step_from(const char* first, uint32_t index, uint32_t stride) {
-  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low;"
-      "madc.hi.u32 high, %1, %2, high; mov.b64 %0, {low, high}; }"
-      : "+l"(first)
-      : "r"(index), "r"(stride));
-  return first;
-}
-
 // A lane's rows of an operand. In place of what lies outside, it takes the nearest that exists.
 template <int kCount>
 struct LaneRows {
@@ -36,11 +28,10 @@ struct LaneRows {
   int own_byte;
   uint32_t rows[kCount];
 
-  GK_DEVICE LaneRows(const Rows& all, int group, int first_row, int end_row, Seat seat)
+  GK_DEVICE LaneRows(const Rows& all, int group, Seat seat, auto row_of)
       : operand(all), first(ptx::held_address(all.at(group, 0))), own_byte(16 * seat.quarter) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      rows[i] = ptx::held(smaller(first_row + seat.row + 8 * i, end_row - 1), seat.lane);
+    for (int i = 0; i < kCount; ++i) rows[i] = ptx::held(row_of(seat.row + 8 * i), seat.lane);
   }
 
   GK_DEVICE bool has(int slice) const { return slice * kSliceBytes + own_byte < operand.bytes; }
@@ -89,12 +80,13 @@ struct PlainSlices {
   GK_DEVICE PlainSlices(const Params& params, const Tile& tile, Seat own_seat)
       : p(params),
         seat(own_seat),
-        weights(p.weights, tile.group, tile.col, p.weights.count, seat),
-        tokens(p.tokens, tile.group, tile.row, tile.row + tile.rows, seat),
+        weights(p.weights, tile.group, seat, [&](int row) { return p.weight_row(tile.col + row); }),
+        tokens(p.tokens, tile.group, seat,
+               [&](int row) { return tile.row + smaller(row, tile.rows - 1); }),
         weight_scales(p.weight_scale_rows, tile.group),
         token_scales(p.token_scale_rows, tile.group) {
     static_assert(T::kWeights == 32);
-    weight_blocks[0] = p.weight_scales.block_of(smaller(tile.col + seat.lane, p.weights.count - 1));
+    weight_blocks[0] = p.weight_scales.block_of(p.weight_row(tile.col + seat.lane));
     token_blocks[0] = p.token_scales.block_of(tile.row + smaller(seat.lane, tile.rows - 1));
   }
 

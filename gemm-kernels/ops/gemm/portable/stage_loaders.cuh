@@ -6,7 +6,7 @@
 
 namespace gk::portable {
 
-inline constexpr int kStages = plan::PortableInstance::kStages, kRowBytes = plan::kStageBytesOfK;
+inline constexpr int kRowBytes = plan::kStageBytesOfK;
 
 // Any eight rows have each of their 16-byte pieces in a different bank.
 GK_DEVICE uint32_t swizzled(int row, int piece) { return row * kRowBytes + 16 * (piece ^ row % 8); }
@@ -17,18 +17,18 @@ struct Piece {
   uint32_t byte = ptx::held(threadIdx.x % 8 * 16, threadIdx.x);
 };
 
-// Copies one operand's part of each stage, with zeros past the end of K. In place of rows that do
-// not exist it takes the last one, which spares each copy a test.
+// Copies one operand's part of each stage, with zeros past the end of K. `row_of` gives the
+// operand's row for each of the stage's, and one that exists, which spares each copy a test.
 template <class T, int kRows>
 struct StageLoader {
   static constexpr int kRowsAtOnce = T::kThreads / 8, kCopies = kRows / kRowsAtOnce;
 
   const char* sources[kCopies];
 
-  GK_DEVICE StageLoader(const Rows& rows, int group, int first, int end) {
+  GK_DEVICE StageLoader(const Rows& rows, int group, auto row_of) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
-      sources[i] = rows.at(group, smaller<int>(first + threadIdx.x / 8 + i * kRowsAtOnce, end - 1));
+      sources[i] = rows.at(group, row_of(threadIdx.x / 8 + i * kRowsAtOnce));
   }
 
   GK_DEVICE void load(uint32_t stage, Piece own, int k_block, int end_byte) const {
@@ -53,7 +53,7 @@ struct SquareLoader {
   const char* source;
   int bytes_left;  // of a row, from this thread's first piece on
 
-  GK_DEVICE SquareLoader(const Rows& all, int group, int first, int) : rows(all) {
+  GK_DEVICE SquareLoader(const Rows& all, int group, int first) : rows(all) {
     const int byte = 2 * first + threadIdx.x % 8 * 16;
     source = rows.at(group, 0) + byte;
     bytes_left = rows.bytes - byte;
@@ -85,7 +85,7 @@ struct PanelLoader {
   const char* source;
   int bytes;  // of this thread's pieces
 
-  GK_DEVICE PanelLoader(const Rows& all, int group, int first, int) : rows(all) {
+  GK_DEVICE PanelLoader(const Rows& all, int group, int first) : rows(all) {
     const int byte = first + threadIdx.x % kPieces * 16;
     source = rows.at(group, 0) + byte;
     bytes = min(max(rows.bytes - byte, 0), 16);
@@ -129,8 +129,9 @@ struct ScaleLoader {
     if (own < T::kTokens) {
       point_at(p.token_scales, tile.row + smaller(own, tile.rows - 1));
     } else {
-      const int weights = T::kTransposed ? p.weights.bytes : p.weights.count;
-      point_at(p.weight_scales, smaller(tile.col + own - T::kTokens, weights - 1));
+      const int col = tile.col + own - T::kTokens;
+      point_at(p.weight_scales,
+               T::kTransposed ? smaller(col, p.weights.bytes - 1) : p.weight_row(col));
     }
   }
 

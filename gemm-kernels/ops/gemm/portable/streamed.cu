@@ -31,12 +31,11 @@ GK_DEVICE auto slices_of(const Params& p, const Tile& tile, Seat seat, uint32_t 
 template <class T, class Address>
 GK_DEVICE void prefetch_rows(const Params& p, const Tile& tile, int bytes, int step,
                              Address start_of) {
-  const int last = smaller(p.weights.count - tile.col, T::kWeights) - 1;
 #pragma unroll 1
   for (uint32_t i = threadIdx.x;; i += blockDim.x) {
     const int row = i % T::kWeights, byte = i / T::kWeights * step;
     if (byte >= bytes) return;
-    ptx::prefetch_to_l2(start_of(tile.col + smaller(row, last)) + byte);
+    ptx::prefetch_to_l2(start_of(p.weight_row(tile.col + row)) + byte);
   }
 }
 
@@ -57,7 +56,7 @@ GK_DEVICE void prefetch_tile(const Params& p, const Tile& tile) {
   };
   if constexpr (T::kPacked) {
     whole_rows(p.weight_scale_rows);
-    if (DecoderOf<T>::kHasZeroPoints) whole_rows(p.zero_points);
+    if (DecoderOf<T>::kHasZeroPoints) whole_rows(p.decoding.zero_points);
   }
 }
 
@@ -106,7 +105,7 @@ __global__ void __launch_bounds__(32 * T::kMostWarps, T::kPacked ? 1 : 0)
   const int warp = Seat().warp;
   // The levels run on past the argument's last whole line.
   __syncthreads_or(ptx::touch_argument<sizeof p, 8>(&p, warp) |
-                   (T::kTableBytes > 0 && p.levels[15] != 0));
+                   (T::kTableBytes > 0 && p.decoding.levels[15] != 0));
   if (!p.schedule_is_early) ptx::wait_for_predecessor();
   Tile tile;
   for (uint32_t item = blockIdx.x; p.schedule.find(item, 0, tile); item += gridDim.x) {
@@ -119,13 +118,14 @@ __global__ void __launch_bounds__(32 * T::kMostWarps, T::kPacked ? 1 : 0)
     tile.rows <= 8 ? multiply_streamed<T, 1>(p, tile, is_first)
                    : multiply_streamed<T, 2>(p, tile, is_first);
     __syncthreads();
-    finish_tile<T>(p, tile, warp_memory<T>(), blockDim.x / 32);
+    finish_tile<T>(p, tile, StagedSums<T>{warp_memory<T>(), int(blockDim.x / 32)});
   }
   ptx::wait_for_predecessor();
 }
 
 struct Kernels {
-  static constexpr bool kStreamed = true;
+  template <class T>
+  static constexpr bool kHas = T::kStreamed;
   template <class T>
   static constexpr auto of = streamed_product<T>;
 };

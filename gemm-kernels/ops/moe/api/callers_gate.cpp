@@ -38,7 +38,8 @@ void CallersGate::apply(const Matrix& gate, const Matrix& up, const Operand& out
       {scales.data, scales.type, 1, gate.rows, blocks, 0, scales.row_stride, scales.col_stride},
       reader_);
   const int32_t block = scales.col_shift == kWholeAxis ? GK_WHOLE_AXIS : 1 << scales.col_shift;
-  const gk_operand operand = {sizeof operand, data, scale, 1, block, nullptr, nullptr, nullptr};
+  const gk_operand operand = {sizeof operand, data,    scale,   1, block,
+                              nullptr,        nullptr, nullptr, 0, 0};
   const int32_t failure =
       function_(user_data_, TensorOf(gate, reader_), TensorOf(up, reader_), &operand, stream);
   if (failure != 0) throw Error(Fault::device, text("custom_gate failed, and returned ", failure));

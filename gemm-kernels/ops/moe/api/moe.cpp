@@ -100,6 +100,8 @@ class Moe final : public Operation {
     } else {
       lower_halves(gate_up, gate_up_bias, args.interleaved != 0);
     }
+    require_compute_type(gate_up, x_);
+    require_compute_type(down, x_);
     require_writable(out_,
                      {&x_, &gate_up.data, &gate_up.scale, &gate_up.zero_point, &gate_up.order,
                       &gate_up.global_scale, &down.data, &down.scale, &down.zero_point, &down.order,

@@ -118,7 +118,7 @@ class Layer {
     product.a = input;
     product.b = {batch_of(weights.values, expert), batch_of(weights.scales, expert)};
     product.b_packing = {batch_of(packing.zero_points, expert), batch_of(packing.order, expert),
-                         batch_of(packing.global_scales, expert)};
+                         batch_of(packing.global_scales, expert), packing.in_fp8};
     product.bias = batch_of(bias, expert);
     product.out = out;
     gemm(product, call_);

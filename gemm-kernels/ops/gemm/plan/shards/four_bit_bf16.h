@@ -7,10 +7,10 @@ namespace gk::plan {
 // 4-bit weights beside bf16.
 struct FourBitBf16 {
   static constexpr Instance kInstances[] = {
-      decoding(DType::bf16, 32, 1, 2),
-      decoding(DType::bf16, 64, 1, 2),
-      decoding(DType::bf16, 128, 1),
-      decoding(DType::bf16, 128, 2),
+      decoding(DType::bf16, DType::u4, 32, 2, 2), decoding(DType::bf16, DType::u4, 64, 2, 2),
+      decoding(DType::bf16, DType::u4, 64, 3),    decoding(DType::bf16, DType::u4, 128, 2),
+      decoding(DType::bf16, DType::u4, 128, 3),   decoding(DType::bf16, DType::u4, 192, 2),
+      decoding(DType::bf16, DType::u4, 256, 2),
   };
 };
 

@@ -6,6 +6,7 @@
 
 #include "core/activation.h"
 #include "core/rows.h"
+#include "ops/gemm/cpu/in_fp8.h"
 #include "ops/gemm/integers.h"
 #include "ops/gemm/problem.h"
 
@@ -70,6 +71,9 @@ class Multiplier {
   void multiply(const RowRange& range, Depth summed) {
     for (int64_t row = range.first; row < range.end; row += kTileRows) {
       const RowRange rows{range.batch, range.group, row, smaller(range.end, row + kTileRows)};
+      for (int64_t own = row; problem_.b_packing.in_fp8 && own < rows.end; ++own)
+        token_scales_[own - row] =
+            fp8_scale_of_row(problem_.a.values, batch_in(problem_.a, range.batch), own);
       for (int64_t col = 0; col < problem_.out.cols; col += kTileCols) {
         const int64_t cols = smaller(kTileCols, problem_.out.cols - col);
         sum_tile(rows, summed, col, cols);
@@ -95,6 +99,8 @@ class Multiplier {
         load_factors(problem_.a, {},
                      {batch_in(problem_.a, range.batch), range.first + row, k, depth},
                      &a_[row * depth]);
+        if (problem_.b_packing.in_fp8)
+          round_tokens_to_fp8(token_scales_[row], depth, &a_[row * depth]);
       }
       for (int64_t col = 0; col < cols; ++col) {
         float values[kTileDepth];
@@ -115,9 +121,14 @@ class Multiplier {
   void load_factors(const Operand& operand, const Packing& packing, const Run& run,
                     float* values) const {
     if (in_integers_) return load(operand.values, run, values);
-    load(operand, packing, run, values);
     const DType a_type = problem_.a.values.type;
-    if (is_packed(operand.values.type) && !is_integer(a_type)) round_to(a_type, run.count, values);
+    if (packing.in_fp8) {
+      load_weights_in_fp8(operand, packing, run, values);
+    } else {
+      load(operand, packing, run, values);
+      if (is_packed(operand.values.type) && !is_integer(a_type))
+        round_to(a_type, run.count, values);
+    }
     apply_global_scale(packing, run, values);
   }
 
@@ -183,6 +194,7 @@ class Multiplier {
   const GemmProblem& problem_;
   int64_t pitch_, height_;
   std::vector<float> a_, b_, sums_;
+  float token_scales_[kTileRows];
   bool in_integers_;
   std::vector<int64_t> integer_sums_;
 };
