@@ -74,11 +74,12 @@ class QuantizedModule(nn.Module):
     # The attributes that a plain module lacks.
     FIELDS: ClassVar[tuple[str, ...]] = (
         *("MATRICES", "compute_dtype", "code_dtype", "replaces_plain", "plain_class"),
-        *("plain_is_transposed", "shards", "_loans"),
+        *("plain_is_transposed", "shards", "_loans", "product_dtype"),
     )
     MATRICES: tuple[str, ...]
     compute_dtype: torch.dtype = torch.bfloat16  # the model's type; peft knows it by this name
     code_dtype: torch.dtype = torch.float8_e4m3fn
+    product_dtype: torch.dtype | None = None  # the `compute_dtype` of its 4-bit operands
     replaces_plain = False  # whether the model's own code would build a plain module here
     plain_class: type | None = None
     plain_is_transposed: bool | None = False

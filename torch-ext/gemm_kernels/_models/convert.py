@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import adapters, becoming, pretrained, survey
+from . import adapters, becoming, in_fp8, pretrained, survey
 from .base import QuantizedModule
 from .checkpoints import converted
 from .fp8 import dequantize_on_load
@@ -25,6 +25,7 @@ def convert_model(
     format: str = "fp8",
     block_size: Any = USUAL_BLOCK,
     group_size: int | None = None,
+    compute_dtype: torch.dtype | None = None,
     skip: Iterable[str] = (),
     verbose: bool = True,
 ) -> ModelReport:
@@ -34,11 +35,18 @@ def convert_model(
     with `(1, None)` for a scale for each channel, and `group_size` is int4's. The modules keep
     their identity and hooks. Heads, routers, weights that are tied or that other modules read, and
     what `skip` names stay as they are. With `verbose`, progress and the report go to stderr.
+
+    With `compute_dtype=torch.float8_e4m3fn`, the 4-bit modules that it makes multiply in FP8.
     """
     recipe = recipe_for(format, block_size, group_size)
+    in_fp8.require_option(compute_dtype, format)
     report = select(model, recipe, skip)
+    in_fp8.require_some(compute_dtype, report.changed, "model has no module left to convert")
     chosen = {name: model.get_submodule(name) for name in report.changed}
-    convert(model, chosen, recipe.fitted_to(chosen.values()), verbose)
+    try:
+        convert(model, chosen, recipe.fitted_to(chosen.values()), verbose)
+    finally:  # a second call would not reach what an interrupted one has converted
+        in_fp8.multiply_in(compute_dtype, in_fp8.four_bit_modules(chosen))
     if verbose:
         print(report, file=sys.stderr)
     return report

@@ -60,6 +60,9 @@ class LinearForward(_Forward, nn.Linear):
         plain = self.replacement("weight")
         if plain is not None:
             return linear(x, plain.to(x.dtype), bias)
+        if self.product_dtype is not None and x.dtype == torch.float32:
+            # 4-bit products in FP8 take their input in 16 bits.
+            return linear(x.bfloat16(), self.operand("weight"), bias).float()
         input_scale = self.activation_scale
         if input_scale is not None:
             input_scale = input_scale.data
@@ -83,8 +86,9 @@ class ExpertsForward(_Forward):
         is_adapted = self._loans and any(self.replacement(n) is not None for n in self.MATRICES)
         if not is_adapted and self.code_dtype != torch.uint8:
             return self._moe(x, self.operand(first), self.operand(second), ids, weights)
-        # On CUDA, experts that take their input as it is take it in 16 bits.
-        dtype = torch.bfloat16 if x.is_cuda and x.dtype == torch.float32 else x.dtype
+        # On CUDA and for products in FP8, these experts take their input in 16 bits.
+        is_narrow = x.is_cuda or (self.product_dtype is not None and not is_adapted)
+        dtype = torch.bfloat16 if is_narrow and x.dtype == torch.float32 else x.dtype
         up, down = (
             self._adapted(name).to(dtype) if is_adapted else self.operand(name)
             for name in self.MATRICES

@@ -45,7 +45,9 @@ class PackedModule(QuantizedModule):
         is_by_groups = self.code_dtype == torch.uint8 and not is_along_k
         return column_major(term) if is_by_groups else term.contiguous()
 
-    def _packed(self, name: str, codes: Tensor, terms: Mapping[str, Any]) -> Packed:
+    def _packed(
+        self, name: str, codes: Tensor, terms: Mapping[str, Any], dtype: torch.dtype | None = None
+    ) -> Packed:
         format, padding = self.forms[name]
         scale, zero_point, global_scale, order = (terms.get(f"{name}_{f}") for f in _BUFFERS)
         assert scale is not None
@@ -57,11 +59,11 @@ class PackedModule(QuantizedModule):
             )
         if format == "mxfp4":
             scale = scale.view(torch.float8_e8m0fnu)  # type: ignore[union-attr]
-        return Packed(codes, format, scale, zero_point, order, -1, padding, global_scale)
+        return Packed(codes, format, scale, zero_point, order, -1, padding, global_scale, dtype)
 
     def operand(self, name: str) -> Operand:
         if self.code_dtype == torch.uint8:
-            return self._packed(name, self.codes(name), self._buffers)
+            return self._packed(name, self.codes(name), self._buffers, self.product_dtype)
         scale = getattr(self, f"{name}_scale")
         return self.codes(name), scale.data if is_grad_enabled() else scale
 
@@ -100,4 +102,6 @@ class PackedModule(QuantizedModule):
 
     def _describe(self) -> str:
         formats = " and ".join(dict.fromkeys(format for format, _ in self.forms.values()))
+        if self.product_dtype is not None:
+            return f"format={formats}, multiplied in FP8"
         return f"format={formats}" + (", quantised input" if self.code_dtype != torch.uint8 else "")

@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import adapters, convert, hosts, pretrained
+import torch
+
+from .. import adapters, convert, hosts, in_fp8, pretrained
 from ..fusion.fuse import fuse_model
 from ..patch import patch_model
 from ..recipes import USUAL_BLOCK, recipe_for
@@ -87,6 +89,7 @@ def from_pretrained(
     format: str | None = None,
     block_size: Any = USUAL_BLOCK,
     group_size: int | None = None,
+    compute_dtype: torch.dtype | None = None,
     skip: Iterable[str] = (),
     fuse: bool = True,
     **options: Any,
@@ -96,12 +99,13 @@ def from_pretrained(
     It reads FP8, compressed-tensors, ModelOpt, GPTQ, AWQ, bitsandbytes and MXFP4 checkpoints
     without their libraries. With `format` and the other arguments of `convert_model`, it quantises
     a plain checkpoint while it loads, one module at a time. Unless `fuse` is false, it ends with
-    `fuse_model`.
+    `fuse_model`. With `compute_dtype=torch.float8_e4m3fn`, its 4-bit modules multiply in FP8.
     """
     _require_arguments(model_class, options)
     recipe = None if format is None else recipe_for(format, block_size, group_size)
     if recipe is None and (block_size != USUAL_BLOCK or group_size is not None or skip):
         raise ValueError("block_size, group_size and skip go with format, which is None")
+    in_fp8.require_option(compute_dtype, format)
     base = _base_path(path, options)
     config, options = _config_and_rest(model_class, base, options)
     in_config = _take_settings(config)
@@ -112,6 +116,7 @@ def from_pretrained(
             f"format is {format!r}, but {path} is already quantised; load it without format, and "
             "call dequantize_model and convert_model to change it"
         )
+    in_fp8.require_some(compute_dtype, method or recipe, f"{path} is plain, and format is None")
     filling = Filling(method, recipe, skip, insists=bool(in_config))
     try:
         result = model_class.from_pretrained(
@@ -136,6 +141,9 @@ def from_pretrained(
     elif was_fp8 or (settings or {}).get("quant_method") == "fp8":
         _restore_fp8(model, was_fp8)
     filling.warn_of_expansion()
+    four_bit = in_fp8.four_bit_modules(dict(model.named_modules()))
+    in_fp8.require_some(compute_dtype, four_bit, f"no module of {path} runs with 4-bit weights")
+    in_fp8.multiply_in(compute_dtype, four_bit)
     if fuse:
         fuse_model(model, verbose=False)
     return result

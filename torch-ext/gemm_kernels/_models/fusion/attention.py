@@ -102,6 +102,8 @@ def _read_grouped(reader: Reader, module: Any, window: int | None) -> GroupedAtt
 def _values_of(reader: Reader, linear: Any, like: Tensor) -> Tensor:
     if any(map(is_watched, linear.modules())):
         raise UnfitError("kv_b_proj has hooks, and a fused step never calls it")
+    if any(getattr(each, "product_dtype", None) for each in linear.modules()):
+        raise UnfitError("kv_b_proj rounds its input to FP8, and a fused step never calls it")
     if type(linear) is nn.Linear and linear.bias is None:
         return linear.weight
     if isinstance(linear, QuantizedModule) and not linear._loans:

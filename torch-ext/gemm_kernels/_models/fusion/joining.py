@@ -104,7 +104,7 @@ def _tensors_of(module: Any) -> dict[str, Tensor]:
 
 def _form_of(module: Any, tensors: dict[str, Tensor]) -> tuple[Any, ...]:
     kinds = [(name, t.dtype, t.device, t.dim(), t.shape[1:]) for name, t in tensors.items()]
-    return type(module), module.__dict__.get("forms"), module.__dict__.get("block_size"), kinds
+    return type(module), *map(module.__dict__.get, ("forms", "block_size", "product_dtype")), kinds
 
 
 def joined(modules: Sequence[Any], copies: list[Tensor]) -> Any | None:

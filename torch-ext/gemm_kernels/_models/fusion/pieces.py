@@ -97,7 +97,9 @@ def has_readable_weights(module: Any) -> bool:
         return False
     if type(module) is nn.Linear:  # on the CPU, torch's product is far quicker than our reference
         return module.weight.is_cuda and module.weight.dtype in modes.PLAIN_TYPES
-    return type(module) in (FP8Linear, QuantizedLinear) and not module._loans
+    if type(module) not in (FP8Linear, QuantizedLinear) or module._loans:
+        return False
+    return module.product_dtype is None or module.compute_dtype.itemsize == 2  # or it casts inputs
 
 
 def _weights_of(module: Any) -> Weights:
