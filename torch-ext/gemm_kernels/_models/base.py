@@ -74,7 +74,7 @@ class QuantizedModule(nn.Module):
     # The attributes that a plain module lacks.
     FIELDS: ClassVar[tuple[str, ...]] = (
         *("MATRICES", "compute_dtype", "code_dtype", "replaces_plain", "plain_class"),
-        *("plain_is_transposed", "shards", "_loans", "product_dtype"),
+        *("plain_is_transposed", "shards", "_loans", "product_dtype", "filler_columns"),
     )
     MATRICES: tuple[str, ...]
     compute_dtype: torch.dtype = torch.bfloat16  # the model's type; peft knows it by this name
@@ -84,6 +84,7 @@ class QuantizedModule(nn.Module):
     plain_class: type | None = None
     plain_is_transposed: bool | None = False
     shards: dict[str, Any] | None = None  # of each matrix of which this rank holds a part
+    filler_columns = 0  # how many of a linear layer's last columns only fill its groups
     _loans: dict[str, _Loan] | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -60,6 +60,8 @@ class LinearForward(_Forward, nn.Linear):
         plain = self.replacement("weight")
         if plain is not None:
             return linear(x, plain.to(x.dtype), bias)
+        if self.filler_columns:
+            x = nn.functional.pad(x, (0, self.filler_columns))
         if self.product_dtype is not None and x.dtype == torch.float32:
             # 4-bit products in FP8 take their input in 16 bits.
             return linear(x.bfloat16(), self.operand("weight"), bias).float()

@@ -52,7 +52,8 @@ def multiply_in(dtype: torch.dtype | None, modules: Mapping[str, PackedModule]) 
         for matrix, (format, _) in module.forms.items():
             require_compute_dtype(dtype, f"{name}.{matrix}", format)
             count = getattr(module, f"{matrix}_scale").shape[-1]
-            if count > 1 and matrices.side_of(count, module.shape_of(matrix)[-1]) < _LEAST_GROUP:
+            depth = module.shape_of(matrix)[-1] + module.filler_columns
+            if count > 1 and matrices.side_of(count, depth) < _LEAST_GROUP:
                 raise ValueError(
                     f"compute_dtype needs groups of {_LEAST_GROUP} columns or a multiple, but "
                     f"those of {name}.{matrix} are smaller or uneven; pass None"

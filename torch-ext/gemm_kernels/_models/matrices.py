@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._quantize.formats import FORMATS
 from .._quantize.packed import Packed, pack, unpack
 from .._quantize.quantized import block_count
 
@@ -139,13 +140,41 @@ def piece(matrix: Packed, index: int) -> Packed:
     return mapped(matrix, lambda t: t[index : index + 1], "data", "order", *TERMS)
 
 
-def _columns(matrix: Packed, indices: Tensor) -> Packed:
-    """Of a single matrix. Groups that are cut unevenly get finer blocks."""
-    stored, sources = _order_of(matrix)[0, indices].sort(stable=True)
+def _group_size(matrix: Packed) -> int:
     assert matrix.scale is not None
-    side = side_of(matrix.scale.shape[-1], matrix.shape[-1])
-    groups, places = stored // side, torch.arange(len(stored), device=stored.device)
-    block = next(s for s in (len(stored), *_SIDES) if torch.equal(groups, groups[places // s * s]))
+    return side_of(matrix.scale.shape[-1], matrix.shape[-1])
+
+
+def _largest_block(groups: Tensor) -> int:
+    """In which these sorted columns share their terms."""
+    places = torch.arange(len(groups), device=groups.device)
+    return next(s for s in (len(groups), *_SIDES) if torch.equal(groups, groups[places // s * s]))
+
+
+def _fillers(matrix: Packed, stored: Tensor) -> Tensor:
+    """More stored columns, which bring each group to whole blocks of the size that costs least."""
+    side = _group_size(matrix)
+    groups = (stored // side).sort().values
+    if _largest_block(groups) > 1:
+        return stored[:0]
+    present, counts = groups.unique_consecutive(return_counts=True)
+    terms = (term for term in (matrix.scale, matrix.zero_point) if term is not None)
+    block_bits = 8 * sum(term.itemsize for term in terms)
+
+    def bits(block: int) -> int:
+        blocks = int((counts + block - 1).div(block, rounding_mode="floor").sum())
+        return blocks * (block * FORMATS[matrix.format].bits + block_bits)
+
+    return (present * side).repeat_interleave(-counts % min(_SIDES, key=bits))
+
+
+def _columns(matrix: Packed, indices: Tensor, fills: bool = False) -> Packed:
+    """Of a single matrix. Groups that are cut unevenly get finer blocks."""
+    wanted, side = _order_of(matrix)[0, indices], _group_size(matrix)
+    if fills:
+        wanted = torch.cat([wanted, _fillers(matrix, wanted)])
+    stored, sources = wanted.sort(stable=True)
+    block = _largest_block(stored // side)
     codes = pack(unpack(matrix).index_select(-1, stored), matrix.format)
     return replace(
         mapped(matrix, lambda t: terms_at(t, -1, stored[::block], side), "scale", "zero_point"),
@@ -163,6 +192,16 @@ def selected(matrix: Packed, axis: int, indices: Tensor) -> Packed:
     if axis == -2:
         return mapped(_by_rows(matrix), lambda t: t.index_select(1, indices), "data", *TERMS)
     return mapped(matrix, lambda t: t.index_select(0, indices), "data", "order", *TERMS)
+
+
+def selected_with_fillers(matrix: Packed, axis: int, indices: Tensor) -> Packed:
+    """As `selected` for a single matrix, but with more columns at the end, which must meet zeros.
+
+    A part of K in activation order has uneven groups, and would need a scale for each element.
+    """
+    if axis != -1 or matrix.order is None:
+        return selected(matrix, axis, indices)
+    return _columns(matrix, indices.to(matrix.data.device), fills=True)
 
 
 def as_signed(data: Tensor, bits: int, scale: Tensor) -> Packed:

@@ -75,10 +75,12 @@ class PackedModule(QuantizedModule):
         return weight
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        return tuple(self._packed(name, self.codes(name).view(torch.uint8), self._buffers).shape)
+        *rest, depth = self._packed(name, self.codes(name).view(torch.uint8), self._buffers).shape
+        return *rest, depth - self.filler_columns
 
     def values(self, name: str, tensors: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
-        return dequantize(self._packed(name, tensors[name].view(torch.uint8), tensors), dtype)
+        values = dequantize(self._packed(name, tensors[name].view(torch.uint8), tensors), dtype)
+        return values[:, : -self.filler_columns].contiguous() if self.filler_columns else values
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]

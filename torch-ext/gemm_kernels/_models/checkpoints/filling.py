@@ -289,11 +289,16 @@ class Filling:
         input_scale, weights = transfer.input_scale(batches[0]), {}
         for each, own in zip(job, batches):
             for target, matrix in zip(each.targets, transfer.quantised_matrices(each, own)):
-                matrix = _own_part(target, matrix, matrices.selected)
-                weights[target] = matrix.to(self._device(target.key))
+                # The input of the experts' second product is out of reach, inside `moe`.
+                can_fill = target.matrix == "weight" and not quantizes_input
+                select = matrices.selected_with_fillers if can_fill else matrices.selected
+                weights[target] = _own_part(target, matrix, select).to(self._device(target.key))
 
         def install(module: Any, own: Any) -> None:
             becoming.become_packed(module, own, quantizes_input)
+            if module.shards and isinstance(module, nn.Linear):
+                depth = module.shards["weight"].to_local().shape[-1]
+                module.filler_columns = own["weight"].shape[-1] - depth
             if input_scale is not None and isinstance(module, nn.Linear):
                 module.activation_scale = input_scale.to(module.weight.device, copy=True)
 
