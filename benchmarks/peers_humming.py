@@ -28,7 +28,7 @@ def _layer(weight: Tensor, format: str, **options: Any) -> Any:
 
 
 def humming_layers(weight: Tensor, format: str) -> Callable[[Tensor, int], Run]:
-    """For an input, its products with that many copies. They are made in the first, untimed call."""
+    """For an input, its products with that many copies, which the untimed first call makes."""
     first = functools.cache(lambda: _layer(weight, format))
     copies = functools.lru_cache(1)(lambda count: [copy.deepcopy(first()) for _ in range(count)])
     return lambda x, count: lambda call: copies(count)[call % count](x)

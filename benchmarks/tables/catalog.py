@@ -9,13 +9,10 @@ from .form import Cell, Part, Table, fact, mean_speed, pair, speed, time, tokens
 
 _SHAPE = r"(?P<m>\d+)x(?P<n>\d+)x(?P<k>\d+)"
 _WEIGHTS = _SHAPE + " (?P<kind>.*)"
-_FEW_ROWS = r"(?=(1|16)x)"
-_MANY_ROWS = r"(?=(64|256|4096)x)"
 _GROUPS = r"(?P<groups>\d+)x(?P<rows>~\d+)x(?P<n>\d+)x(?P<k>\d+) (?P<routing>\w+)"
 _LAYER = r"(?P<model>\S+) tokens=\d+ ?(?P<routing>\w*)"
 _PASS = r"(?P<name>.+) \d+x\d+ block=128"
 
-_FOUR_BIT = "four_bit four_bit-formats"
 _DEEPSEEK, _OTHERS = "DeepSeek-V3's layers", "Llama, Qwen and Mistral"
 _DENSE = {"dense": _DEEPSEEK, "models": _OTHERS, "alone": "DeepSeek-V3's, each alone"}
 _SPEED = {"Speed": speed}
@@ -81,12 +78,11 @@ TABLES = {
         _headline(
             "DeepGEMM's two products alone", "moe", "A whole MoE layer, {bucket}", ".*uniform"
         ),
-        _headline(
-            "16-bit weights",
-            "four_bit-formats",
-            "GPTQ, AWQ, NF4 and MXFP4 checkpoints, 1 to 16 rows",
-            _FEW_ROWS + "(?!.*quantiser)",
-        ),
+    ),
+    "headline-four-bit": Table(
+        "4-bit weights",
+        Part("four_bit", "{kind} over bf16", {"{bucket}": mean_speed}, _WEIGHTS),
+        Part("four_bit-humming", "{kind} over Humming", {"{bucket}": mean_speed}, _WEIGHTS),
     ),
     "sampling": Table(
         "Filters",
@@ -152,20 +148,29 @@ TABLES = {
     "route": Table("Gate", Part("route", "{bucket}", {**_times("torch"), **_SPEED})),
     "four-bit": Table(
         "Weights",
-        Part(_FOUR_BIT, "{kind}", {"{n} x {k}": time()}, _FEW_ROWS + _WEIGHTS),
-        Part(_FOUR_BIT, "{kind}", {"Speed over 16 bits": speed}, _FEW_ROWS + _WEIGHTS),
-        Part(_FOUR_BIT, "{kind}", {"At {size:,} rows": speed}, _MANY_ROWS + _WEIGHTS),
         *(
-            Part("four_bit", line, {"{n} x {k}": time(name)}, _FEW_ROWS + _SHAPE)
-            for line, name in (
-                ("`torch._weight_int4pack_mm`", "torch int4"),
-                ("bf16 in torch", "16 bits"),
+            Part(suite, "{kind}" + remark, {"{bucket}": speed}, _WEIGHTS)
+            for suite, remark in (
+                ("four_bit four_bit-formats", ""),
+                ("four_bit-fp8", ", multiplied in FP8"),
+                ("four_bit-gradient", ", the input's gradient"),
+                ("four_bit-humming", ", against Humming"),
             )
         ),
     ),
-    "four-bit-rows": Table("Rows", *_by_layer("four_bit", "{size:,}")),
+    "four-bit-rows": Table(
+        "Rows",
+        Part("four_bit", "{size:,}", {"{n} x {k}": pair}, r"(?=.*(8192|14336) int4)" + _SHAPE),
+        Part("four_bit", "{size:,}", {"{kind}": speed}, _WEIGHTS),
+        Part("four_bit-humming", "{size:,}", {"{kind} against Humming": speed}, _WEIGHTS),
+    ),
+    "moe-mxfp4": Table("Tokens", Part("moe-mxfp4", "{size:,}", {"Time": pair, **_SPEED})),
     "integers": Table("Rows", *_by_layer("int8", "{size:,}")),
-    "portable": Table("Rows", *_by_layer("portable", "{size:,}")),
+    "portable": Table(
+        "Rows",
+        *_by_layer("portable", "{size:,}"),
+        Part("four_bit-portable", "{size:,}", {"Speed with {kind}": speed}, _WEIGHTS),
+    ),
     "quantisers": Table(
         "Pass",
         Part("quantize", "`quantize`, `{bucket}`", {"Time": time(), "Share of a copy": speed}),

@@ -104,12 +104,12 @@ def test_a_table_from_another_gpu_says_so(root):
     [
         results("dense", notes=[SMOKE_NOTE]),
         results("dense", row("1x2x3", 1.0, 1.0, peer=OTHER_BUILD)),
-        results("four_bit-formats", device="another GPU"),  # the README has it beside "moe"
+        results("models", device="another GPU"),  # the README has it beside "dense"
     ],
 )
 def test_results_that_do_not_belong_are_not_recorded(root, run):
     (root / RECORD).parent.mkdir(parents=True)
-    results("moe").save(root / RECORD)
+    results("dense").save(root / RECORD)
     with pytest.raises(SystemExit):
         record(root, run)
-    assert list(Results.load(root / RECORD).suites) == ["moe"]
+    assert list(Results.load(root / RECORD).suites) == ["dense"]

@@ -295,10 +295,16 @@ def test_a_gate_inside_the_product(gk, data, format, inner, m, dtype):
     for plan in decoding_plans(gk, x, weight.operand):
         with gk._tuning.forced(plan):
             assert_close(gk.linear(x, weight.operand, bias, gated=True), expected)
-    assert (
-        len(our_kernels_of(lambda: gk.linear(x, weight.operand, gated=True, batch_invariant=True)))
-        == 1
-    )
+
+
+@both_types
+@pytest.mark.parametrize("m", [5, 300])
+@pytest.mark.parametrize("inner", [200, 86])
+@pytest.mark.parametrize("format", ["uint4", "nvfp4", "int8"])
+def test_a_gate_takes_no_kernel_of_its_own(gk, data, format, inner, m, dtype):
+    weight = packed_weights(gk, data, (2 * inner, 416), format).operand
+    x = data.normal((m, 416), dtype)
+    assert len(our_kernels_of(lambda: gk.linear(x, weight, gated=True, batch_invariant=True))) == 1
 
 
 @pytest.mark.memcheck

@@ -98,12 +98,20 @@ def test_every_portable_plan_applies_a_gate_itself(gk, data, dtype, m):
     sums = reference.gemm(reference.as_input_of(x, weight, BF16), weight, bias=bias)
     with gk._tuning.forced("portable"):
         plans = gk._tuning.candidates(x if dtype == BF16 else gk.quantize(x, dtype), weight)
-        launches = our_kernels_of(lambda: gk.linear(x[:3], weight, gated=True))
-    assert len(launches) == 1 + (dtype != BF16) and any("splits=2" in plan for plan in plans)
+    assert any("splits=2" in plan for plan in plans)
     for plan in plans:
         with gk._tuning.forced(f"{plan};portable"):
             result = gk.linear(x, weight, bias, gated=True)
         assert_close(result, reference.swiglu(*sums.chunk(2, -1)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, BF16], ids=str)
+def test_a_portable_gate_takes_no_kernel_of_its_own(gk, data, dtype):
+    x, weight = data.normal((3, 656)), data.weight((332, 656), dtype=dtype)
+    with gk._tuning.forced("portable"):
+        launches = our_kernels_of(lambda: gk.linear(x, weight, gated=True))
+    assert len(launches) == 1 + (dtype != BF16)  # FP8 casts `x` first
 
 
 @pytest.mark.gpu

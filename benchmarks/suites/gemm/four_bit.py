@@ -131,7 +131,7 @@ def four_bit(
             contenders["torch int4"] = Contender(_torch_int4(bench, x, packed[0]), wide_check)
         with bench.gk._tuning.forced(kernels):
             outcomes = bench.race(contenders, rotation_calls(len(packed)))
-        yield Row(f"{shape} {kind}", f"{kind}, {_band(m)}", m, outcomes, [peer])
+        yield Row(f"{shape} {kind}", _band(m), m, outcomes, [peer])
 
 
 def in_fp8(bench: Bench, shape: Dense) -> Iterator[Row]:
@@ -151,7 +151,7 @@ def in_fp8(bench: Bench, shape: Dense) -> Iterator[Row]:
             ),
         }
         outcomes = bench.race(contenders, rotation_calls(len(packed)))
-        yield Row(f"{shape} {kind}", f"{kind}, {_band(m)}", m, outcomes, ["16 bits"])
+        yield Row(f"{shape} {kind}", _band(m), m, outcomes, ["16 bits"])
 
 
 def input_gradient(bench: Bench, shape: Dense) -> Iterator[Row]:
@@ -168,7 +168,7 @@ def input_gradient(bench: Bench, shape: Dense) -> Iterator[Row]:
             ),
         }
         outcomes = bench.race(contenders, rotation_calls(len(turned)))
-        yield Row(f"{shape} {kind}", f"{kind}, {_band(m)}", m, outcomes, ["16 bits"])
+        yield Row(f"{shape} {kind}", _band(m), m, outcomes, ["16 bits"])
 
 
 SUITES = {

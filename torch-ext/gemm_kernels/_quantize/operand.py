@@ -32,8 +32,8 @@ class Parts(NamedTuple):
             return self.data, self.scale
         format, axis, padding, compute_dtype = form_of(self.packing)
         terms = self.scale, self.zero_point, self.order
-        rest = axis, padding, self.global_scale, compute_dtype
-        return Packed(self.data, format, *terms, *rest), None
+        fields: Any = (*terms, axis, padding, self.global_scale, compute_dtype)
+        return Packed(self.data, format, *fields), None
 
 
 def split(name: str, operand: Any) -> Any:

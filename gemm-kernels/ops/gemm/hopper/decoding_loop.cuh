@@ -76,7 +76,7 @@ GK_DEVICE void multiply_in_16_bits(Feed feed, Sums<T>& sums, MathRing<T>& ring, 
 template <class T>
 struct Turns {
   static constexpr int kFirstBarrier = 4, kThreads = 256;
-  static constexpr bool kAreTaken = T::kTokens >= 128 && T::kWarpgroups == 2 && T::kInFlight != 2;
+  static constexpr bool kAreTaken = T::kTokens >= 128 && T::kWarpgroups == 2;
 
   const int own;
 
@@ -110,8 +110,7 @@ GK_DEVICE void multiply_in_fp8(Feed feed, Sums<T>& sums, MathRing<T>& ring, Seat
     for (int piece = 0; piece < kPieces; ++piece) {
       const bool is_last = piece + 1 == kPieces;
       start_steps<T>(products, weights, tokens_at<T>(ring, piece * kPiece), false);
-      if (piece == (T::kInFlight == 3 ? 0 : kPieces - 1))
-        turns.pass_if(turns.own == 0 || stages > 1);
+      if (is_last) turns.pass_if(turns.own == 0 || stages > 1);
       if (piece == 0) {
         feed.prepare();
         ptx::divide_schedule(zero);  // or ptxas would wait first

@@ -36,7 +36,8 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
         prefetch_tile_terms<T>(params, walk.tile, lane);
       load_tokens<T>(params, ring, walk.tile);
     } else if constexpr (T::kLendsStage) {
-      if (warp == 2) LentStage<T>(params, walk.tile).store(params, walk.tile, ring.stage, lane);
+      if (warp == 2)
+        LentStage<T>(params, walk.tile).store(params, walk.tile, ring.stage, ptx::lane_index());
     } else if constexpr (T::kScaleSets > 0) {
       if (warp == 2) {
         load_scales<T, true>(params, ring, walk.tile, lane);

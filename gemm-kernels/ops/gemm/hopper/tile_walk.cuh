@@ -26,7 +26,8 @@ struct TileWalk {
   GK_DEVICE bool next() {
     constexpr int kEntries = plan::kQueueBytes / sizeof(int4);
     if (turn % kEntries == 0) {
-      const int entry = threadIdx.x % kEntries;
+      // Read anew where there is no register to keep it in.
+      const int entry = (T::kLoaderRegisters > 24 ? threadIdx.x : ptx::thread_index()) % kEntries;
       Tile found = {.col = -1};
       schedule.find(ptx::cluster_index() + (turn + entry) * schedule.clusters, ptx::cluster_rank(),
                     found);

@@ -1,5 +1,7 @@
 #include "ops/gemm/plan/decoding.h"
 
+#include <algorithm>
+
 #include "ops/gemm/fp8_blocks.h"
 #include "ops/gemm/plan/catalog.h"
 #include "ops/gemm/plan/workload.h"
@@ -7,16 +9,29 @@
 namespace gk::plan {
 namespace {
 
-// Microseconds, fitted to the plans of six layers at 16 to 4,096 rows on an H200. Instructions set
-// the pace, so memory has no term.
-constexpr double kWholeStep = 0.405, kUsualStep = 0.539, kSlowStep = 0.68, kStepPerToken = 0.00282;
-constexpr double kSharedSmFactor = 0.941, kUnevenClustersFactor = 1.23;
-constexpr double kStart = 1.81, kLateStart = 0.31;
-constexpr double kStorePerResult = 1.25e-4, kExchangePerResult = 2.16e-4, kPerSplit = 0.16;
+// Microseconds, fitted to the plans of six layers at 32 to 4,096 rows on an H100. A step is 128
+// weights by 128 of K. Instructions set its pace, or with many tokens the tensor cores; memory has
+// no term.
+constexpr double kWholeStep = 0.353, kUsualStep = 0.427, kEightBitStep = 0.507, kSlowStep = 0.591;
+constexpr double kStepPerToken = 0.00308, kBusyStep = 0.205, kBusyStepPerToken = 0.00404;
+constexpr double kSharedSmFactor = 0.962, kUnevenClustersFactor = 1.17;
+constexpr double kThirdWarpgroupFactor = 0.95, kPairedFactor = 0.98;
+constexpr double kStart = 2.13, kLateStart = 0.318;
+constexpr double kStorePerResult = 1.4e-4, kExchangePerResult = 1.41e-4, kPerSplit = 0.282;
+
+// Streaming this many weights twice costs less than this kernel's start and finish.
+constexpr int64_t kSmallLayer = 4096 * 4096;
 
 bool is_slow(const Request& request) {
   const Decoding way = decoding_for(request);
-  return way != Decoding::whole && way != Decoding::fused && way != Decoding::mxfp4;
+  return way != Decoding::whole && way != Decoding::fused && way != Decoding::mxfp4 &&
+         way != Decoding::fp8_known;
+}
+
+double decoding_step(const Request& request) {
+  if (is_slow(request)) return kSlowStep;
+  if (!is_four_bit(request.weight_type)) return kEightBitStep;
+  return decoding_for(request) == Decoding::whole ? kWholeStep : kUsualStep;
 }
 
 }  // namespace
@@ -45,18 +60,18 @@ Decoding decoding_for(const Request& request) {
 }
 
 bool has_too_few_rows_to_decode(const Request& request) {
-  return request.rows_per_group() <= (is_slow(request) ? 32 : 16);
+  const bool is_small = !request.groups && int64_t{request.n} * request.k <= kSmallLayer;
+  return request.rows_per_group() <= (is_slow(request) || is_small ? 32 : 16);
 }
 
 double estimate_decoding(const Plan& plan, const Request& request, const DeviceFacts& device) {
   const Choice& choice = plan.choice;
   const Instance& instance = kCatalog[choice.instance];
   const Workload work = workload_of(plan, request, device);
-  const bool is_whole = decoding_for(request) == Decoding::whole;
-  double step = (is_slow(request) ? kSlowStep
-                 : is_whole       ? kWholeStep
-                                  : kUsualStep) +
-                kStepPerToken * instance.tokens();
+  double step = std::max(decoding_step(request) + kStepPerToken * instance.tokens(),
+                         kBusyStep + kBusyStepPerToken * instance.tokens());
+  if (instance.tokens() >= 192 && choice.pairing == Pairing::tokens) step *= kPairedFactor;
+  if (instance.warpgroups == 3) step *= kThirdWarpgroupFactor;
   step *= instance.weights() / 128.0 * instance.stage_cols() / 128;
   if (work.blocks_per_sm > 1) {
     step *= kSharedSmFactor;

@@ -108,11 +108,6 @@ constexpr Instance decoding(DType token_type, DType weight_type, int tokens, int
           .blocks_per_sm = blocks_per_sm};
 }
 
-constexpr Instance other(Instance instance, int f = 2) {
-  instance.in_flight = f;
-  return instance;
-}
-
 constexpr Instance transposed(Instance instance) {
   instance.transposed = true;
   return instance;

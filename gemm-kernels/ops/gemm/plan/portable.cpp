@@ -87,7 +87,8 @@ double expected_tiles(const PortablePlan& plan, const Request& request) {
 // pair of warps only for each ten slices.
 int most_useful_warps(const PortableInstance& instance, const Request& request,
                       double tiles_per_sm) {
-  const int most = !instance.is_four_bit() ? 16 : instance.weights > 32 ? 8 : 12;
+  const bool is_deep = !request.groups && slices_of(request) >= 64;
+  const int most = !instance.is_four_bit() ? 16 : instance.weights > 32 ? 8 : is_deep ? 16 : 12;
   if (2 * tiles_per_sm < instance.most_warps()) return most;
   return std::clamp<int64_t>(slices_of(request) / 10 * 2, 2, most);
 }
@@ -108,16 +109,19 @@ bool can_split(const PortableInstance& instance, const Request& request, int spl
 
 // Roughly, in an SM's cycles, for a kernel whose warps share out the tile.
 double tiled_cycles(const PortablePlan& plan, const Request& request, int sms) {
-  constexpr double kProductsPerCycle = 900, kSmallTileFactor = 1.3, kLoneBlockFactor = 1.3;
+  constexpr double kProductsPerCycle = 900, kSmallTileFactor = 1.2;
+  constexpr double kCostOfEmptyPlace = 0.4;  // fewer blocks on an SM hide less latency
   constexpr double kTileCycles = 2500, kSecondKernelCycles = 4000, kPartsPerCycle = 3;
   const PortableInstance& instance = kPortableCatalog[plan.choice.instance];
   const int splits = plan.choice.splits;
   const double blocks = std::ceil(expected_tiles(plan, request) * splits / sms);
   const double depth = ceil_div(plan.schedule.k_blocks, splits) * double(kStageBytesOfK) /
                        size_of(request.token_type) / std::max(request.k_groups, 1);
-  double cycles = blocks * depth * instance.tokens * instance.weights / kProductsPerCycle;
-  if (instance.tokens <= 64) cycles *= kSmallTileFactor * (blocks == 1 ? kLoneBlockFactor : 1);
-  cycles += kTileCycles * std::ceil(blocks / instance.blocks_per_sm());
+  const double waves = std::ceil(blocks / instance.blocks_per_sm());
+  const double load = blocks + kCostOfEmptyPlace * (waves * instance.blocks_per_sm() - blocks);
+  double cycles = load * depth * instance.tokens * instance.weights / kProductsPerCycle;
+  if (instance.tokens <= 64) cycles *= kSmallTileFactor;
+  cycles += kTileCycles * waves;
   if (splits == 1) return cycles;
   return cycles + kSecondKernelCycles +
          splits * double(request.m) * request.n / sms / kPartsPerCycle;
@@ -132,6 +136,7 @@ struct Rank {
   int warps_out_of_range = 0;
   bool leaves_tiles_waiting = false;
   double idle_warps = 0;
+  bool ends_with_short_wave = false;
   int warps = 0;
 
   auto operator<=>(const Rank&) const = default;
@@ -152,6 +157,8 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
                device.shared_bytes_per_sm / (plan.shared_bytes + kReservedSharedBytes));
   const double tiles = std::ceil(tiles_per_sm), at_once = std::min<double>(room_for_blocks, tiles);
   const int most = most_useful_warps(instance, request, tiles);
+  // MXFP4 takes so few registers that more blocks fit than an instance promises.
+  const bool knows_waves = !request.groups && instance.operands != PortableOperands::mxfp4;
   return {
       .kind = request.rows_per_group() <= kMostStreamedRows ? 0 : 2,
       .busiest_sms_work = tiles * instance.weights,
@@ -160,6 +167,7 @@ Rank rank_of(const PortablePlan& plan, const Request& request, const DeviceFacts
       .warps_out_of_range = std::abs(warps - std::clamp(warps, std::min(kFewestWarps, most), most)),
       .leaves_tiles_waiting = at_once < tiles,
       .idle_warps = instance.most_warps() - at_once * warps,
+      .ends_with_short_wave = knows_waves && std::fmod(tiles, at_once) > 0,
       .warps = warps};
 }
 

@@ -8,6 +8,7 @@
 #include "ops/gemm/portable/stage_loaders.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/grid.cuh"
+#include "ptx/order.cuh"
 
 namespace gk::portable {
 
@@ -121,17 +122,17 @@ struct WarpColumns {
 
   // Two warps share a tensor core. In step, both would leave it idle while they decode, so one of
   // them meets the others only once it has decoded.
-  GK_DEVICE void multiply_in_16_bits(auto& feed, CodeRing<T>& ring, int stages, int mode) {
-    const bool lags = seat.warp >= plan::kSchedulersPerSm;
-    const int at = lags ? mode : 0;
+  GK_DEVICE void multiply_in_16_bits(auto& feed, CodeRing<T>& ring, int stages) {
+    // Hidden from the compiler, which would otherwise interleave the chunks and spill.
+    const int lag = T::kThreads > 128 ? ptx::held(seat.warp / plan::kSchedulersPerSm * 2) : 0;
     const auto multiply_stage = [&](int turn, bool) {
-      if (at == 0) ring.meet();
+      if (lag == 0) ring.meet();
 #pragma unroll
       for (int chunk = 0; chunk < 2; ++chunk) {
         decoding::Fragments<T, 2> weights;
         feed.read(ring.stage(), chunk);
         feed.decode(turn, chunk, weights);
-        if (T::kThreads > 128 && at == chunk + 1) ring.meet();
+        if (lag == chunk + 1) ring.meet();
 #pragma unroll
         for (int step = 0; step < 2; ++step)
           multiply_step(sums, ring.stage(), 2 * chunk + step, 0, weights[step]);
@@ -142,7 +143,7 @@ struct WarpColumns {
   }
 
   // FP8 tensor cores accumulate with few bits, so each stage's products start from zero.
-  GK_DEVICE void multiply_in_fp8(auto& feed, CodeRing<T>& ring, int stages) {
+  GK_DEVICE void multiply_in_fp8(auto& feed, CodeRing<T>& ring, int stages, int zero) {
     constexpr int kBatch = 4;
 #pragma unroll 1
     for (; stages > 0; --stages, ring.advance()) {
@@ -153,6 +154,7 @@ struct WarpColumns {
       feed.decode(ring.stage(), weights, factors);
 #pragma unroll
       for (int first = 0; first < kOctets; first += kBatch) {
+        ptx::divide_schedule(zero);
         float products[kBatch][T::kParts][4] = {};
 #pragma unroll
         for (int step = 0; step < 4; ++step)
@@ -194,9 +196,9 @@ GK_DEVICE void multiply_decoded(const Params& p, const Tile& tile, WarpColumns<T
             });
   CodeRing<T> ring(p, tile);
   if constexpr (is_fp8(T::kTokenType)) {
-    warp.multiply_in_fp8(feed, ring, tile.k_end - tile.k_begin);
+    warp.multiply_in_fp8(feed, ring, tile.k_end - tile.k_begin, p.decoding.zero);
   } else {
-    warp.multiply_in_16_bits(feed, ring, tile.k_end - tile.k_begin, p.stagger_cycles);
+    warp.multiply_in_16_bits(feed, ring, tile.k_end - tile.k_begin);
   }
 }
 
