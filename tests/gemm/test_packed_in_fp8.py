@@ -180,9 +180,9 @@ def test_no_weights_are_written_to_memory(gk, data, format):
 
 def test_refusals(gk, data):
     weight, x = packed_weights(gk, data, (8, 64), "int4").operand, data.normal((3, 64))
-    with pytest.raises(TypeError, match="x has dtype float32.*must be float16 or bfloat16"):
+    with pytest.raises(TypeError, match=r"x has dtype float32.*must be float16 or bfloat16"):
         gk.linear(x.float(), weight, compute_dtype=E4M3)
-    with pytest.raises(TypeError, match="compute_dtype is torch.int8, but must be"):
+    with pytest.raises(TypeError, match=r"compute_dtype is torch\.int8, but must be"):
         replace(weight, compute_dtype=torch.int8)
     for options in ({"block": (1, 1)}, {"layout": "transposed"}):
         awkward = packed_weights(gk, data, (8, 64), "int4", **options).operand
