@@ -178,6 +178,15 @@ def test_no_weights_are_written_to_memory(gk, data, format):
     assert peak_bytes(gk.linear, x, weight, compute_dtype=E4M3) < 1.7 * x.nbytes
 
 
+@pytest.mark.parametrize("layout", [{}, {"layout": "transposed"}], ids=["along K", "along N"])
+def test_a_stack_keeps_the_type_that_all_its_experts_have(gk, data, layout):
+    plain = packed_weights(gk, data, (8, 64), "int4", **layout).operand
+    in_fp8 = replace(plain, compute_dtype=E4M3)
+    assert gk.stack_experts([in_fp8, in_fp8]).compute_dtype == E4M3
+    with pytest.raises(ValueError, match=r"must be like experts\[0\].*multiplied in FP8"):
+        gk.stack_experts([in_fp8, plain])
+
+
 def test_refusals(gk, data):
     weight, x = packed_weights(gk, data, (8, 64), "int4").operand, data.normal((3, 64))
     with pytest.raises(TypeError, match=r"x has dtype float32.*must be float16 or bfloat16"):

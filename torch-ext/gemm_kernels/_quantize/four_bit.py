@@ -156,7 +156,8 @@ def _describe(matrix: Packed) -> str:
     zero_points = "" if matrix.zero_point is None else " and zero points"
     global_scale = "" if matrix.global_scale is None else " and a global scale"
     scales = f"{matrix.scale.dtype} scales {list(matrix.scale.shape)}{zero_points}{global_scale}"
-    return f"{matrix.format} {list(matrix.shape)} on {matrix.data.device}, with {scales}"
+    in_fp8 = "" if matrix.compute_dtype is None else ", multiplied in FP8"
+    return f"{matrix.format} {list(matrix.shape)} on {matrix.data.device}, with {scales}{in_fp8}"
 
 
 def _require_alike(experts: list[list[Any]]) -> None:
@@ -232,4 +233,5 @@ def stack_experts(experts: Sequence[Packed | Sequence[Packed]]) -> Packed:
         zero_point=_joined_terms([matrix.zero_point for matrix in matrices], len(nested)),
         order=order,
         global_scale=_joined_global_scales(matrices, len(nested)),
+        compute_dtype=matrices[0].compute_dtype,
     )
