@@ -12,6 +12,13 @@
 
 namespace gk::portable {
 
+// Blackwell's instructions take no constants from memory, so the same code needs more registers.
+#if __CUDA_ARCH__ >= 1000
+inline constexpr bool kIsShortOfRegisters = true;
+#else
+inline constexpr bool kIsShortOfRegisters = false;
+#endif
+
 // Copies `kRows` rows of `kBytes` into a stage, with zeros past the end of each. `row_of` gets a
 // copy's index and its row in the stage. Unlike a `StageLoader`, it keeps no addresses, for want of
 // registers.
@@ -76,8 +83,9 @@ class CodeRing {
     if (k_block_ < tile_.k_end) {
       Codes::start(stage, p_.weights, tile_.group,
                    T::kTransposed ? tile_.col / (8 / T::kCodeBits) : k_block_ * T::kCodeRowBytes,
-                   [&](int i, int row) {
-                     return T::kTransposed ? k_block_ * T::kStageCols + row : weight_rows_[i];
+                   [&](int i, int row) -> int {
+                     if (T::kTransposed) return k_block_ * T::kStageCols + row;
+                     return kIsShortOfRegisters ? p_.weight_row(tile_.col + row) : weight_rows_[i];
                    });
       Tokens::start(stage + T::kCodeBytes, p_.tokens, tile_.group, k_block_ * kRowBytes,
                     [&](int, int row) { return tile_.row + smaller(row, tile_.rows - 1); });
@@ -123,8 +131,9 @@ struct WarpColumns {
   // Two warps share a tensor core. In step, both would leave it idle while they decode, so one of
   // them meets the others only once it has decoded.
   GK_DEVICE void multiply_in_16_bits(auto& feed, CodeRing<T>& ring, int stages) {
+    constexpr bool kLags = T::kThreads > 128 && !(kIsShortOfRegisters && T::kCodeBits == 8);
     // Hidden from the compiler, which would otherwise interleave the chunks and spill.
-    const int lag = T::kThreads > 128 ? ptx::held(seat.warp / plan::kSchedulersPerSm * 2) : 0;
+    const int lag = kLags ? ptx::held(seat.warp / plan::kSchedulersPerSm * 2) : 0;
     const auto multiply_stage = [&](int turn, bool) {
       if (lag == 0) ring.meet();
 #pragma unroll
@@ -203,7 +212,7 @@ GK_DEVICE void multiply_decoded(const Params& p, const Tile& tile, WarpColumns<T
 }
 
 template <class T>
-__global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
+__global__ void __launch_bounds__(T::kThreads, kIsShortOfRegisters ? 1 : T::kBlocksPerSm)
     decoding_product(const __grid_constant__ Params p) {
   static_assert(T::kStagedTokens * T::kStagedRowBytes <= T::kStages * T::kStageBytes);
   ptx::wait_for_predecessor();
