@@ -8,7 +8,6 @@ from ..results import OURS
 from .form import Cell, Part, Table, fact, mean_speed, pair, speed, time, tokens_per_second
 
 _SHAPE = r"(?P<m>\d+)x(?P<n>\d+)x(?P<k>\d+)"
-_WEIGHTS = _SHAPE + " (?P<kind>.*)"
 _GROUPS = r"(?P<groups>\d+)x(?P<rows>~\d+)x(?P<n>\d+)x(?P<k>\d+) (?P<routing>\w+)"
 _LAYER = r"(?P<model>\S+) tokens=\d+ ?(?P<routing>\w*)"
 _PASS = r"(?P<name>.+) \d+x\d+ block=128"
@@ -79,11 +78,6 @@ TABLES = {
             "DeepGEMM's two products alone", "moe", "A whole MoE layer, {bucket}", ".*uniform"
         ),
     ),
-    "headline-four-bit": Table(
-        "4-bit weights",
-        Part("four_bit", "{kind} over bf16", {"{bucket}": mean_speed}, _WEIGHTS),
-        Part("four_bit-humming", "{kind} over Humming", {"{bucket}": mean_speed}, _WEIGHTS),
-    ),
     "sampling": Table(
         "Filters",
         Part(
@@ -146,31 +140,7 @@ TABLES = {
         ),
     ),
     "route": Table("Gate", Part("route", "{bucket}", {**_times("torch"), **_SPEED})),
-    "four-bit": Table(
-        "Weights",
-        *(
-            Part(suite, "{kind}" + remark, {"{bucket}": speed}, _WEIGHTS)
-            for suite, remark in (
-                ("four_bit four_bit-formats", ""),
-                ("four_bit-fp8", ", multiplied in FP8"),
-                ("four_bit-gradient", ", the input's gradient"),
-                ("four_bit-humming", ", against Humming"),
-            )
-        ),
-    ),
-    "four-bit-rows": Table(
-        "Rows",
-        Part("four_bit", "{size:,}", {"{n} x {k}": pair}, r"(?=.*(8192|14336) int4)" + _SHAPE),
-        Part("four_bit", "{size:,}", {"{kind}": speed}, _WEIGHTS),
-        Part("four_bit-humming", "{size:,}", {"{kind} against Humming": speed}, _WEIGHTS),
-    ),
-    "moe-mxfp4": Table("Tokens", Part("moe-mxfp4", "{size:,}", {"Time": pair, **_SPEED})),
     "integers": Table("Rows", *_by_layer("int8", "{size:,}")),
-    "portable": Table(
-        "Rows",
-        *_by_layer("portable", "{size:,}"),
-        Part("four_bit-portable", "{size:,}", {"Speed with {kind}": speed}, _WEIGHTS),
-    ),
     "quantisers": Table(
         "Pass",
         Part("quantize", "`quantize`, `{bucket}`", {"Time": time(), "Share of a copy": speed}),
