@@ -30,6 +30,8 @@ def whole_model(case: Model, device: str) -> Any:
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.generation_config.update(eos_token_id=case.words - 1, pad_token_id=0, **_SAMPLING)
+    # With a logit of 0, the end token is never among the top k, so no text ends before it is timed.
+    model.get_output_embeddings().weight.data[-1] = 0
     return model.eval()
 
 

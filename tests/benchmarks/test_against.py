@@ -28,7 +28,7 @@ class SlowLinear:
 def test_each_build_is_timed_under_its_own_name_and_nothing_else_is(gk, slow):
     builds = {OURS: gk, OTHER_BUILD: gk, slow: SlowLinear(gk)}
     suite = against(builds[OTHER_BUILD], SUITES["four_bit"])
-    [row] = suite.run(Bench(builds[OURS], "cpu", smoke=True), suite.cases[0].shrunk())
+    row, _ = suite.run(Bench(builds[OURS], "cpu", smoke=True), suite.cases[0].shrunk())
     assert list(row.outcomes) == [OURS, OTHER_BUILD]
     assert row.times()[slow] >= 1e6 * DELAY
     assert (row.speed() < 1) == (slow == OURS)
