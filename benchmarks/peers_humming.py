@@ -13,6 +13,8 @@ from torch import Tensor
 
 from .timing import Run
 
+REQUANTISED_TOLERANCE = 0.2  # its weights are not quite ours
+
 _FORMATS = {
     "int4": {"dtype": "int4", "group_size": 128},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},

@@ -14,7 +14,7 @@ from ..checks import RowCheck
 from ..operands import COLD_BYTES, Operands
 from ..peers import DeepGemmProduct
 from ..results import Row
-from ..timing import ROUNDS, Contender, Outcome, race
+from ..timing import ROUNDS, Contender, Outcome, in_turn, race
 
 Case = TypeVar("Case")
 
@@ -33,7 +33,7 @@ class Bench(Operands):
     def gemm(
         self, a: Operand, weights: Sequence[Operand], check: RowCheck, **options: Any
     ) -> Contender:
-        return Contender(lambda i: self.gk.gemm(a, weights[i % len(weights)], **options), check)
+        return Contender(in_turn(weights, lambda b: self.gk.gemm(a, b, **options)), check)
 
     def race(
         self, contenders: Mapping[str, Contender], calls: int, rounds: int = ROUNDS, **options: Any

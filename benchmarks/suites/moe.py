@@ -16,7 +16,7 @@ from tests.support.reference import E4M3, Scaled
 from .. import peers, shapes
 from ..checks import RowCheck, grouped_check, require, sample
 from ..peers import GROUP_LAYOUTS, DeepGemmProduct
-from ..peers_humming import humming_experts
+from ..peers_humming import REQUANTISED_TOLERANCE, humming_experts
 from ..results import OURS, Row
 from ..shapes import Moe
 from ..timing import DENSE_CALLS, GROUPED_CALLS, Contender, Run
@@ -24,7 +24,6 @@ from .base import Bench, Suite
 from .gemm.grouped import grouped_work
 
 _MOE_TOLERANCE = 1e-2
-_REQUANTISED_TOLERANCE = 0.2
 _CHECKED_TOKENS = 8
 
 
@@ -116,7 +115,7 @@ def moe_mxfp4(bench: Bench, case: Moe) -> Iterator[Row]:
     def check_products(results: list[tuple[Tensor, Tensor]]) -> float:
         pairs = zip(results, plain, strict=True)
         checks = [(grouped_check(a, b, counts), result) for (a, result), b in pairs]
-        return max(replace(check, tolerance=_REQUANTISED_TOLERANCE)(out) for check, out in checks)
+        return max(replace(check, tolerance=REQUANTISED_TOLERANCE)(out) for check, out in checks)
 
     contenders = {
         OURS: Contender(

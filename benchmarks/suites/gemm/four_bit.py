@@ -18,7 +18,7 @@ from tests.support.reference import E4M3
 from ... import shapes
 from ...checks import dense_check
 from ...operands import rotation_calls
-from ...peers_humming import humming_layers
+from ...peers_humming import REQUANTISED_TOLERANCE, humming_layers
 from ...results import OURS, Row
 from ...shapes import Dense
 from ...timing import Contender, Run, in_turn
@@ -47,7 +47,6 @@ _MAIN_KINDS = ["int4", "MXFP4"]
 _LAYERS = [*shapes.FORMAT_LAYERS, (4096, 4096), (24576, 4096), (2560, 9728)]
 # Wide enough for torch, which may add up the parts of a split K in bf16.
 _TORCH_TOLERANCE = 5e-3
-_REQUANTISED_TOLERANCE = 0.2
 _FEW_ROWS = 16
 _EVERY_POWER = [2**power for power in range(13)]
 # With few rows, weights give way to their scales in L2. It takes this many times the copies to
@@ -123,7 +122,7 @@ def four_bit(
         contenders = {OURS: Contender(in_turn(packed, partial(bench.gk.linear, x)), check)}
         if peer == "Humming":
             run = weight.humming(x, len(packed))
-            contenders[peer] = Contender(run, replace(check, tolerance=_REQUANTISED_TOLERANCE))
+            contenders[peer] = Contender(run, replace(check, tolerance=REQUANTISED_TOLERANCE))
         else:
             run = in_turn(bench.cold_copies(weight.plain), partial(F.linear, x))
             contenders[peer] = Contender(run, wide_check)
