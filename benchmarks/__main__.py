@@ -29,12 +29,15 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="output folder")
     parser.add_argument("--filter", default="", help="keep the cases that match, as '^(1|16)x'")
     parser.add_argument("--against", type=Path, metavar="FOLDER", help="race only this other build")
+    parser.add_argument("--runs", type=int, default=1, metavar="N", help="the median of N runs")
     parser.add_argument("--verbose", action="store_true", help="print every case's times")
     parser.add_argument("--warm-up-timeout", type=float, default=120, metavar="SECONDS")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes; needs no GPU")
     options = parser.parse_args(arguments)
     if unknown := {*options.suites, *options.skip} - set(SUITES):
         parser.error(f"no suite named {', '.join(sorted(unknown))}; there are {', '.join(SUITES)}")
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
     if not options.smoke and not torch.cuda.is_available():
         parser.error("the benchmarks need a GPU; --smoke tries the harness without one")
     return options
@@ -64,7 +67,8 @@ def run_suite(suite: Suite[Any], cases: list[Any], bench: Bench, result: SuiteRe
 
 def run(options: argparse.Namespace, selected: dict[str, list[Any]], warm_up: WarmUp) -> Results:
     torch.manual_seed(0)
-    bench = Bench(load_package(), "cuda" if torch.cuda.is_available() else "cpu", options.smoke)
+    backend = "cuda" if torch.cuda.is_available() else "cpu"
+    bench = Bench(load_package(), backend, options.smoke, options.runs)
     device = torch.cuda.get_device_name() if bench.device == "cuda" else "the CPU"
     results = Results(device, {"torch": str(torch.__version__)})
     if options.smoke:
@@ -79,7 +83,7 @@ def run(options: argparse.Namespace, selected: dict[str, list[Any]], warm_up: Wa
             for problem in warm_up.finish():
                 results.notes.append(problem)
                 print(problem, flush=True)
-        result = SuiteResult(suite.description, beside_warm_up=warm_up.running())
+        result = SuiteResult(suite.description, beside_warm_up=warm_up.running(), runs=options.runs)
         run_suite(suite, cases, bench, result)
         results.suites[name] = result
         for peer, module in (("DeepGEMM", "deep_gemm"), ("FlashInfer", "flashinfer")):

@@ -88,6 +88,8 @@ def markdown(results: Results) -> str:
     lines += [f"{note}\n" for note in results.notes]
     for name, suite in results.suites.items():
         lines += [f"## {name}", "", suite.description, ""]
+        if suite.runs > 1:
+            lines += [f"Each time is the median of {suite.runs} runs.", ""]
         if suite.beside_warm_up:
             lines += ["Other processes were compiling DeepGEMM's kernels meanwhile.", ""]
         for part in (summary(suite), details(suite), failures(suite)):

@@ -55,6 +55,7 @@ class SuiteResult:
     seconds: float = 0.0
     beside_warm_up: bool = False
     device: str | None = None  # if it is not that of the other suites
+    runs: int = 1  # each time is the median of so many
 
     def ours_failed(self) -> bool:
         outcomes = (item for row in self.rows for item in row.outcomes.items())

@@ -51,11 +51,13 @@ def race(
     *,
     before: Callable[[], object] | None = None,
     rounds: int = ROUNDS,
+    runs: int = 1,
     device: str = "cuda",
     graphs: bool = True,
 ) -> dict[str, Outcome]:
     """The median time per call of each contender. One that fails gets a reason instead.
 
+    The rounds are timed `runs` times on the same graphs, for the median of the runs' medians.
     `before` runs ahead of every call, and the time that it takes alone is subtracted. Without
     `graphs`, and on the CPU, the figure is the host's time.
     """
@@ -84,26 +86,33 @@ def race(
                 batches[name] = repeated(contender.run)
             except Exception as exception:
                 outcomes[name].failure = describe(exception)
-        names = list(batches)
-        # A power-limited card slows down after a hungry contender, so each round has its own order.
         shuffler = random.Random(0)
-        order = [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
-        for batch in batches.values():
-            batch()
-        times = clock.measure([batches[name] for name in order])
+        medians = [_medians(clock, batches, rounds, shuffler) for _ in range(runs)]
 
-    def per_call(wanted: str | None) -> float:
-        own = [time for name, time in zip(order, times, strict=True) if name == wanted]
-        return statistics.median(own) / calls
-
-    overhead = 0.0 if before is None else per_call(None)
     for name, outcome in outcomes.items():
         if name in batches:
-            outcome.microseconds = per_call(name) - overhead
+            own = (run[name] - run.get(None, 0.0) for run in medians)
+            outcome.microseconds = statistics.median(own) / calls
     if on_gpu:
         batches.clear()
         torch.cuda.empty_cache()  # a dead graph's memory is not reused until then
     return outcomes
+
+
+def _medians(
+    clock: _GraphClock | _HostClock,
+    batches: Mapping[str | None, Callable[[], None]],
+    rounds: int,
+    shuffler: random.Random,
+) -> dict[str | None, float]:
+    """One run: the median time of each batch."""
+    names = list(batches)
+    # A power-limited card slows down after a hungry contender, so each round has its own order.
+    order = [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
+    for batch in batches.values():
+        batch()
+    times = list(zip(order, clock.measure([batches[name] for name in order]), strict=True))
+    return {name: statistics.median(t for owner, t in times if owner == name) for name in names}
 
 
 def _run_once(contender: Contender) -> float | None:

@@ -20,10 +20,13 @@ Case = TypeVar("Case")
 
 
 class Bench(Operands):
-    def __init__(self, package: Any, device: str = "cuda", smoke: bool = False) -> None:
+    def __init__(
+        self, package: Any, device: str = "cuda", smoke: bool = False, runs: int = 1
+    ) -> None:
         super().__init__(device, 100_000 if smoke else COLD_BYTES)
         self.gk = package
         self.smoke = smoke
+        self.runs = runs
 
     def activations(self, m: int, k: int, block: Block = (1, 128)) -> Scaled:
         """With the scales' strides that the package's own quantiser gives them."""
@@ -39,7 +42,7 @@ class Bench(Operands):
         self, contenders: Mapping[str, Contender], calls: int, rounds: int = ROUNDS, **options: Any
     ) -> dict[str, Outcome]:
         calls, rounds = (2, 1) if self.smoke else (calls, rounds)
-        return race(contenders, calls, rounds=rounds, device=self.device, **options)
+        return race(contenders, calls, rounds=rounds, runs=self.runs, device=self.device, **options)
 
 
 def _no_products(case: object) -> Iterable[DeepGemmProduct]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import report
+from benchmarks import report, timing
 from benchmarks.__main__ import main, parse, select
 from benchmarks.checks import dense_check
 from benchmarks.peers import DeepGemmProduct, Padding
@@ -24,6 +24,25 @@ def test_wrong_and_broken_contenders_are_reported_and_not_timed(data):
     assert right.microseconds > 0 and 0 < right.error <= 2.5e-3 and right.failure is None
     assert wrong.microseconds is None and "wrong result" in wrong.failure
     assert broken.microseconds is None and "ZeroDivisionError" in broken.failure
+
+
+def test_several_runs_check_once_and_give_the_median_of_their_medians(monkeypatch):
+    runs = iter([[1.0, 2.0, 90.0], [3.0, 4.0, 90.0], [50.0, 60.0, 90.0]])
+    monkeypatch.setattr(timing._HostClock, "measure", lambda self, batches: next(runs))
+    checked = []
+    contenders = {"only": Contender(lambda call: call, checked.append)}
+    assert race(contenders, 2, rounds=3, runs=3, device="cpu")["only"].microseconds == 2.0
+    assert checked == [0]
+
+
+def test_the_number_of_runs_reaches_the_race_and_the_results(gk, tmp_path, monkeypatch):
+    runs, medians = [], timing._medians
+    monkeypatch.setattr(timing, "_medians", lambda *given: runs.append(1) or medians(*given))
+    assert main(["--smoke", "linear", "--filter", "^1x", "--runs=3", f"--out={tmp_path}"]) == 0
+    assert len(runs) == Results.load(tmp_path / "results.json").suites["linear"].runs == 3
+    assert "median of 3 runs" in (tmp_path / "results.md").read_text()
+    with pytest.raises(SystemExit):
+        parse(["--smoke", "--runs=0"])
 
 
 def test_speed_is_against_the_fastest_peer_at_its_best_setting():
