@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from ... import peers, shapes
 from ...checks import dense_check
@@ -20,11 +21,11 @@ _FAST_ACCUMULATION_TOLERANCE = 0.15
 _TORCH_BF16_TOLERANCE = 5e-3  # torch may add up the parts of a split K in bf16
 
 
-def _in_bf16(bench: Bench, shape: Dense) -> Contender:
+def in_bf16(bench: Bench, shape: Dense) -> Contender:
     m, n, k = shape
     x, plain = bench.values((m, k), torch.bfloat16), bench.copies((n, k), torch.bfloat16)
     return Contender(
-        lambda call: x @ plain[call % len(plain)].t(),
+        lambda call: F.linear(x, plain[call % len(plain)]),
         dense_check(x, plain[0], _TORCH_BF16_TOLERANCE),
     )
 
@@ -35,7 +36,7 @@ def _context(bench: Bench, shape: Dense) -> dict[str, Contender]:
     check = dense_check(a, weights[0], _FAST_ACCUMULATION_TOLERANCE)
     return {
         "cuBLASLt tensor": peers.scaled_mm(a, weights, check, fast_accumulation=True),
-        "bf16": _in_bf16(bench, shape),
+        "bf16": in_bf16(bench, shape),
     }
 
 
@@ -59,7 +60,7 @@ def portable(bench: Bench, shape: Dense) -> Iterator[Row]:
     a, weights = bench.activations(shape.m, shape.k), bench.weights(shape.n, shape.k)
     contenders = {
         OURS: bench.gemm(a, weights, dense_check(a, weights[0])),
-        "bf16": _in_bf16(bench, shape),
+        "bf16": in_bf16(bench, shape),
     }
     with bench.gk._tuning.forced("portable"):
         outcomes = bench.race(contenders, rotation_calls(len(weights)))
