@@ -117,6 +117,17 @@ GROUPED = [
         (32, 20, 4096, 2048),
     )
 ]
+# Raced, but not among the shapes that the planner is fitted to.
+SMALL_GROUPS = [
+    Grouped(*sizes, routing)
+    for routing in ROUTINGS
+    for sizes in (
+        (32, 64, 4096, 7168),  # DeepSeek-V3 over 8 GPUs: gate and up
+        (16, 128, 7168, 2048),  # the same over 16: down
+        (8, 256, 4096, 7168),  # the same over 32: gate and up
+        (128, 32, 1536, 2048),  # Qwen3-30B-A3B: gate and up
+    )
+]
 
 QWEN3 = Moe("qwen3-30b-a3b", 128, 8, 2048, 768)
 DEEPSEEK_TP8 = Moe("deepseek-v3-tp8", 256, 8, 7168, 256)

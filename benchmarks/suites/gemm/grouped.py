@@ -28,7 +28,7 @@ def _offsets(bench: Bench, counts: list[int]) -> Tensor:
 
 
 def _size_range(case: Grouped) -> str:
-    return "up to 256 rows" if case.rows <= 256 else "thousands of rows"
+    return "up to 256 rows a group" if case.rows <= 256 else "above 256 rows a group"
 
 
 def _masked(bench: Bench, work: GroupedWork, counts: list[int]) -> Contender:
@@ -57,7 +57,7 @@ def grouped(bench: Bench, case: Grouped) -> Iterator[Row]:
         **peers.deep_gemm_grouped([work], counts),
     }
     outcomes = bench.race(contenders, GROUPED_CALLS, before=bench.l2_flush())
-    yield Row(str(case), f"{_size_range(case)}, {case.routing}", case.rows, outcomes, ["DeepGEMM"])
+    yield Row(str(case), _size_range(case), case.rows, outcomes, ["DeepGEMM"])
 
 
 def grouped_bf16(bench: Bench, case: Grouped) -> Iterator[Row]:
@@ -82,7 +82,7 @@ SUITES = {
     "grouped": Suite(
         "`grouped_gemm` in FP8 on unpadded rows, against DeepGEMM's better layout with the padding "
         "done beforehand. L2 is flushed before each call, and the flush's time is subtracted.",
-        shapes.GROUPED,
+        [*shapes.GROUPED, *shapes.SMALL_GROUPS],
         grouped,
         _grouped_products,
     ),
