@@ -16,7 +16,7 @@ from tests.support.reference import E4M3, Scaled
 from .. import peers, shapes
 from ..checks import RowCheck, grouped_check, require, sample
 from ..peers import GROUP_LAYOUTS, DeepGemmProduct
-from ..peers_humming import REQUANTISED_TOLERANCE, humming_experts
+from ..peers_humming import REQUANTISED_TOLERANCE, humming_experts, humming_grouped
 from ..results import OURS, Row
 from ..shapes import Moe
 from ..timing import DENSE_CALLS, GROUPED_CALLS, Contender, Run
@@ -60,13 +60,14 @@ def _layer(bench: Bench, case: Moe) -> tuple[Contender, tuple[Scaled, ...]]:
     return Contender(lambda call: bench.gk.moe(*arguments), check), arguments[1:3]
 
 
-def moe(bench: Bench, case: Moe) -> Iterator[Row]:
+def moe(bench: Bench, case: Moe, peer: str = "DeepGEMM") -> Iterator[Row]:
     ours, experts = _layer(bench, case)
     counts = case.counts()
-    products = peers.deep_gemm_grouped([grouped_work(bench, b, counts) for b in experts], counts)
+    grouped = {"DeepGEMM": peers.deep_gemm_grouped, "Humming": humming_grouped}[peer]
+    products = grouped([grouped_work(bench, b, counts) for b in experts], counts)
     outcomes = bench.race({OURS: ours, **products}, GROUPED_CALLS, before=bench.l2_flush())
     tokens = "1 to 1,024 tokens" if case.tokens <= 1024 else f"{case.tokens:,} tokens"
-    yield Row(str(case), f"{tokens}, {case.routing}", case.tokens, outcomes, ["DeepGEMM"])
+    yield Row(str(case), f"{tokens}, {case.routing}", case.tokens, outcomes, [peer])
 
 
 def _moe_products(case: Moe) -> list[DeepGemmProduct]:
@@ -202,6 +203,13 @@ SUITES: dict[str, Suite[Any]] = {
         shapes.MOE,
         moe,
         _moe_products,
+    ),
+    "moe-humming": Suite(
+        "The whole `moe` layer against Humming's two FP8 products alone, on rows that are sorted "
+        "and quantised beforehand. It gets the better of its two layouts of scales and of its two "
+        "launch modes. L2 is flushed as for `moe`.",
+        shapes.MOE,
+        functools.partial(moe, peer="Humming"),
     ),
     "moe-mxfp4": Suite(
         "gpt-oss's whole expert layer in MXFP4, with its biases and gate, against Humming's two "

@@ -7,6 +7,7 @@ from benchmarks import report, timing
 from benchmarks.__main__ import main, parse, select
 from benchmarks.checks import dense_check
 from benchmarks.peers import DeepGemmProduct, Padding
+from benchmarks.peers_humming import Setting
 from benchmarks.results import OURS, Results, Row, SuiteResult
 from benchmarks.suites import SUITES
 from benchmarks.timing import Contender, Outcome, race
@@ -66,6 +67,15 @@ def test_padded_groups_start_where_deep_gemm_wants_them(layout, starts):
     places = [padding.place(row) for row in range(137)]
     assert (places[0], places[130]) == starts
     assert padding.pad(torch.arange(137), -1).flatten()[places].tolist() == list(range(137))
+
+
+@pytest.mark.parametrize(("rows", "padded"), [(2, 4), (8, 8)])
+def test_scales_lie_as_humming_wants_them(rows, padded):
+    scale = torch.rand(3, rows).t()
+    by_row, by_column = (Setting(m_major, pdl=False).laid_out(scale) for m_major in (False, True))
+    assert by_row.is_contiguous() and torch.equal(by_row, scale)
+    assert by_column.is_contiguous() and by_column.shape == (3, padded)
+    assert torch.equal(by_column[:, :rows], scale.t())
 
 
 def test_skipped_suites_are_left_out():
