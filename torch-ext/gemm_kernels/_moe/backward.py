@@ -42,6 +42,28 @@ class Layer(NamedTuple):
     gate_up_global_scale: Tensor | None
     down_global_scale: Tensor | None
 
+    @staticmethod
+    def of(
+        x: Tensor,
+        first: Parts,
+        second: Parts,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        *biases: Tensor | None,
+    ) -> Layer:
+        tensors: tuple[Any, ...] = (
+            *(x, first.data, second.data, expert_weights, *biases),
+            *(first.scale, second.scale, expert_ids),
+            *(first.zero_point, first.order, second.zero_point, second.order),
+            *(first.global_scale, second.global_scale),
+        )
+        return Layer(*tensors)
+
+    def frozen(self) -> tuple[Tensor | None, ...]:
+        """The tensors that are refused a gradient."""
+        fp8 = [data for data in (self.gate_up, self.down) if data.dtype in modes.FP8_TYPES]
+        return (*fp8, *self[6:])
+
     def experts(self, packings: tuple[int, int]) -> tuple[Parts, Parts]:
         """`gate_up` and `down`, as the caller gave them."""
         first = (self.gate_up, self.gate_up_scale, self.gate_up_zero_point, self.gate_up_order)
@@ -140,7 +162,10 @@ def _gate_and_up(
 def moe_gradients(
     gradient: Tensor, layer: Layer, settings: Settings, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of the first six tensors of `layer`, or None where one is not `wanted`."""
+    """The gradients of the first six tensors of `layer`, or None where one is not `wanted`.
+
+    That of fp16 `x` is still fp32, since it may be one term of a sum.
+    """
     wants_x, wants_gate_up, wants_down, wants_weights, wants_first_bias, wants_second_bias = wanted
     of_x = of_gate_up = of_weights = of_first_bias = of_second_bias = None
     in_fp8 = settings.compute_dtype is not None
@@ -192,7 +217,7 @@ def moe_gradients(
             of_x = input_gradient(of_gate, apart[0], in_fp8, slots.offsets, for_fp16)
             of_x = of_x + input_gradient(of_up, apart[1], in_fp8, slots.offsets, for_fp16)
         if of_x is not None:
-            of_x = slots.unsorted(of_x).sum(-2, dtype=dtype).to(x.dtype)
+            of_x = slots.unsorted(of_x).sum(-2, dtype=dtype)
         if wants_first_bias and layer.gate_up_bias is not None:
             ones = torch.ones_like(weights)
             of_first_bias = slots.sum_by_expert(of_both, ones, layer.gate_up_bias.dtype, for_fp16)

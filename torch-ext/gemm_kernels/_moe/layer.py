@@ -96,7 +96,9 @@ class _Moe(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[1:7]
-        gradients = moe_gradients(gradient, Layer(*ctx.saved_tensors), ctx.settings, wanted)
+        layer = Layer(*ctx.saved_tensors)
+        of_x, *others = moe_gradients(gradient, layer, ctx.settings, wanted)
+        gradients = (None if of_x is None else of_x.to(layer.x.dtype), *others)
         return (None, *gradients, *[None] * (len(Layer._fields) - len(gradients)))
 
 
