@@ -141,3 +141,35 @@ MOE = [
     for layer in (QWEN3, DEEPSEEK_TP8, MIXTRAL)
     for tokens in TOKENS
 ]
+
+# The planner is fitted to these, so that no reported shape has a plan made to measure.
+_FIT_LAYERS = [
+    (768, 5120),
+    (1536, 6144),
+    (2048, 4096),
+    (3072, 8192),
+    (4096, 1024),
+    (5120, 13824),
+    (7168, 5120),
+    (10240, 2560),
+    (14336, 4096),
+    (22016, 768),
+]
+_FIT_ROWS = [(2, 40, 160, 384, 1024, 3000), (12, 96, 256, 700, 1600, 6000)]
+FIT_DENSE = [
+    Dense(m, n, k) for index, (n, k) in enumerate(_FIT_LAYERS) for m in _FIT_ROWS[index % 2]
+]
+FIT_GROUPED = [
+    Grouped(groups, rows, n, k, ROUTINGS[index % 2])
+    for groups, n, k in ((16, 3072, 5120), (48, 5120, 1536), (24, 2048, 3072))
+    for index, rows in enumerate((12, 40, 90, 150, 300, 1000))
+]
+FIT_MOE = [
+    layer._replace(tokens=tokens, routing=ROUTINGS[index % 2])
+    for layer in (
+        Moe("deepseek-v2-lite", 64, 6, 2048, 1408),
+        Moe("qwen3-235b-tp4", 128, 8, 4096, 384),
+        Moe("phi-3.5-moe", 16, 2, 4096, 6400),
+    )
+    for index, tokens in enumerate((1, 8, 64, 256, 768, 3072))
+]

@@ -163,7 +163,7 @@ def tune(bench: Bench, product: Product) -> Timed:
 
 def products(bench: Bench, pattern: str) -> Iterator[Product]:
     """In a shuffled order, so that a sweep that is cut short is a fair sample."""
-    cases = [*shapes.DENSE, *shapes.MODELS, *shapes.GROUPED, *shapes.MOE]
+    cases = [*shapes.FIT_DENSE, *shapes.FIT_GROUPED, *shapes.FIT_MOE]
     random.Random(0).shuffle(cases)
     for case in cases:
         if not re.search(pattern, str(case)):
