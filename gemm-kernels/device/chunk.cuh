@@ -20,13 +20,10 @@ GK_DEVICE int rows_from(const Matrix& matrix, Place at) {
 struct Chunk {
   float values[kChunk];
 
-  // As `magnitude_bits` orders them: a NaN wins.
   GK_DEVICE uint32_t amax_bits() const {
     float amax = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      asm("max.NaN.f32 %0, %0, %1;" : "+f"(amax) : "f"(fabsf(values[i])));
-    }
+    for (const float value : values) amax = larger_magnitude(amax, value);
     return __float_as_uint(amax);
   }
 

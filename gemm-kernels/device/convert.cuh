@@ -140,4 +140,10 @@ GK_DEVICE void store_four(void* address, DType type, const float (&values)[4]) {
   }
 }
 
+// As `magnitude_bits` orders them: a NaN wins.
+GK_DEVICE float larger_magnitude(float amax, float value) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(amax) : "f"(fabsf(value)));
+  return amax;
+}
+
 }  // namespace gk::cuda

@@ -39,6 +39,7 @@ GK_DEVICE void write_tile_table(const TileTable& table, int groups, SpanOf span_
   __shared__ int first_tiles[kTableThreads];
   __shared__ RowSpan spans[kTableThreads];
   BlockScan<kTableThreads, Sum> tiles;
+  if (table.claims && threadIdx.x == 0) *table.claims = 0;
   for (int first_group = 0; first_group < groups; first_group += kTableThreads) {
     const int group = first_group + threadIdx.x, first_entry = tiles.total;
     const RowSpan span = span_of(group);

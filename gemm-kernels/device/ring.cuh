@@ -50,6 +50,9 @@ struct Ring {
   }
   GK_DEVICE void wait_until_empty() const { ptx::wait(filled() + 8, phase ^ 1); }
 
+  // Past up to all stages, from the start.
+  GK_DEVICE void skip(int count) { phase = count == stages, stage = phase ? 0 : count; }
+
   GK_DEVICE void advance() { advance_if(true); }
   GK_DEVICE void advance_if(bool moves) {
     const bool wraps = (stage += moves) == stages;

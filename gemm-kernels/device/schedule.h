@@ -33,7 +33,8 @@ struct KEnds {
   }
 };
 
-// Cluster c takes the work items c, c + clusters, and so on. An item is one tile, or two if paired.
+// Cluster c takes the work items c, c + clusters, and so on, unless it claims those after its
+// first. An item is one tile, or two if paired.
 struct Schedule {
   TileTable table;  // without `bands`, there is one group of `rows` rows
   int32_t rows;
@@ -43,8 +44,9 @@ struct Schedule {
   int32_t k_blocks, splits;
   Pairing pairing;
   Divisor by_col_items, by_band_tiles, by_tile_rows, by_splits, by_group_items;
-  bool batched;  // all the tiles come once for each group
-  KEnds k_ends;  // with `data`, likewise
+  bool batched;        // all the tiles come once for each group
+  LoneRows lone_rows;  // with `groups`, in place of the table's bands
+  KEnds k_ends;        // with `data`, likewise
 
   void prepare_divisors() {
     by_col_items = Divisor(col_items);
@@ -79,7 +81,9 @@ struct Schedule {
     const int32_t k_group = repeats ? by_group_items.quotient(item) : 0;
     if (repeats) item = by_group_items.remainder(item);
     const uint32_t entry = by_col_items.quotient(item);
-    const Band band = table.bands ? table.read(entry) : dense_band(entry);
+    const Band band = lone_rows.groups ? lone_rows.band(entry)
+                      : table.bands    ? table.read(entry)
+                                       : dense_band(entry);
     if (band.rows <= 0) return false;
 
     const uint32_t within = item - band.first_tile * col_items;

@@ -81,4 +81,21 @@ CUtensorMap codes_map(const Matrix& bytes, int box_rows, int box_bytes) {
                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
+// The copy engine drops what lies past the end of an axis. So the first two axes span one box, and
+// two more move that window until it ends where the corner does.
+CUtensorMap corner_map(const Matrix& matrix) {
+  constexpr int kRows = 64;
+  const int bytes = size_of(matrix.type);
+  const int64_t row_bytes = matrix.rows > 1 ? matrix.row_stride * bytes : 16;
+  const uintptr_t origin =
+      reinterpret_cast<uintptr_t>(matrix.data) - kRows * row_bytes - kOperandRowBytes;
+  return tensor_map(reinterpret_cast<void*>(origin), DType::u8,
+                    {{.size = kOperandRowBytes, .box = kOperandRowBytes},
+                     {.size = kRows, .stride = row_bytes, .box = kRows},
+                     {.size = matrix.cols * bytes / 16 + 1, .stride = 16},
+                     {.size = matrix.rows + 1, .stride = row_bytes},
+                     {.size = matrix.batches, .stride = matrix.batch_stride * bytes}},
+                    CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
 }  // namespace gk::cuda

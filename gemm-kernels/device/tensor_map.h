@@ -30,4 +30,8 @@ CUtensorMap operand_map(const Matrix& matrix, int box_rows);
 // Likewise for the bytes of packed weights, in rows of 64 or 128.
 CUtensorMap codes_map(const Matrix& bytes, int box_rows, int box_bytes);
 
+// For `ptx::store_corner`, in swizzled boxes of 64 such rows. The matrix `is_loadable`, and its
+// rows are whole multiples of 16 bytes.
+CUtensorMap corner_map(const Matrix& matrix);
+
 }  // namespace gk::cuda

@@ -83,6 +83,18 @@ GK_DEVICE void store_box(const CUtensorMap& map, uint32_t address, int part, int
       : "memory");
 }
 
+// Stores only the first `rows` rows and `bytes` bytes of a box of a `cuda::corner_map`. Places and
+// sizes along a row are multiples of 16.
+GK_DEVICE void store_corner(const CUtensorMap& map, uint32_t address, Box box, int bytes,
+                            int rows) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::
+          "l"(&map),
+      "r"(address), "r"(128 - bytes), "r"(64 - rows), "r"(uint32_t(box.byte + bytes) / 16),
+      "r"(box.row + rows), "r"(box.batch)
+      : "memory");
+}
+
 // Adds fp32 values, as `add_floats` does.
 GK_DEVICE void add_box(const CUtensorMap& map, uint32_t address, int part, int row, int batch) {
   asm volatile(
@@ -108,9 +120,12 @@ GK_DEVICE void add_floats(void* destination, uint32_t address, uint32_t bytes) {
 
 GK_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Returns once this thread's committed stores no longer need their shared memory.
-GK_DEVICE void wait_for_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+// Returns once this thread's committed stores no longer need their shared memory, but for the last
+// one or two groups if those are `left`.
+GK_DEVICE void wait_for_store_reads(int left = 0) {
+  if (left == 0) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  if (left == 1) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+  if (left == 2) asm volatile("cp.async.bulk.wait_group.read 2;" ::: "memory");
 }
 
 }  // namespace gk::ptx

@@ -20,7 +20,7 @@ REQUESTS = [
     Request(128, 768, 2048, 128, gated=True),
 ]
 PRESENT = read_constants(TABLE)
-OTHER_GPU = PRESENT | {name: 4 * PRESENT[name] for name in ("kPairedStart", "kUsualPerSplit")}
+OTHER_GPU = PRESENT | {name: 4 * PRESENT[name] for name in ("kExchangeTime", "kUsualPerSplit")}
 
 
 @pytest.fixture(scope="module")

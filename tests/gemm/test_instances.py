@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ..support import reference
-from ..support.checks import MOE_TOLERANCE, assert_close, expect
+from ..support.checks import MOE_TOLERANCE, TOLERANCES, assert_close, expect, need_hopper
 from ..support.data import BF16, F16, F32, bits
 from ..support.reference import E4M3, E5M2
 
@@ -183,6 +183,21 @@ def test_batch_invariant_plans_agree_to_the_bit(gk, data, kind, m):
         assert_all_plans_give(
             gk, plans, lambda out, o=options: gk.gemm(a, b, out=out, **o), expected
         )
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("m", [3, 13])
+@pytest.mark.parametrize("kind", ["blocks", "rows", "channels"])
+def test_relayed_sums_have_the_bits_of_unsplit_ones(gk, data, kind, m):
+    need_hopper(gk, data)
+    a, b = operands(data.operand, kind, (m, 5008), (136, 5008))
+    options = {"out_dtype": F32, "batch_invariant": True}
+    plans = gk._tuning.candidates(a, b, **options)
+    with gk._tuning.forced(next(plan for plan in plans if "splits=1" in plan)):
+        expected = gk.gemm(a, b, **options)
+    assert_close(expected, reference.gemm(a, b), TOLERANCES[BF16])
+    relayed = [plan for plan in plans if "relayed" in plan]
+    assert_all_plans_give(gk, relayed, lambda out: gk.gemm(a, b, out=out, **options), expected)
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])

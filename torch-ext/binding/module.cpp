@@ -12,9 +12,9 @@ namespace {
 Tensor refuse_backward(const Tensor&) {
   raise(
       "NotImplementedError",
-      "gemm-kernels has no backward pass for an input that requires grad: only linear, moe and "
-      "route have one, of the first order, and not for quantised data or scales; freeze or detach "
-      "that input");
+      "gemm-kernels has no backward pass for an input that requires grad: only linear, the expert "
+      "layers, route, the norms and rope have one, of the first order, and not for quantised data "
+      "or scales; freeze or detach that input");
 }
 
 std::tuple<int64_t, bool> current_settings() {

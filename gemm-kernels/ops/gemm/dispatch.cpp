@@ -214,6 +214,13 @@ bool quantize_inside(Product& product, const PlainInput& input, const Call& call
   return true;
 }
 
+bool can_gather_tokens(const Product& product) {
+  const auto* plan = std::get_if<plan::Plan>(&product.plan);
+  const Matrix& tokens = product.problem.a.values;
+  return plan && plan::kCatalog[plan->choice.instance].can_gather() &&
+         has_whole_pieces(tokens, 16) && tokens.row_stride <= kLargestAxis;
+}
+
 bool can_run_in_series(const GemmProblem& problem, const Call& call) {
   const Matrix &a = problem.a.values, &b = problem.b.values;
   return is_fp8(a.type) && is_loadable(a) && is_loadable(b) &&

@@ -30,6 +30,9 @@ bool can_gate_rows(const GemmProblem& problem, const Call& call);
 // Has the product norm and quantise its own input, if it can and that pays.
 bool quantize_inside(Product& product, const PlainInput& input, const Call& call);
 
+// Whether the product may have `token_sources`.
+bool can_gather_tokens(const Product& product);
+
 // Whether a SeriesProblem's product may be one launch. That also needs a plan that
 // `takes_group_maps`.
 bool can_run_in_series(const GemmProblem& problem, const Call& call);

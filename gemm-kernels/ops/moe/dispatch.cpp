@@ -8,7 +8,7 @@
 //                                        half of that for experts without a gate
 //   + 4 * S * I                          only if `down` has a scale for each element of a row, or
 //                                        a custom gate's values become int8 or fp16
-//   + at most 16 * S + 12 * E            positions and the sort
+//   + at most 20 * S + 12 * E            positions and the sort
 //   + 16 for each row tile               of each product: at most S / tile rows + E
 // and a copy of any weights that the kernels cannot read in place.
 #include <vector>
@@ -87,6 +87,13 @@ bool can_stream_experts(const MoeProblem& p, int64_t slots, const Call& call) {
   return can_stream(p.gate_up, p.gate_up_packing) && can_stream(p.down, p.down_packing);
 }
 
+// A gather slows the product a little, so it must save a copy that is large, and large beside it.
+int64_t rows_worth_gathering(const MoeProblem& p) {
+  constexpr int64_t kFewestBytes = 8 << 20, kMostColumns = 512;
+  const int64_t repeated = p.x.rows * (p.ids.cols - 1);
+  return repeated * p.x.cols >= kFewestBytes && p.down.values.cols <= kMostColumns ? repeated : 0;
+}
+
 // The one gated product that writes `inner`, if there is a kernel for it.
 std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
                                      const Operand& inner, Call& call) {
@@ -99,7 +106,7 @@ std::optional<Product> prepare_fused(const MoeProblem& p, const Operand& tokens,
   }
   if (!p.gate.values.present()) return std::nullopt;
   const GemmProblem fused = by_expert(tokens, p.gate, p.gate_bias, inner.values);
-  GatedHalf half = {p.up, p.up_bias, p.gating, inner.scales};
+  GatedHalf half = {p.up, p.up_bias, p.gating, inner.scales, rows_worth_gathering(p)};
   if (half.out_scales.present()) half.out_scales.col_shift = GatedHalf::kBlockShift;
   // Transposed weights are read in place by plain products only, and an interleaved half does not
   // show that they are transposed.
@@ -202,6 +209,39 @@ void run_product_by_product(const MoeProblem& p, const Operand& tokens, const Se
   sum_slots(p, down.outputs, sorted.positions, false, call);
 }
 
+// One token needs no kernel before its first product, if that can quantise it.
+bool leave_unsorted(const MoeProblem& p, Product& first, Product& last, const Call& call) {
+  const bool has_tile_for_each = p.ids.cols <= p.down.values.batches;
+  if (p.x.rows > 1 || !has_tile_for_each || !std::holds_alternative<plan::Plan>(last.plan) ||
+      !quantize_inside(first, {p.x, {}}, call))
+    return false;
+  for (Product* product : {&first, &last}) {
+    product->schedule.lone_rows = lone_rows_of(p);
+    product->schedule.table.claims = nullptr;  // nobody would zero it
+  }
+  return true;
+}
+
+// Fills the products' tables and the first ones' `tokens`, and returns the slots' positions.
+const int32_t* sort_for(const MoeProblem& p, Operand tokens, std::vector<Product>& first,
+                        const Product& last, Call& call) {
+  std::vector<TileTable> tables = {last.schedule.table};
+  for (const Product& product : first) tables.push_back(product.schedule.table);
+  if (rows_worth_gathering(p) == 0 || !can_gather_tokens(first.front()))
+    return sort_and_scatter(p, tokens, tables, call).positions;
+  // A token's scales lie side by side, so that one line of L1 serves many stages.
+  if (tokens.scales.col_shift != kWholeAxis) {
+    tokens.scales.row_stride = ceil_div(p.x.cols, int64_t{1} << tokens.scales.col_shift);
+    tokens.scales.col_stride = 1;
+  }
+  tokens.values.rows = p.x.rows;
+  quantize({p.x, tokens}, call);
+  const SortedSlots sorted = list_slots(p, tables, call);
+  first.front().problem.a.scales = tokens.scales;
+  first.front().token_sources = sorted.tokens;
+  return sorted.positions;
+}
+
 }  // namespace
 
 void moe(const MoeProblem& problem, Call& call) {
@@ -233,14 +273,13 @@ void moe(const MoeProblem& problem, Call& call) {
   }
   Product last = prepare(down.product, std::nullopt, call);
   last.table_is_early = true;
-  std::vector<TileTable> tables = {last.schedule.table};
-  for (const Product& product : first) tables.push_back(product.schedule.table);
-
-  const SortedSlots sorted = sort_and_scatter(problem, tokens, tables, call);
+  const int32_t* positions = nullptr;
+  if (!fused || !leave_unsorted(problem, first.front(), last, call))
+    positions = sort_for(problem, tokens, first, last, call);
   for (const Product& product : first) launch(product, call);
   run_gate(problem, unfused.results, down.inner, call);
   launch(last, call);
-  sum_slots(problem, down.outputs, sorted.positions, true, call);
+  sum_slots(problem, down.outputs, positions, true, call);
 }
 
 }  // namespace gk::cuda

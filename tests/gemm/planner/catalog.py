@@ -29,7 +29,8 @@ class Entry:
     @property
     def shape(self):
         """M, N and K, with partial tiles."""
-        n = 416 if self.gated else 432  # a gated tile's runs of 32 weights must share their scales
+        # The up half must begin where a run of weights with one scale does.
+        n = 432 if not self.gated else 384 if "blocks" in self.name else 416
         return 333, n, 1184
 
     @property

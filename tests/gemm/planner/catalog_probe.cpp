@@ -28,11 +28,11 @@ std::string line_of(const std::string& plan, std::initializer_list<std::string> 
 
 std::string hopper_line(int index) {
   const plan::Instance& instance = plan::kCatalog[index];
-  const char* scales = instance.decodes()                          ? "float16"
-                       : instance.scaling == plan::Scaling::fine   ? "fine"
-                       : instance.scaling == plan::Scaling::rows   ? "rows"
-                       : instance.scaling == plan::Scaling::blocks ? "blocks"
-                                                                   : "";
+  const char* scales = instance.decodes()                        ? "float16"
+                       : instance.scaling == plan::Scaling::fine ? "fine"
+                       : instance.scaling == plan::Scaling::rows ? "rows"
+                       : instance.scaling != plan::Scaling::none ? "blocks"
+                                                                 : "";
   return line_of(plan::describe(plan::Plan{.choice = {.instance = index}}),
                  {name_of(instance.token_type), name_of(instance.weight_type), scales,
                   instance.gated ? "gated" : "", instance.transposed ? "transposed" : ""});
@@ -120,7 +120,9 @@ int instance_reached(const char* name, const int* mnk, const char* const* types,
       half = {.up = problem.b};
       half->up.scales.first_row = problem.b.values.rows;
     }
-    const plan::Request request = cuda::request_for(problem, half, transposed, {});
+    const bool relays = std::string_view(name).find("relayed") != std::string_view::npos;
+    const plan::Request request =
+        cuda::request_for(problem, half, transposed, {.batch_invariant = relays});
     const bool is_portable = std::string_view(name).starts_with(plan::kPortablePrefix);
     const auto reached = [&](auto candidates, auto parse) {
       for (const auto& candidate : candidates(request, DeviceFacts{})) {

@@ -83,6 +83,8 @@ int ask(int like, int m, int n, int k, int groups, int masked, int max_sms, int 
   set_sizes(m, n, k, groups, masked, max_sms, batch_invariant);
   request.token_type = instance.token_type, request.weight_type = instance.weight_type;
   request.gated = instance.gated, request.transposed = instance.transposed;
+  request.batch_invariant |= instance.relays;
+  request.has_plain_result = n % 2 == 0;
   request.fine_scales = instance.scaling == plan::Scaling::fine;
   request.weights_per_scale =
       instance.scaling == plan::Scaling::rows && !instance.swapped ? 1 : 128;
@@ -126,7 +128,10 @@ void facts(int index, int64_t* out) {
                                       instance.gated,
                                       shared.staging_per_warp,
                                       shared.queues,
-                                      instance.decodes() ? instance.depth() : 0}) {
+                                      instance.decodes() ? instance.depth() : 0,
+                                      instance.is_wide(),
+                                      instance.relays,
+                                      shared.has_parcels}) {
     *out++ = value;
   }
 }

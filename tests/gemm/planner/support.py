@@ -10,7 +10,7 @@ Facts = namedtuple(
     "Facts",
     "instance blocks cluster splits share swapped warpgroups width in_flight tokens weights "
     "columns scale_bytes k_blocks stages slots staging scales barriers total gated "
-    "staging_per_warp queues decoding_depth",
+    "staging_per_warp queues decoding_depth wide relays parcels",
 )
 PortableFacts = namedtuple(
     "PortableFacts", "instance blocks streamed four_bit warps tokens columns k_blocks total splits"

@@ -84,6 +84,8 @@ def check_product(gk, data, entry):
         gk, data, (m, k), "bfloat16" if in_fp8 else entry.token_type, entry.blocks[0]
     )
     multiply, exact, options = gk.gemm, reference.gemm, {}
+    if "relayed" in entry.name:
+        options["batch_invariant"] = True
     if entry.is_packed:
         b, b_values = weights_for(gk, data, entry, (n, k))
         if in_fp8:  # with 7 as each row's largest value, the cast of `a` is exact

@@ -25,8 +25,15 @@ def assert_fits(plan, m):
     rows = min(m, plan.tokens)
     if plan.gated and plan.swapped:
         staged = plan.splits * -(-rows // plan.splits) * (4 * plan.weights + 16)
+    elif plan.parcels:
+        staged = plan.warpgroups * -(-plan.width // 64) * 8192
+        assert plan.staging > 0 and plan.splits == 1
+    elif plan.relays:
+        staged = 4 * plan.staging_per_warp
+        assert plan.staging > 0 and plan.stages * plan.splits >= plan.k_blocks
     else:
         slot = 16 * (64 if plan.width == 256 else 80 if plan.swapped else 2 * plan.width + 16)
+        slot = 4096 if plan.wide and plan.gated else slot
         share = 4 * plan.tokens * plan.weights // (4 * plan.warpgroups)
         owners = -(-4 * plan.warpgroups // plan.splits)
         assert plan.staging_per_warp >= max(slot, (plan.splits - 1) * share)
@@ -40,7 +47,7 @@ def assert_fits(plan, m):
     assert max(operands, plan.staging + staged) <= plan.scales
     assert plan.scales + plan.stages * plan.scale_bytes <= plan.barriers - 32
     assert plan.barriers + 16 * plan.stages <= plan.queues
-    assert plan.queues + 128 * 4 * (plan.warpgroups + 1) <= plan.total
+    assert plan.queues + 128 * (2 if plan.wide else 4 * (plan.warpgroups + 1)) <= plan.total
     assert plan.scales % 16 == plan.barriers % 8 == plan.queues % 16 == 0
 
 
@@ -96,9 +103,22 @@ def test_the_pick_suits_the_rows_and_uses_most_of_the_gpu(planner, m, n):
     assert m < 4096 or (pick.splits == 1 and pick.tokens * pick.weights >= 128 * 128)
 
 
-def test_batch_invariant_plans_never_split_k(planner):
+def test_batch_invariant_plans_split_k_only_if_they_relay_their_sums(planner):
     assert planner.ask(0, 1, 576, 7168)[0].splits > 1
-    assert {plan.splits for plan in planner.ask(0, 1, 576, 7168, invariant=True)} == {1}
+    assert not any(plan.relays for plan in planner.ask(0, 1, 576, 7168))
+    plans = planner.ask(0, 1, 576, 7168, invariant=True)
+    assert plans[0].relays and all(plan.relays == (plan.splits > 1) for plan in plans)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_largest_tiles_have_four_stages(planner, gated):
+    found = [
+        plan
+        for like in planner.instances
+        for plan in planner.ask(like, 4096, 4096, 4096)
+        if plan.wide and plan.weights == 256 and plan.gated == gated
+    ]
+    assert {plan.stages for plan in found} == {4}
 
 
 def test_a_plans_text_names_that_plan(planner):

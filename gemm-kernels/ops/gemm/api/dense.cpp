@@ -159,11 +159,12 @@ class Linear final : public Operation {
     } else {
       scales.col_shift = is_fixed ? kWholeAxis : weight_.col_shift;
       const int64_t blocks = ((x.cols - 1) >> scales.col_shift) + 1;
-      scales.data = call.take(blocks * x.rows * sizeof(float));
+      const int64_t run = round_up<int64_t>(x.rows, 4);  // which products read as vectors
+      scales.data = call.take(blocks * run * sizeof(float));
       scales.type = DType::f32;
       scales.row_shift = x.rows > 1 ? 0 : kWholeAxis;
       scales.row_stride = x.rows > 1 ? 1 : 0;
-      scales.col_stride = blocks > 1 ? x.rows : 0;
+      scales.col_stride = blocks > 1 ? run : 0;
     }
     return input;
   }

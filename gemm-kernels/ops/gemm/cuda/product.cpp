@@ -82,6 +82,8 @@ Product plan_product(const GemmProblem& problem, const std::optional<GatedHalf>&
   TileTable& table = product.schedule.table;
   if (request.groups && !request.batched)
     table.bands = static_cast<Band*>(call.take(sizeof(Band) * table.capacity));
+  if (const auto* plan = std::get_if<plan::Plan>(&product.plan); plan && plan->claims_tiles)
+    table.claims = static_cast<uint32_t*>(call.take(sizeof(uint32_t)));
   if (request.k_groups) {
     const Matrix& ends = problem.groups.indices;
     product.schedule.k_ends = {ends.data, ends.col_stride, size_of(request.token_type),

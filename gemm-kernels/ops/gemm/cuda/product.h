@@ -22,6 +22,7 @@ struct GatedHalf {
   Matrix up_bias;
   Gate gating;
   Scales out_scales;
+  int64_t repeated_rows = 0;  // of `a`, if the caller would rather have the product gather it
 };
 
 // Of a SeriesProblem, on a kernel that takes group maps. `launch` writes them and the groups' ends.
@@ -39,8 +40,9 @@ struct Product {
   // Set this if a kernel that waits for the table's writer runs between that writer and `launch`.
   bool table_is_early = false;
   Series series = {};
-  PlainInput plain_input = {};  // if it has an `x`, the problem's `a` is not read
-  bool is_transposed = false;   // the kernel reads weights that lie as [K, N]
+  PlainInput plain_input = {};             // if it has an `x`, the problem's `a` is not read
+  const int32_t* token_sources = nullptr;  // if any: row r of `a` is its row token_sources[r]
+  bool is_transposed = false;              // the kernel reads weights that lie as [K, N]
 
   // Whether the kernel may read its schedule before its predecessor has finished.
   bool schedule_is_early() const {

@@ -59,6 +59,10 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   request.max_sms = options.max_sms;
   request.batch_invariant = options.batch_invariant;
   request.transposed = transposed;
+  request.has_plain_result = size_of(problem.out.type) == 2 && !problem.c.present() &&
+                             problem.activation == Activation::none &&
+                             has_whole_pieces(problem.out, 16) && is_loadable(problem.out) &&
+                             !has_long_strides(problem.out) && problem.out.cols <= kLargestAxis / 2;
   request.token_type = problem.b_packing.in_fp8 ? DType::e4m3 : a.type;
   request.weight_type = b.type;
   request.fine_scales = is_fine(problem.a.scales) || is_fine(problem.b.scales) ||
@@ -78,6 +82,7 @@ plan::Request request_for(const GemmProblem& problem, const std::optional<GatedH
   request.weights_per_scale = problem.row_gate.present() ? 1 : weights_per_scale(problem.b.scales);
   if (gated) {
     request.gated = true;
+    request.repeated_rows = gated->repeated_rows;
     request.weights_per_scale =
         std::min(request.weights_per_scale, weights_per_scale(gated->up.scales));
     request.needs_swapped = !has_whole_pieces(problem.out, 16) || problem.out.type != a.type;

@@ -4,6 +4,7 @@
 #include "core/activation.h"
 #include "device/convert.cuh"
 #include "ops/gemm/hopper/params.h"
+#include "ptx/shared.cuh"
 #include "ptx/tma.cuh"
 
 namespace gk::hopper {
@@ -28,6 +29,14 @@ GK_DEVICE ColumnTerms column_terms(const EpilogueParams& params, int half, int g
   if (bias.present())
     terms.bias = cuda::load_factor(bias.data, bias.type, bias.offset(group, 0, col));
   return terms;
+}
+
+// To four neighbouring sums of a thread, whose two columns have their terms in shared memory.
+GK_DEVICE void apply_terms(uint32_t address, const float* sums, float* results) {
+  const float4 pair = ptx::shared_at<float4>(address);
+  const ColumnTerms terms[2] = {{pair.x, pair.y}, {pair.z, pair.w}};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) results[i] = terms[i % 2].apply(sums[i]);
 }
 
 // Called before a tile's main loop, so that the epilogue does not wait for memory.

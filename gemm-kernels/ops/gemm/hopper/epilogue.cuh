@@ -5,6 +5,7 @@
 #include "ops/gemm/hopper/decoded_epilogue.cuh"
 #include "ops/gemm/hopper/fragment_epilogue.cuh"
 #include "ops/gemm/hopper/gated_epilogue.cuh"
+#include "ops/gemm/hopper/relay.cuh"
 #include "ops/gemm/hopper/split_k.cuh"
 #include "ops/gemm/hopper/swapped_epilogue.cuh"
 
@@ -17,13 +18,14 @@ GK_DEVICE StagedRows stage_sums(const Sums<T>& sums, Slots<T>& slots, const Tile
   constexpr int kRowBytes = T::kSlotBytes / 8;
   const uint32_t slot = slots.acquire();
   const uint32_t address = slot + seat.lane / 4 * kRowBytes + 8 * (seat.lane % 4);
+  const Unaligned<T> copy(seat.lane);
 #pragma unroll
   for (int p = 0; p < 2 * T::kParts; ++p) {
     if (p != pass) continue;
 #pragma unroll
     for (int j = 0; j < T::kWidth / 8; ++j) {
       const int i = 4 * j + 2 * (p % 2);
-      ptx::shared_at<float2>(address + 32 * j) = {sums[p / 2][i], sums[p / 2][i + 1]};
+      ptx::shared_at<float2>(address + 32 * j) = {copy(sums[p / 2][i]), copy(sums[p / 2][i + 1])};
     }
   }
   __syncwarp();
@@ -146,9 +148,13 @@ struct Epilogue {
       if (params.shared.staging_overlays_stages()) {
         split ? ptx::sync_cluster() : ptx::sync_some<32 * T::kWarps>();
       }
-      if (split && !owner.gather(sums, tile, seat)) return;
+      if constexpr (T::kRelays) {
+        if (!relay_sums<T>(params, sums, tile, seat, owner.area)) return;
+      } else if (split && !owner.gather(sums, tile, seat)) {
+        return;
+      }
       if (!T::kGated && !params.epilogue.from_fragments) {
-        finish_as_rows<T>(params, sums, slots, tile, seat);
+        finish_as_rows<T>(params, sums, slots, tile, {seat.warp, ptx::lane_index()});
       } else if constexpr (T::kDecodes) {
         finish_decoded_tile<T>(params, sums[0], tile, seat.anew(), begun);
       } else if constexpr (T::kSwapped) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/gemm/hopper/row_epilogue.cuh"
-#include "ops/gemm/hopper/traits.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -43,12 +43,7 @@ GK_DEVICE void apply_column_terms(const EpilogueParams& params, float (&sums)[T:
   }
   __syncwarp();
 #pragma unroll
-  for (int j = 0; j < T::kWidth / 8; ++j) {
-    const float4 pair = ptx::shared_at<float4>(slot + 8 * (8 * j + 2 * (lane % 4)));
-    const ColumnTerms terms[2] = {{pair.x, pair.y}, {pair.z, pair.w}};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[4 * j + i] = terms[i % 2].apply(sums[4 * j + i]);
-  }
+  for (int i = 0; i < T::kSums; i += 4) apply_terms(slot + 16 * (i + lane % 4), sums + i, sums + i);
   __syncwarp();
 }
 
@@ -70,11 +65,11 @@ GK_DEVICE void stage_quantized(const EpilogueParams& params, const float (&sums)
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = lane / 4 + 8 * half;
-    uint32_t amax = 0;
+    float largest[2] = {};
 #pragma unroll
-    for (int i = 2 * half; i < T::kSums; i += 4) {
-      amax = larger(amax, larger(magnitude_bits(sums[i]), magnitude_bits(sums[i + 1])));
-    }
+    for (int i = 0; i < T::kSums / 2; ++i)
+      largest[i % 2] = cuda::larger_magnitude(largest[i % 2], sums[i / 2 * 4 + 2 * half + i % 2]);
+    uint32_t amax = larger(bits_of(largest[0]), bits_of(largest[1]));
     amax = larger(amax, __shfl_xor_sync(~0u, amax, 1));
     amax = larger(amax, __shfl_xor_sync(~0u, amax, 2));
     const float scale = scale_for(amax, DType::e4m3), inverse = 1.0f / scale;
@@ -112,6 +107,32 @@ GK_DEVICE void store_slot(const Params& params, const StagedRows& rows, bool as_
     adds ? ptx::add_box(params.out_map, rows.address, part, rows.first_row, batch)
          : ptx::store_box(params.out_map, rows.address, part, rows.first_row, batch);
   }
+}
+
+template <class T>
+GK_DEVICE bool is_plain_swiglu(const EpilogueParams& epilogue) {
+  return epilogue.is_swiglu && !epilogue.has_column_terms && epilogue.out.cols % T::kWidth == 0;
+}
+
+// What `finish_fragments` does for such a product with an FP8 result, in half the instructions.
+template <class T>
+GK_DEVICE void finish_plain_swiglu(const Params& params, const Sums<T>& sums, const Tile& tile,
+                                   Seat seat) {
+  const int count = smaller(tile.rows - 16 * seat.warp, 16);
+  // The second block of a pair may lie past the last column.
+  if (count <= 0 || tile.col >= int(params.epilogue.out.cols)) return;
+  const uint32_t slot =
+      Stages<T>(params.shared).operands + params.shared.staging + seat.warp * T::kSlotBytes;
+  const StagedRows rows{slot,    T::kWidth + 16, count, tile.group, tile.row + 16 * seat.warp,
+                        tile.col};
+  ptx::wait_for_store_reads();
+  __syncwarp();
+  float values[T::kSums];
+#pragma unroll
+  for (int i = 0; i < T::kSums; ++i) values[i] = swiglu(sums[0][i], sums[1][i]);
+  stage_quantized<T>(params.epilogue, values, rows, seat.lane);
+  store_slot<T>(params, rows, owns_box(params, count == 16), seat.lane);
+  ptx::commit_stores();
 }
 
 template <class T>

@@ -13,6 +13,7 @@
 #include "ops/gemm/hopper/scale_loader.cuh"
 #include "ops/gemm/hopper/term_prefetch.cuh"
 #include "ops/gemm/hopper/tile_walk.cuh"
+#include "ops/gemm/hopper/wide/roles.cuh"
 
 namespace gk::hopper {
 
@@ -46,15 +47,19 @@ GK_DEVICE void run_loaders(const Params& params, int warp, int lane) {
       }
     }
   }
-  ptx::wait_for_predecessor();
-  if (warp == 0) ptx::admit_successor();  // a block without a tile has not yet
-  ptx::wait_for_copies();
+}
+
+// Each main loop ends with its own copy of this. Where two loops lead to one, ptxas no longer sees
+// that their warps stay together, and keeps their addresses out of the uniform registers.
+GK_DEVICE void end_math(const Params& params) {
+  ptx::wait_for_store_reads();
+  // The partner's releases land in this block's shared memory, so that must outlive them.
+  if (params.schedule.pairing != Pairing::none) ptx::sync_cluster();
 }
 
 template <class T>
 GK_DEVICE void run_math(const Params& params, Seat seat) {
-  MathRing<T> ring(Stages<T>(params.shared), params.shared.stages,
-                   params.schedule.pairing != Pairing::none, seat.lane);
+  MathRing<T> ring = math_ring<T>(params, seat);
   if (seat.warp == 0 && ptx::elect_one()) prefetch_maps<T>(params);
   Epilogue<T> epilogue(params, seat);
   TileWalk<T> walk(params, seat.warp);
@@ -79,9 +84,7 @@ GK_DEVICE void run_math(const Params& params, Seat seat) {
       epilogue.finish(sums, walk.tile, begun);
     }
   }
-  ptx::wait_for_store_reads();
-  // The partner's releases land in this block's shared memory, so that must outlive them.
-  if (params.schedule.pairing != Pairing::none) ptx::sync_cluster();
+  end_math(params);
 }
 
 template <class T>
@@ -92,20 +95,41 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
   const bool touched =
       ptx::touch_argument<T::kDecodes ? offsetof(Params, token_maps) : offsetof(Params, decoding),
                           T::kThreads / 32>(&params, warp);
-  if (ptx::elect_one()) Stages<T>(params.shared).init(params, warp);
+  if (ptx::elect_one()) {
+    if constexpr (T::kWide) {
+      if (warp == T::kWarps) prefetch_maps<T>(params);
+      init_wide_barriers<T>(params, warp);
+    }
+    Stages<T>(params.shared).init(params, warp);
+  }
+  const HeadStart<T> head_start(params);
   __syncthreads_or(touched);  // keeps the loads alive
+  if (T::kWide && !T::kGated && warp < 3 && params.load.head_start > 0)
+    head_start.run(warp, ptx::lane_index());
   if (params.schedule.splits > 1 || params.schedule.pairing != Pairing::none) ptx::sync_cluster();
 
   if (warp >= T::kWarps) {
     if constexpr (T::kMovesRegisters) ptx::shrink_registers<T::kLoaderRegisters>();
-    run_loaders<T>(params, warp - T::kWarps, ptx::lane_index());
+    if constexpr (T::kWide) {
+      run_wide_loaders<T>(params, warp - T::kWarps, ptx::lane_index());
+    } else {
+      run_loaders<T>(params, warp - T::kWarps, ptx::lane_index());
+    }
+    ptx::wait_for_predecessor();
+    if (warp == T::kWarps) ptx::admit_successor();  // a block without a tile has not yet
+    ptx::wait_for_copies();
   } else {
     if constexpr (T::kMovesRegisters) ptx::grow_registers<T::kMathRegisters>();
     const Seat seat = {warp, ptx::lane_index()};
-    if constexpr (T::kCanQuantize) {
-      if (quantizes_tokens<T>(params)) return run_math<WithResidentTokens<T>>(params, seat);
+    if constexpr (T::kWide) {
+      run_wide_math<T>(params, seat);
+      end_math(params);
+    } else {
+      if constexpr (T::kCanQuantize) {
+        if (quantizes_tokens<T>(params)) return run_math<WithResidentTokens<T>>(params, seat);
+      }
+      run_math<T>(params, seat);
     }
-    run_math<T>(params, seat);
   }
 }
 

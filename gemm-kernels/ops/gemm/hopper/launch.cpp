@@ -166,6 +166,23 @@ EpilogueParams epilogue_of(const cuda::Product& product, const plan::Instance& i
   return epilogue;
 }
 
+// In stages, and 0 unless the product is as plain as `HeadStart` needs.
+int head_start_of(const cuda::Product& product, const plan::Plan& plan, const LoadParams& load) {
+  const plan::Instance& instance = plan::kCatalog[plan.choice.instance];
+  const Schedule& schedule = product.schedule;
+  const TileTable& table = schedule.table;
+  const bool is_dense = product.problem.groups.kind == Groups::Kind::none && !schedule.batched;
+  const bool has_plain_scales =
+      load.has_like_runs() && load.tokens.rows % 4 == 0 &&
+      (load.weight_scales[0].type == DType::f32 || !load.weight_scales[0].present());
+  const int64_t items_in_whole_bands =
+      int64_t{table.capacity - table.capacity % table.band_tiles} * schedule.col_items;
+  if (!instance.is_wide() || instance.gated || !is_dense || !has_plain_scales ||
+      schedule.clusters > items_in_whole_bands)
+    return 0;
+  return std::min(plan.shared.stages, schedule.k_blocks / schedule.splits);
+}
+
 }  // namespace
 
 void launch(const cuda::Product& product, const plan::Plan& plan, const Call& call) {
@@ -182,12 +199,15 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
   params.row_gate = problem.row_gate;
   params.epilogue =
       epilogue_of(product, instance, instance.decodes() ? params.decoding.shortfall : 1.0f);
-  if (params.epilogue.has_out_map)
-    params.out_map =
-        instance.decodes() ? lent_stage_map(problem.out) : out_map(problem.out, instance.width);
+  if (params.epilogue.has_out_map |= plan.shared.has_parcels) {
+    params.out_map = plan.shared.has_parcels ? cuda::corner_map(problem.out)
+                     : instance.decodes()    ? lent_stage_map(problem.out)
+                                             : out_map(problem.out, instance.width);
+  }
 
   LoadParams& load = params.load;
-  load.tokens = shape_of(tokens, instance.tokens(), pairing == Pairing::tokens);
+  load.tokens =
+      shape_of(tokens, instance.tokens(), pairing == Pairing::tokens || instance.halves_tiles());
   load.weights = shape_of(half_of(problem.b.values, problem.row_gate, 0), instance.weights(),
                           instance.gated || instance.decodes() || pairing == Pairing::weights);
   describe(tokens, load.tokens, params.token_maps);
@@ -214,19 +234,26 @@ void launch(const cuda::Product& product, const plan::Plan& plan, const Call& ca
     load.tokens.tail_rows = load.weights.tail_rows = 0;
   }
   load.token_scales = shared_by_groups(problem.a.scales, tokens.batches == 1);
-  load.token_scales_are_runs = are_runs(load.token_scales);
+  load.token_scales_are_runs = are_runs(load.token_scales) && !product.token_sources;
+  for (const int of_weights : {0, 1}) {
+    const Scales& scales = of_weights ? load.weight_scales[0] : load.token_scales;
+    load.scale_bytes_along_k[of_weights] = scales.col_stride * size_of(scales.type);
+  }
   // The main loop reads the weights' scales in pairs, so their runs cannot begin early.
   const Scales& runs = load.weight_scales[0];
   load.weight_scales_are_runs = are_runs(runs) && (runs.col_stride | runs.batch_stride) % 4 == 0;
   load.token_run_step = load.token_scales_are_runs ? 4 * (load.token_scales.col_stride % 4) : 0;
   load.k = tokens.cols;
   load.plain_input = product.plain_input;
+  load.gathered = {product.token_sources, tokens.data, uint32_t(tokens.row_stride)};
   load.prefetch_stride = table.bands ? 1
                                      : std::min(table.capacity, table.band_tiles) *
                                            table.tile_rows / instance.tokens();
   load.weights_read_once = plan.weights_read_once;
   load.schedule_is_early = product.schedule_is_early();
-  load.prefetch_blocks = load.schedule_is_early ? plan.choice.prefetch_blocks : 0;
+  load.head_start = head_start_of(product, plan, load);
+  load.prefetch_blocks =
+      load.schedule_is_early && load.head_start == 0 ? plan.choice.prefetch_blocks : 0;
 
   cuda::launch_kernel(kernel_of(plan::Shards{}, plan.choice.instance),
                       {unsigned(plan.blocks()), unsigned(instance.threads()),

@@ -20,8 +20,8 @@ struct Piece {
   }
 };
 
-// A tile's operand comes as two pieces if it is gated, packed or loaded for a pair, and else as
-// one.
+// A tile's operand comes as two pieces if it is gated, packed, loaded for a pair or may be a half,
+// and else as one.
 template <class T, bool kOfWeights>
 GK_DEVICE Piece piece_of(const Params& params, const Tile& tile, int half) {
   const OperandShape& shape = kOfWeights ? params.load.weights : params.load.tokens;
@@ -35,7 +35,7 @@ GK_DEVICE Piece piece_of(const Params& params, const Tile& tile, int half) {
 template <class T, bool kOfWeights, ptx::Delivery kDelivery>
 GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& tile) {
   constexpr bool kPaired = kDelivery == ptx::Delivery::to_pair;
-  constexpr bool kHalved = kPaired || (kOfWeights && (T::kGated || T::kDecodes));
+  constexpr bool kHalved = kPaired || (kOfWeights ? T::kGated || T::kDecodes : T::kHalvesTiles);
   constexpr int kRowBytes = kOfWeights ? T::kWeightRowBytes : plan::kStageBytesOfK;
   constexpr int kBoxes = kOfWeights ? 1 : T::kDepth, kStepBytes = kBoxes * kRowBytes;
   constexpr int kHalfBytes = (kOfWeights ? T::kWeights : T::kTokens) / 2 * kRowBytes;
@@ -45,7 +45,8 @@ GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& t
   Piece own = piece_of<T, kOfWeights>(params, tile, own_half);
   if (T::kTakesGroupMaps && params.load.group_maps)
     own.map = params.load.group_maps + 2 * tile.group + kOfWeights;
-  const Piece other = piece_of<T, kOfWeights>(params, tile, 1 - own_half);
+  Piece other = piece_of<T, kOfWeights>(params, tile, 1 - own_half);
+  if (!kOfWeights && !kPaired && is_half<T>(tile.rows)) other.rows = 0;
   const int bytes = (own.rows + (kHalved ? other.rows : 0)) * kStepBytes;
   const int batch =
       (kOfWeights ? params.load.weights : params.load.tokens).is_batched ? tile.group : 0;
@@ -61,8 +62,8 @@ GK_DEVICE void stream_operand(const Params& params, Ring<T>& ring, const Tile& t
         ptx::load_box<kDelivery>(ring.operands() + offset + box * 2 * kHalfBytes, ring.filled(),
                                  *own.map, {byte + box * kRowBytes, own.row, batch}, policy);
       }
-      if (kHalved && !kPaired && (T::kGated || other.rows > 0)) {
-        ptx::load_box<kDelivery>(ring.operands() + kHalfBytes, ring.filled(), *other.map,
+      if (kHalved && !kPaired && ((kOfWeights && T::kGated) || other.rows > 0)) {
+        ptx::load_box<kDelivery>(ring.operands() + offset + kHalfBytes, ring.filled(), *other.map,
                                  {byte, other.row, batch}, policy);
       }
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/gemm/hopper/integer_sums.cuh"
+#include "ops/gemm/hopper/relay.cuh"
 #include "ops/gemm/hopper/stages.cuh"
 #include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
@@ -36,25 +37,29 @@ struct ScalePlaces {
   static constexpr bool kPerColumn = T::kWeightsPerScale == 1;
   uint32_t rows, columns;
   uint32_t early_bytes = 0;  // by which this stage's run of token scales begins before the tile's
-  const int32_t& step;
+  const int32_t* step = nullptr;
   // Of resident tokens: this stage's codes and scales.
   uint32_t codes_location = 0, resident_scales = 0;
   int resident_rows = 0;
 
-  GK_DEVICE ScalePlaces(const Params& params, const Tile& tile, Seat seat)
-      : step(params.load.token_run_step) {
-    rows = held((T::kSwapped ? T::kWeightScaleOffset : 0) + 4 * (16 * seat.warp + seat.lane / 4),
-                seat.lane);
-    if constexpr (T::kStreamsScales) {
-      const uint32_t batch_stride = params.load.token_scales.batch_stride;
-      const uint32_t first =
-          streams_scales<T, false>(params) ? tile.group * batch_stride + tile.row : 0;
-      early_bytes = held((4 * first + tile.k_begin * step) & 12);
-    }
+  GK_DEVICE ScalePlaces(Seat seat, int lead) {
+    rows = held(
+        (T::kSwapped ? T::kWeightScaleOffset : 0) + 4 * (lead + 16 * seat.warp + seat.lane / 4),
+        seat.lane);
     columns = T::kSwapped ? 0 : T::kWeightScaleOffset;
     // A scale known to be the same in all lanes would stall the warp on its way to a uniform
     // register.
     if constexpr (kPerColumn) columns += 8 * (seat.lane % 4) + opaque_zero(seat.lane);
+  }
+
+  GK_DEVICE ScalePlaces(const Params& params, const Tile& tile, Seat seat) : ScalePlaces(seat, 0) {
+    step = &params.load.token_run_step;
+    if constexpr (T::kStreamsScales) {
+      const uint32_t batch_stride = params.load.token_scales.batch_stride;
+      const uint32_t first =
+          streams_scales<T, false>(params) ? tile.group * batch_stride + tile.row : 0;
+      early_bytes = held((4 * first + tile.k_begin * *step) & 12);
+    }
     if constexpr (T::kResident) {
       const plan::TokenLayout& layout = params.shared.tokens;
       const uint32_t memory = Stages<T>(params.shared).operands;
@@ -65,7 +70,7 @@ struct ScalePlaces {
   }
 
   GK_DEVICE void advance() {
-    if constexpr (T::kStreamsScales) early_bytes = (early_bytes + step) & 12;
+    if constexpr (T::kStreamsScales) early_bytes = (early_bytes + *step) & 12;
     if constexpr (T::kResident)
       codes_location += kRowLocations * resident_rows, resident_scales += plan::kResidentScaleBytes;
   }
@@ -97,14 +102,22 @@ struct ProductScales {
     }
   }
 
+  GK_DEVICE float factor(int i) const {
+    return __fmul_rn(rows[i / 2 % 2], i % 2 ? columns[i / 4].y : columns[i / 4].x);
+  }
+
   // Every instance rounds in this order, which is what makes `batch_invariant` hold.
   GK_DEVICE void add(float (&sums)[T::kSums],
                      const typename T::Product (&product)[T::kSums]) const {
 #pragma unroll
-    for (int i = 0; i < T::kSums; ++i) {
-      const float column = i % 2 ? columns[i / 4].y : columns[i / 4].x;
-      sums[i] = __fmaf_rn(float(product[i]), __fmul_rn(rows[i / 2 % 2], column), sums[i]);
-    }
+    for (int i = 0; i < T::kSums; ++i) sums[i] = __fmaf_rn(float(product[i]), factor(i), sums[i]);
+  }
+
+  GK_DEVICE void set_aside(uint32_t operands, const float (&product)[T::kSums]) const {
+    SetAside<T> aside;
+#pragma unroll
+    for (int i = 0; i < T::kSums; ++i) aside.products[i] = product[i], aside.factors[i] = factor(i);
+    aside.store(operands);
   }
 };
 
@@ -134,9 +147,13 @@ GK_DEVICE void multiply_scaled_stages(Sums<T>& sums, MathRing<T>& ring, ScalePla
     if (oldest >= 0) {
       ptx::wait_for_products(smaller(kInFlight, kProducts - oldest) - 1);
       ptx::pin(product);
-      if (oldest % kPerStage == kPerStage - 1) ring.release(stages[oldest / kPerStage]);
-      own_scales.add(sums[oldest % T::kParts], product);
-      ptx::pin(sums[oldest % T::kParts]);
+      if constexpr (T::kRelays) {
+        own_scales.set_aside(ring.first.operands + stages[oldest] * T::kStageBytes, product);
+      } else {
+        if (oldest % kPerStage == kPerStage - 1) ring.release(stages[oldest / kPerStage]);
+        own_scales.add(sums[oldest % T::kParts], product);
+        ptx::pin(sums[oldest % T::kParts]);
+      }
     }
     if (next >= kProducts) continue;
 
@@ -184,10 +201,58 @@ GK_DEVICE void multiply_plain_stages(typename T::Product (&sums)[T::kParts][T::k
   if (stages > 0) ring.release(previous);
 }
 
+template <int kCount>
+GK_DEVICE void clear(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) sum = 0.0f;
+}
+
 template <class T>
 GK_DEVICE void clear(Sums<T>& sums) {
 #pragma unroll
-  for (int i = 0; i < T::kParts * T::kSums; ++i) sums[i / T::kSums][i % T::kSums] = 0.0f;
+  for (auto& part : sums) clear(part);
+}
+
+// Clears them here, and not before an earlier branch, as the compiler would.
+template <int kCount>
+GK_DEVICE void clear_here(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("mov.b32 %0, 0;" : "=f"(sum));
+}
+
+template <class T>
+GK_DEVICE void multiply_scaled_tile(Sums<T>& sums, MathRing<T>& ring, ScalePlaces<T> places,
+                                    int warpgroup, int stages) {
+  ring.seen_filled = false;
+  clear<T>(sums);
+  if constexpr (T::kUnroll > 1) {
+    constexpr int kShortTurn = T::kUnroll > 4 ? 2 : T::kUnroll;
+#pragma unroll 1
+    for (; stages % kShortTurn; --stages)
+      multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
+#pragma unroll 1
+    for (; kShortTurn < T::kUnroll && stages % T::kUnroll; stages -= kShortTurn)
+      multiply_scaled_stages<T, kShortTurn>(sums, ring, places, warpgroup);
+  } else if constexpr (T::kParts * T::kSums >= 64 && T::kScaleSets == 1) {
+    // Apart from the loop, the first stage adds to constants, so no register has to be cleared.
+    multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
+    --stages;
+  }
+  constexpr int kCopies = kIsTight<T> ? 8 : 1;
+#pragma unroll kCopies
+  for (; stages > 0; stages -= T::kUnroll)
+    multiply_scaled_stages<T, T::kUnroll>(sums, ring, places, warpgroup);
+}
+
+// For a warpgroup with no row in use. The stages still need its release.
+template <class Ring>
+GK_DEVICE void skip_stages(Ring& ring, int stages) {
+#pragma unroll 1
+  for (; stages > 0; --stages, ring.advance()) {
+    ring.wait_until_filled();
+    __syncwarp();
+    ring.release(ring.stage);
+  }
 }
 
 template <class T>
@@ -197,17 +262,9 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
   int stages = held(tile.k_end - tile.k_begin);
   if constexpr (T::kSwapped) ring.stage = held(ring.stage), ring.phase = held(ring.phase);
   if ((T::kSwapped ? 0 : 64 * warpgroup) >= held(tile.rows) || stages == 0) {
-    // None of this warpgroup's rows is in use, but the stages still need its release.
-#pragma unroll 1
-    for (; stages > 0; --stages, ring.advance()) {
-      ring.wait_until_filled();
-      __syncwarp();
-      ring.release(ring.stage);
-    }
-    // Opaque, or the compiler would clear the sums before the branch, for every tile.
+    skip_stages(ring, stages);
 #pragma unroll
-    for (int i = 0; i < T::kParts * T::kSums; ++i)
-      asm volatile("mov.b32 %0, 0;" : "=f"(sums[i / T::kSums][i % T::kSums]));
+    for (auto& part : sums) clear_here(part);
   } else if constexpr (T::kScaleSets == 0 && T::kIntegers) {
     const TokenScales scales(params.load, tile, seat);
     int32_t integers[T::kParts][T::kSums] = {};
@@ -217,22 +274,7 @@ GK_DEVICE void multiply_tile(const Params& params, Sums<T>& sums, MathRing<T>& r
     clear<T>(sums);
     multiply_plain_stages<T>(sums, ring, warpgroup, stages);
   } else {
-    ScalePlaces<T> places(params, tile, seat);
-    ring.seen_filled = false;
-    clear<T>(sums);
-    if constexpr (T::kUnroll > 1) {
-#pragma unroll 1
-      for (; stages % T::kUnroll; --stages)
-        multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
-    } else if constexpr (T::kParts * T::kSums >= 64 && T::kScaleSets == 1) {
-      // Apart from the loop, the first stage adds to constants, so no register has to be cleared.
-      multiply_scaled_stages<T, 1>(sums, ring, places, warpgroup);
-      --stages;
-    }
-    constexpr int kCopies = kIsTight<T> ? 8 : 1;
-#pragma unroll kCopies
-    for (; stages > 0; stages -= T::kUnroll)
-      multiply_scaled_stages<T, T::kUnroll>(sums, ring, places, warpgroup);
+    multiply_scaled_tile<T>(sums, ring, ScalePlaces<T>(params, tile, seat), warpgroup, stages);
   }
 }
 

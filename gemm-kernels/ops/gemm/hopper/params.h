@@ -20,11 +20,24 @@ struct OperandShape {
   bool is_batched;
 };
 
+// Row r of the tokens is row `sources[r]` of `data`, and likewise for their scales.
+struct GatheredRows {
+  const int32_t* sources;
+  const void* data;
+  uint32_t row_bytes;
+
+  // Rows that are not in use repeat one that is.
+  GK_HOST_DEVICE uint32_t source_of(const Tile& tile, int row) const {
+    return tile.rows > 0 ? sources[tile.row + smaller(row, tile.rows - 1)] : 0;
+  }
+};
+
 // Where an array has two entries, the second is for the up half of a gated product.
 struct LoadParams {
   OperandShape tokens, weights;
   Scales token_scales;
   Scales weight_scales[2];
+  int64_t scale_bytes_along_k[2];  // from one to the next: the tokens', then the weights'
   int32_t k;
   int32_t token_run_step;  // by which `early_bytes` of the main loop moves from stage to stage
   int32_t prefetch_blocks, prefetch_stride;
@@ -35,6 +48,11 @@ struct LoadParams {
   int32_t group_map_count;
   const CUtensorMap* group_maps;  // if any: each group's own, for its tokens and for its weights
   PlainInput plain_input;
+  GatheredRows gathered;
+  int32_t head_start;  // in stages: see wide/head_start.cuh
+
+  // Whether each stage's token scales are a run that is aligned as the first one is.
+  GK_HOST_DEVICE bool has_like_runs() const { return token_scales_are_runs && token_run_step == 0; }
 };
 
 struct EpilogueParams {

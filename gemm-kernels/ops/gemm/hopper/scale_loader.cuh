@@ -12,67 +12,98 @@
 
 namespace gk::hopper {
 
-GK_DEVICE const char* scale_at(const Scales& scales, int group, int row, int64_t k) {
-  return static_cast<const char*>(scales.data) +
-         scales.offset(group, row, k) * size_of(scales.type);
+static __device__ const float kNoScale = 1.0f;
+
+GK_DEVICE const char* scale_at(const Scales& scales, int group, int row) {
+  const int size = scales.present() * size_of(scales.type);
+  return static_cast<const char*>(scales.present() ? scales.data : &kNoScale) +
+         scales.offset(group, row, 0) * size;
 }
 
-// A scale to a lane at a time.
+// Where the scales of a tile's tokens or weights lie, a few for each lane.
+template <class T, bool kOfWeights>
+struct ScaleRows {
+  static constexpr int kCount = kOfWeights ? T::kWeightScales : T::kTokens;
+  static constexpr int kPerLane = ceil_div(kCount, 32);
+  static constexpr int kPerHalf = kOfWeights && T::kGated ? kCount / 2 : kCount;
+
+  const Scales* halves;
+  const char* rows[kPerLane];
+  const int lane;
+  const int64_t& k_stride;
+
+  GK_DEVICE ScaleRows(const Params& params, const Tile& tile, int own_lane)
+      : halves(kOfWeights ? params.load.weight_scales : &params.load.token_scales),
+        lane(own_lane),
+        k_stride(params.load.scale_bytes_along_k[kOfWeights]) {
+    const LoadParams& load = params.load;
+    const int last_row = (kOfWeights ? load.weights : load.tokens).rows - 1;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int entry = smaller(lane + 32 * i, kCount - 1);
+      const int row = kOfWeights ? tile.col + entry % kPerHalf * T::kWeightsPerScale
+                      : gathers_tokens<T>(params) ? load.gathered.source_of(tile, entry)
+                                                  : tile.row + entry;
+      rows[i] = scale_at(halves[kPerHalf == kCount ? 0 : entry / kPerHalf], tile.group,
+                         smaller(row, last_row));
+    }
+    if (kOfWeights && halves->present() && tile.k_begin < tile.k_end)
+      ptx::prefetch_to_l2(rows[0] + (128 * tile.k_begin >> k_shift()) * k_stride);
+  }
+
+  GK_DEVICE int k_shift() const { return smaller(halves->col_shift, 31); }
+
+  GK_DEVICE bool are_fp32() const { return halves->type == DType::f32 || !halves->present(); }
+
+  GK_DEVICE float read(int index, int64_t offset) const {
+    return cuda::load_factor(rows[index] + offset, are_fp32() ? DType::f32 : halves->type, 0);
+  }
+
+  // The scales that lie `offset` bytes along K. Only fp32 ones are `kAsync`.
+  template <bool kAsync>
+  GK_DEVICE void copy(uint32_t set, int64_t offset) const {
+    const uint32_t place = set + (kOfWeights ? T::kWeightScaleOffset : 0) + 4 * lane;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (32 * i + 32 > kCount && lane + 32 * i >= kCount) continue;
+      if constexpr (kAsync) {
+        ptx::copy_word_async(place + 128 * i, rows[i] + offset);
+      } else {
+        ptx::shared_at<float>(place + 128 * i) = read(i, offset);
+      }
+    }
+  }
+
+  GK_DEVICE void skip(int k_blocks) {
+#pragma unroll
+    for (const char*& row : rows) row += k_blocks * k_stride;
+  }
+};
+
 template <class T, bool kOfWeights>
 GK_DEVICE void gather_scales(const Params& params, Ring<T>& ring, const Tile& tile, int lane) {
-  constexpr int kCount = kOfWeights ? T::kWeightScales : T::kTokens;
-  constexpr int kPerLane = ceil_div(kCount, 32);
-  constexpr int kPerHalf = kOfWeights && T::kGated ? kCount / 2 : kCount;
   if (tile.k_begin == tile.k_end) return;
+  const ScaleRows<T, kOfWeights> scales(params, tile, lane);
+  const int k_shift = scales.k_shift();
+  const int64_t k_stride = scales.k_stride;
 
-  const LoadParams& load = params.load;
-  const Scales* halves = kOfWeights ? load.weight_scales : &load.token_scales;
-  const DType type = halves[0].type;
-  const int k_shift = smaller(halves[0].col_shift, 31);
-  const int64_t k_stride = halves[0].col_stride * size_of(type);
-  const int last_row = (kOfWeights ? load.weights : load.tokens).rows - 1;
-  const uint32_t place = (kOfWeights ? T::kWeightScaleOffset : 0) + 4 * lane;
-  const char* rows[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int entry = smaller(lane + 32 * i, kCount - 1);
-    const int row =
-        kOfWeights ? tile.col + entry % kPerHalf * T::kWeightsPerScale : tile.row + entry;
-    rows[i] = scale_at(halves[kPerHalf == kCount ? 0 : entry / kPerHalf], tile.group,
-                       smaller(row, last_row), 0);
-  }
-  if (kOfWeights && type != DType::none)
-    ptx::prefetch_to_l2(rows[0] + (128 * tile.k_begin >> k_shift) * k_stride);
-
-  const auto fill_stages = [&](auto copy, auto arrive) {
+  const auto fill_stages = [&]<bool kAsync>(std::bool_constant<kAsync>) {
 #pragma unroll 1
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block, ring.advance()) {
       ring.wait_until_empty();
 #pragma unroll 1
       for (int set = 0; set < T::kScaleSets; ++set) {
-        const int index =
-            T::kScaleSets == 1 ? k_block : smaller(128 * k_block + 32 * set, load.k - 1) >> k_shift;
-#pragma unroll
-        for (int i = 0; i < kPerLane; ++i) {
-          if (32 * i + 32 > kCount && lane + 32 * i >= kCount) continue;
-          copy(ring.scales() + set * T::kScaleSetBytes + place + 128 * i,
-               rows[i] + index * k_stride);
-        }
+        const int index = T::kScaleSets == 1
+                              ? k_block
+                              : smaller(128 * k_block + 32 * set, params.load.k - 1) >> k_shift;
+        scales.template copy<kAsync>(ring.scales() + set * T::kScaleSetBytes, index * k_stride);
       }
-      if (kCount >= 32 || lane < kCount) arrive(ring.filled());
+      if (scales.kCount >= 32 || lane < scales.kCount)
+        kAsync ? ptx::arrive_after_copies(ring.filled()) : ptx::arrive(ring.filled());
     }
   };
   ptx::wait_for_predecessor();
-  if (type == DType::f32) {
-    fill_stages([](uint32_t to, const char* from) { ptx::copy_word_async(to, from); },
-                [](uint32_t barrier) { ptx::arrive_after_copies(barrier); });
-  } else {
-    fill_stages(
-        [&](uint32_t to, const char* from) {
-          ptx::shared_at<float>(to) = type == DType::none ? 1.0f : cuda::load_factor(from, type, 0);
-        },
-        [](uint32_t barrier) { ptx::arrive(barrier); });
-  }
+  scales.are_fp32() ? fill_stages(std::true_type{}) : fill_stages(std::false_type{});
 }
 
 // Where a stage's scales are one run in memory. The copy engine moves aligned fours, so it begins

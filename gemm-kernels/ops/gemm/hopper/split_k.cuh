@@ -19,7 +19,8 @@ struct SplitOwner {
   GK_DEVICE SplitOwner(const Params& params, Seat seat) {
     const Stages<T> stages(params.shared);
     const int rank = ptx::cluster_rank(), splits = T::kCanSplit ? params.schedule.splits : 1;
-    const int index = T::kCanSplit ? params.schedule.by_splits.quotient(seat.warp) : seat.warp,
+    const int index = T::kCanSplit && !T::kRelays ? params.schedule.by_splits.quotient(seat.warp)
+                                                  : seat.warp,
               owner = seat.warp - index * splits;
     is_here = owner == rank;
     others = splits - 1;
@@ -43,8 +44,10 @@ struct SplitOwner {
       }
     };
     if (!is_here) {
+      const Unaligned<T> copy(seat.lane);
       for_each_quad([&](int byte, float* four) {
-        ptx::send_four(remote_share + byte, remote_barrier, four);
+        const float copies[] = {copy(four[0]), copy(four[1]), copy(four[2]), copy(four[3])};
+        ptx::send_four(remote_share + byte, remote_barrier, copies);
       });
       return false;
     }

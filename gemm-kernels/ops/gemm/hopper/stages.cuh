@@ -5,6 +5,7 @@
 #include "ops/gemm/hopper/params.h"
 #include "ops/gemm/hopper/traits.cuh"
 #include "ptx/grid.cuh"
+#include "ptx/shared.cuh"
 
 namespace gk::hopper {
 
@@ -25,6 +26,25 @@ GK_DEVICE bool quantizes_tokens(const Params& params) {
   return T::kCanQuantize && params.load.plain_input.x.present();
 }
 
+template <class T>
+GK_DEVICE bool gathers_tokens(const Params& params) {
+  return T::kCanGather && params.load.gathered.sources;
+}
+
+// The copy engine moves aligned fours. So in a wide tile's stages, this many rows' scales may come
+// before those of its first.
+GK_DEVICE int scale_lead(const LoadParams& load, const Tile& tile) {
+  const uint32_t first = tile.group * uint32_t(load.token_scales.batch_stride) + tile.row;
+  return load.has_like_runs() ? first % 4 : 0;
+}
+
+// One arrival for a warp, which counts once its stores and its asynchronous copies have landed.
+GK_DEVICE void arrive_with_copies(uint32_t barrier) {
+  ptx::hold_until_copied(barrier);
+  __syncwarp();
+  if (ptx::elect_one()) ptx::arrive(barrier);
+}
+
 // Where a block's shared memory holds what.
 template <class T>
 struct Stages : cuda::RingMemory {
@@ -43,12 +63,19 @@ struct Stages : cuda::RingMemory {
     const int token_lanes = streams_scales<T, false>(params) ? 1 : smaller(T::kTokens, 32);
     const int weight_lanes = streams_scales<T, true>(params) ? 1 : smaller(T::kWeightScales, 32);
     const int blocks = params.schedule.pairing == Pairing::none ? 1 : 2;
-    const int fills = quantizes_tokens<T>(params)
+    const int fills = T::kWide ? 3 + gathers_tokens<T>(params)
+                      : quantizes_tokens<T>(params)
                           ? 1 + weight_lanes
                           : 2 + (T::kScaleSets ? token_lanes + weight_lanes : 0);
     const int first = params.schedule.splits > 1 ? -plan::kSplitBarriers : 0;
     init_barriers<T::kThreads / 32>(first, params.shared.stages, fills, T::kWarps * blocks, warp);
   }
 };
+
+template <class T>
+GK_DEVICE MathRing<T> math_ring(const Params& params, Seat seat) {
+  return {Stages<T>(params.shared), params.shared.stages, params.schedule.pairing != Pairing::none,
+          seat.lane};
+}
 
 }  // namespace gk::hopper

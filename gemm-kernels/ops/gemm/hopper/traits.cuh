@@ -15,6 +15,8 @@ struct Traits {
   static constexpr bool kSwapped = kInstance.swapped, kGated = kInstance.gated;
   static constexpr bool kCanSplit = kInstance.can_split(), kTransposed = kInstance.transposed;
   static constexpr bool kDecodes = kInstance.decodes(), kLendsStage = kInstance.lends_stage();
+  static constexpr bool kWide = kInstance.is_wide(), kHalvesTiles = kInstance.halves_tiles();
+  static constexpr bool kCanGather = kInstance.can_gather(), kRelays = kInstance.relays;
   static constexpr DType kTokenType = kInstance.token_type;
   static constexpr int kCodeBits = is_four_bit(kInstance.weight_type) ? 4 : 8;
   static constexpr int kCodeRowBytes = kInstance.code_row_bytes();
@@ -49,17 +51,18 @@ struct Traits {
   static constexpr int kWeightScales = kInstance.weight_scales();
   static constexpr int kWeightsPerScale = kInstance.weights_per_scale();
   static constexpr int kGatedRowBytes = kInstance.gated_row_bytes();
-  static constexpr int kSlotBytes = kInstance.slot_bytes();
+  static constexpr int kSlotBytes = kInstance.slot_bytes(), kParcelBytes = kInstance.parcel_bytes();
 
   // Loaders hand registers to the warpgroups that multiply, where those would run short.
   static constexpr int kSums = kWidth / 2;
   static constexpr int kLaunchRegisters = 512 / (kBlocksPerSm * (kWarpgroups + 1)) / 8 * 8;
   static constexpr bool kMovesRegisters =
+      kRelays ||
       (kDecodes ? kSums * (is_fp8(kTokenType) ? 2 : 1) + 64 : (kParts + kInFlight) * kSums) + 44 >
-      kLaunchRegisters;
+          kLaunchRegisters;
   static constexpr int kLoaderRegisters =
       kDecodes && (is_fp8(kTokenType) && kWidth > 192)                ? 24
-      : kDecodes && kWarpgroups == 3                                  ? 56
+      : ((kDecodes || kWide) && kWarpgroups == 3) || kCanGather       ? 56
       : kWarpgroups * kBlocksPerSm > 2                                ? 32
       : kDecodes || ((kParts + kInFlight) * kSums > 160 && !kSwapped) ? 40
                                                                       : 56;
@@ -88,5 +91,21 @@ using ptx::held;
 
 // As far as the compiler knows, this differs from lane to lane.
 GK_DEVICE int opaque_zero(int lane) { return held(lane, lane) - lane; }
+
+// Sums that are stored as vectors get registers of the same banks as the products that are added
+// to them, which slows the main loop by up to 8%. So vectors take copies.
+template <class T>
+struct Unaligned {
+  static constexpr bool kCopies = T::kScaleSets > 0 && !T::kSwapped;
+  const int zero;
+
+  GK_DEVICE explicit Unaligned(int lane) : zero(kCopies ? opaque_zero(lane) : 0) {}
+  GK_DEVICE float operator()(float sum) const { return __int_as_float(__float_as_int(sum) ^ zero); }
+};
+
+template <class T>
+GK_DEVICE bool is_half(int rows_in_use) {
+  return T::kHalvesTiles && rows_in_use <= 64;
+}
 
 }  // namespace gk::hopper

@@ -3,17 +3,20 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
-#include <numeric>
 
 #include "ops/gemm/plan/catalog.h"
 #include "ops/gemm/plan/cost_constants.h"
 #include "ops/gemm/plan/decoding.h"
+#include "ops/gemm/plan/wide.h"
 #include "ops/gemm/plan/workload.h"
 
 namespace gk::plan {
 namespace {
 
 using namespace cost;
+
+// Sweeps have no batch-invariant products, so these are not among the fitted constants.
+constexpr double kPerRelay = 0.17, kRelayPerStage = 0.004;
 
 // Limits that are close together cost more than the greatest of them.
 double soft_max(std::initializer_list<double> times) {
@@ -41,7 +44,7 @@ double warpgroup_time(const Instance& instance) {
                          : kSerialPartTime + kSerialPerColumn * instance.width;
   if (instance.swapped)
     part += kSwappedPerWarpgroup * instance.warpgroups + kSwappedPerColumn * instance.width;
-  const int scales = instance.swapped ? 1 : instance.weights() / std::gcd(instance.weights(), 128);
+  const int scales = instance.weights_per_scale() > 1 ? instance.weight_scales() : 1;
   return instance.parts * (part + column_scale_time(instance)) + kPerBlockScale * scales;
 }
 
@@ -67,7 +70,7 @@ double shape_factor(const Plan& plan, const Request& request, const Workload& wo
   if (instance.weights() <= 64 && work.tiles_per_group > 1) return kNarrowPairFactor;
   // Pairs along the rows make for taller tiles, and so for more unused rows.
   const bool is_ragged = request.groups && work.tiles_per_group > 4;
-  return is_ragged || (instance.warpgroups > 2 && work.tiles_per_sm > 1) ? kTallPairFactor : 1.0;
+  return is_ragged ? kTallPairFactor : 1.0;
 }
 
 double main_loop_time(const Plan& plan, const Request& request, const DeviceFacts& device,
@@ -118,6 +121,8 @@ double last_epilogue_time(const Plan& plan, const Workload& work) {
                            ? kSwappedStorePerResult * instance.tokens() * instance.weights()
                            : kUsualStorePerResult * work.results;
   if (plan.choice.splits == 1) return store * work.blocks_per_sm;
+  if (instance.relays)
+    return store + kPerRelay * (plan.choice.splits - 1) + kRelayPerStage * plan.schedule.k_blocks;
   const double per_split = instance.swapped ? kSwappedPerSplit : kUsualPerSplit;
   const double exchange =
       kExchangeTime + kExchangePerResult * work.results + per_split * plan.choice.splits +
@@ -129,6 +134,7 @@ double last_epilogue_time(const Plan& plan, const Workload& work) {
 double turnover_time(const Plan& plan, const Workload& work) {
   const Instance& instance = kCatalog[plan.choice.instance];
   if (plan.choice.splits > 1) return kStartTime + last_epilogue_time(plan, work);
+  if (plan.shared.has_parcels) return kParcelTurnoverTime;
   return kTurnoverTime + (instance.gated ? kGatePerResult * work.results : 0) +
          (instance.swapped ? kSwappedStorePerResult * instance.tokens() * instance.weights()
                            : kTurnoverPerResult * work.results);
@@ -146,14 +152,39 @@ double start_time(const Plan& plan, const Workload& work) {
   return time;
 }
 
-}  // namespace
-
-double estimate_microseconds(const Plan& plan, const Request& request, const DeviceFacts& device) {
+double estimate(const Plan& plan, const Request& request, const DeviceFacts& device) {
   if (kCatalog[plan.choice.instance].decodes()) return estimate_decoding(plan, request, device);
   const Workload work = workload_of(plan, request, device);
   const double turnovers = work.tiles_per_sm / work.blocks_per_sm - 1;
   return start_time(plan, work) + main_loop_time(plan, request, device, work) +
          turnovers * turnover_time(plan, work) + last_epilogue_time(plan, work);
+}
+
+// What that estimate misses of wide tiles.
+double wide_factor(const Plan& plan, const Request& request) {
+  const int fewest_rows = request.gated ? 24 : 48;
+  if (plan.claims_tiles && (request.rows_per_group() >= fewest_rows || request.repeated_rows > 0))
+    return kClaimedFactor;
+  return request.rows_per_group() > 128 ? kWideFactor : kWideFewRowsFactor;
+}
+
+}  // namespace
+
+// The estimate above decides whether a tile should be wide, and wide.cpp which one.
+std::vector<double> estimate_microseconds(const std::vector<Plan>& plans, const Request& request,
+                                          const DeviceFacts& device) {
+  const auto is_wide = [](const Plan& plan) { return kCatalog[plan.choice.instance].is_wide(); };
+  std::vector<double> times;
+  double least = INFINITY, least_wide = INFINITY;
+  for (const Plan& plan : plans) {
+    times.push_back(estimate(plan, request, device));
+    if (!is_wide(plan)) continue;
+    least = std::min(least, wide_factor(plan, request) * times.back());
+    times.back() = estimate_wide(plan, request, device);
+    least_wide = std::min(least_wide, times.back());
+  }
+  for (size_t i = 0; i < plans.size(); ++i) times[i] *= is_wide(plans[i]) ? least / least_wide : 1;
+  return times;
 }
 
 }  // namespace gk::plan

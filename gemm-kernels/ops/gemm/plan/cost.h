@@ -5,6 +5,7 @@
 namespace gk::plan {
 
 // The time of one call in a run of like calls whose weights are not in L2.
-double estimate_microseconds(const Plan& plan, const Request& request, const DeviceFacts& device);
+std::vector<double> estimate_microseconds(const std::vector<Plan>& plans, const Request& request,
+                                          const DeviceFacts& device);
 
 }  // namespace gk::plan

@@ -46,6 +46,9 @@ inline constexpr double kLongestPrefetch = 3;
 
 // Factors on the main loop.
 inline constexpr double kGroupedPairFactor = 0.944;
+inline constexpr double kWideFactor = 0.97;
+inline constexpr double kWideFewRowsFactor = 1.03;
+inline constexpr double kClaimedFactor = 0.8;
 inline constexpr double kGroupedWideTileLoss = 0.25;
 inline constexpr double kUpTo16RowsFactor = 1.25;
 inline constexpr double kUpTo32RowsFactor = 1.04;
@@ -64,7 +67,42 @@ inline constexpr double kExchangePerWarpgroup = 0.5;
 
 // From one tile to the next.
 inline constexpr double kTurnoverTime = 0.0941;
+inline constexpr double kParcelTurnoverTime = 0.294;
 inline constexpr double kTurnoverPerResult = 4.01e-05;
 inline constexpr double kGatePerResult = 8.77e-05;
+
+// For wide.cpp, whose estimates are also close to real times. First one stage,
+inline constexpr double kWideTensorPerColumn = 0.00118;
+inline constexpr double kWideOverlappedPart = 0.0703;
+inline constexpr double kWideOverlappedPerColumn = 0.000632;
+inline constexpr double kWideSerialPart = 0.0464;
+inline constexpr double kWideSerialPerColumn = 0.000924;
+inline constexpr double kWideSmRate = 1.47e+05;
+inline constexpr double kWideSharedMemoryRate = 1.82e+05;
+inline constexpr double kWidePerScale = 0.00547;
+
+// then tiles and waves that are not full,
+inline constexpr double kHalfTileGain = 0.509;
+inline constexpr double kIdleWarpgroupGain = 0.323;
+inline constexpr double kUnclaimedGainShare = 0.47;
+inline constexpr double kEmptyWaveGain = 0.128;
+inline constexpr double kClaimedTail = 1.05;
+
+// memory,
+inline constexpr double kWideMemoryShare = 0.964;
+inline constexpr double kWideColdSmRate = 9.5e+04;
+inline constexpr double kWideRereadShare = 0.182;
+inline constexpr double kWideL2EnergyRate = 3.9e+07;
+inline constexpr double kTimeToPowerLimit = 100;
+
+// and what comes before, between and after the tiles.
+inline constexpr double kWideStart = 3.38;
+inline constexpr double kWidePairedStart = 1.31;
+inline constexpr double kWideTurnover = 1.1;
+inline constexpr double kWidePerResult = 1.12e-05;
+inline constexpr double kWideGatePerResult = 0.000101;
+inline constexpr double kWideLastPerResult = 3.69e-05;
+inline constexpr double kWideExchangePerResult = 9.51e-05;
+inline constexpr double kWidePerSplit = 0.283;
 
 }  // namespace gk::plan::cost

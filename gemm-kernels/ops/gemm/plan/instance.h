@@ -13,6 +13,7 @@ namespace gk::plan {
 enum class Scaling {
   none,    // 16-bit operands, and integers whose scales wait for the end of K
   blocks,  // per 128 of K; runs of `weights_per_scale` weights share one
+  runs,    // likewise, for runs of 32: halves of a gate that alternate, or begin within a block
   rows,    // per 128 of K and per weight
   fine,    // per 32 of K and per weight
 };
@@ -24,6 +25,7 @@ struct Instance {
   bool swapped = false;
   bool gated = false;       // part 0 is the gate and part 1 the up projection
   bool transposed = false;  // the weights, packed or of 16 bits, lie as [K, N]
+  bool relays = false;      // K is split, and yet summed in order: see hopper/relay.cuh
   int warpgroups = 2;       // that multiply, each with its own 64 rows
   int parts = 1;            // products per warpgroup and stage, side by side along the weights
   int width = 128;          // wgmma's N
@@ -35,6 +37,15 @@ struct Instance {
   constexpr int weights() const { return parts * (swapped ? 64 * warpgroups : width); }
   constexpr int columns() const { return gated ? weights() / 2 : weights(); }
   constexpr int threads() const { return 128 * (warpgroups + 1); }
+
+  // The warps of such a block have roles of their own: see hopper/wide/.
+  constexpr bool is_wide() const {
+    return !swapped && weights_per_scale() > 1 && tokens() * weights() >= 128 * 128;
+  }
+  // Whether a tile with up to 64 rows in use takes half the time.
+  constexpr bool halves_tiles() const { return is_wide() && parts == 2 && width == 128; }
+  constexpr bool can_gather() const { return is_wide() && gated; }
+  constexpr int parcel_bytes() const { return 64 * 2 * round_up(width, 64); }
 
   // Where the main loop decodes the weights, a stage has 64 bytes of each.
   constexpr bool decodes() const { return is_packed(weight_type); }
@@ -54,8 +65,8 @@ struct Instance {
   }
 
   constexpr int weights_per_scale() const {
-    if (scaling != Scaling::blocks) return 1;
-    return gated ? 32 : std::gcd(weights(), 128);
+    if (scaling == Scaling::runs) return 32;
+    return scaling == Scaling::blocks ? std::gcd(weights(), 128) : 1;
   }
   constexpr int weight_scales() const { return weights() / weights_per_scale(); }
   constexpr int scale_sets() const {
@@ -68,12 +79,12 @@ struct Instance {
   }
   // Whether the copy engine may bring a scale for each row. Small tiles cannot hide the fence.
   constexpr bool streams_scales() const {
-    return !swapped && scale_sets() == 1 && tokens() * weights() >= 128 * 64;
+    return !swapped && !is_wide() && scale_sets() == 1 && tokens() * weights() >= 128 * 64;
   }
 
   // These two serve a layer's steps around a product of very few rows.
   constexpr bool can_quantize() const {
-    return swapped && width == (gated ? 16 : 8) && token_type == DType::e4m3;
+    return swapped && !relays && width == (gated ? 16 : 8) && token_type == DType::e4m3;
   }
   constexpr bool adds_in_fragments() const {
     return swapped && !gated && (decodes() || parts * width <= 32);
@@ -92,7 +103,8 @@ struct Instance {
   // Padded so that neither the writers nor the readers of staged results meet in a bank.
   constexpr int gated_row_bytes() const { return 4 * weights() + 16; }
   constexpr int slot_bytes() const {
-    if (width == 256) return 16 * 64;  // or a third stage would not fit
+    if (width == 256) return 16 * 64;               // or a third stage would not fit
+    if (is_wide() && gated) return 16 * 2 * width;  // for the sums of half a tile
     return swapped ? 16 * (64 + 16) : 16 * (2 * width + 16);
   }
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
 
 #include "core/error.h"
 #include "ops/gemm/integers.h"
@@ -23,6 +22,9 @@ bool serves(const Instance& instance, const Request& request) {
   }
   if (is_integer(instance.token_type)) return instance.sums_in_integers() != request.fine_scales;
   if (instance.scaling == Scaling::none) return true;
+  // A scale for each weight slows large tiles, which have other instances for runs of them.
+  if (instance.takes_group_maps() && request.weights_per_scale >= 32 && !request.k_groups)
+    return false;
   // Finer steps round differently, so they serve coarse scales only where nothing else exists.
   const bool only_fine = request.token_type != DType::e4m3 || request.weight_type != DType::e4m3;
   return (instance.scaling == Scaling::fine) == (request.fine_scales || only_fine) &&
@@ -30,6 +32,7 @@ bool serves(const Instance& instance, const Request& request) {
 }
 
 int staging_per_warp(const Instance& instance, const Choice& choice) {
+  if (instance.relays) return instance.slot_bytes();
   const int shares = (choice.splits - 1) * 16 * instance.parts * instance.width * 4;
   return std::max(instance.slot_bytes(), shares);
 }
@@ -39,7 +42,7 @@ int staging_bytes(const Instance& instance, const Request& request, const Choice
     return round_up(std::min(instance.tokens(), request.m), choice.splits) *
            instance.gated_row_bytes();
   }
-  return ceil_div(4 * instance.warpgroups, choice.splits) * choice.slots *
+  return ceil_div(4 * instance.warpgroups, instance.relays ? 1 : choice.splits) * choice.slots *
          staging_per_warp(instance, choice);
 }
 
@@ -48,7 +51,7 @@ SharedLayout lay_out(const Instance& instance, int budget, int staging, int usef
                      bool overlay) {
   const int scale_bytes = instance.scale_sets() * instance.scale_set_bytes();
   const int apart = overlay ? 0 : round_up(staging, 128);
-  const int queue_bytes = instance.threads() / 32 * kQueueBytes;
+  const int queue_bytes = (instance.is_wide() ? 2 : instance.threads() / 32) * kQueueBytes;
   SharedLayout layout;
   layout.stages = std::min((budget - apart - queue_bytes - 8 * kSplitBarriers) /
                                (instance.stage_bytes() + scale_bytes + 16),
@@ -77,13 +80,14 @@ bool is_allowed(const Choice& choice, const Request& request) {
   if (choice.splits < 1 ||
       choice.splits > std::min(kMaxCluster, k_blocks_of(request, instance.depth())))
     return false;
-  if (choice.splits > 1 &&
-      (paired || request.k_groups || request.batch_invariant || !instance.can_split()))
-    return false;
+  if (choice.splits > 1 && (paired || request.k_groups || !instance.can_split())) return false;
+  if (instance.relays != (choice.splits > 1 && request.batch_invariant)) return false;
   if (choice.splits > 1 && ceil_div(4 * instance.warpgroups, choice.splits) > kSplitBarriers)
     return false;
   if (choice.pairing == Pairing::weights && (instance.transposed || instance.decodes()))
     return false;
+  // Blocks that claim their tiles gain more by that than pairs would.
+  if (paired && instance.is_wide() && request.groups && !request.batched) return false;
   // Half a tile must be whole swizzle atoms of 8 rows.
   if (choice.pairing == Pairing::tokens && instance.tokens() % 16 != 0) return false;
   return serves(instance, request) && choice.share >= 1 && choice.resident >= 1 &&
@@ -108,7 +112,8 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   const bool capped = request.max_sms > 0 && request.max_sms < device.sms;
   int64_t room = device.cluster_sms[plan.cluster()] * choice.resident / plan.cluster();
   if (capped) room = std::min<int64_t>(room, request.max_sms / plan.cluster());
-  if (room == 0 || (choice.splits > 1 && capped && items > room)) return std::nullopt;
+  if (room == 0 || (choice.splits > 1 && (capped || instance.is_wide()) && items > room))
+    return std::nullopt;
   // A cluster that splits K takes one tile. Others share the items evenly, if their number is
   // known.
   const int64_t turns = choice.splits > 1 ? 1 : ceil_div(items, room);
@@ -117,7 +122,10 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
   if (choice.slots <= 0) plan.choice.slots = instance.columns() / instance.width;
   if (instance.swapped || choice.splits > 1) plan.choice.slots = 1;
   const int budget = device.shared_bytes_per_sm / choice.share - kReservedSharedBytes;
-  const int staging = staging_bytes(instance, request, plan.choice);
+  const bool has_parcels = instance.is_wide() && request.has_plain_result && !request.gated &&
+                           !request.k_groups && choice.splits == 1;
+  const int staging = has_parcels ? instance.warpgroups * instance.parcel_bytes()
+                                  : staging_bytes(instance, request, plan.choice);
   const int64_t loads = turns * ceil_div(schedule.k_blocks, choice.splits);
   const int least = std::max(2, instance.in_flight);
   plan.weights_read_once = request.rows_per_group() <= schedule.table.tile_rows;
@@ -125,13 +133,18 @@ std::optional<Plan> complete(const Choice& choice, const Request& request,
       choice.max_stages > least ? std::min(choice.max_stages, kMaxStages) : most_stages(plan);
   const int useful = int(std::clamp<int64_t>(loads, least, most));
   plan.shared = lay_out(instance, budget, staging, useful, false);
-  if (turns == 1 && plan.shared.stages < std::min(useful, 6)) {
+  plan.shared.has_parcels = has_parcels;
+  if (instance.relays && plan.shared.stages < loads) return std::nullopt;
+  if (turns == 1 && !has_parcels && !instance.can_gather() &&
+      plan.shared.stages < std::min(useful, 6)) {
     const SharedLayout overlaid = lay_out(instance, budget, staging, useful, true);
     if (overlaid.stages > plan.shared.stages) plan.shared = overlaid;
   }
   if (plan.shared.stages < std::min(useful, std::max(least, 3))) return std::nullopt;
   plan.shared.slots = plan.choice.slots;
   plan.shared.staging_per_warp = staging_per_warp(instance, plan.choice);
+
+  plan.claims_tiles = instance.is_wide() && request.groups && !request.batched && turns > 1;
 
   // A large tile that cannot start beside its predecessor would only hold up its own first loads.
   const bool prefetches = plan.weights_read_once || choice.share > 1;
@@ -187,15 +200,11 @@ std::vector<Plan> candidates(const Request& request, const DeviceFacts& device) 
 }
 
 Plan best_plan(const Request& request, const DeviceFacts& device) {
-  std::optional<Plan> best;
-  double least = std::numeric_limits<double>::infinity();
-  for (const Plan& plan : candidates(request, device)) {
-    const double time = estimate_microseconds(plan, request, device);
-    if (time < least) least = time, best = plan;
-  }
-  if (!best)
+  const std::vector<Plan> plans = candidates(request, device);
+  if (plans.empty())
     throw Error(Fault::unsupported, "no kernel can multiply operands of these types and sizes");
-  return *best;
+  const std::vector<double> times = estimate_microseconds(plans, request, device);
+  return plans[std::ranges::min_element(times) - times.begin()];
 }
 
 }  // namespace gk::plan

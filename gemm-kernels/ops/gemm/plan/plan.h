@@ -14,8 +14,9 @@ namespace gk::plan {
 
 // Before the barriers of the stages come those that count the shares of a split K.
 inline constexpr int kSplitBarriers = 4;
-// Each warp keeps a queue of its next tiles.
-inline constexpr int kQueueBytes = 128;
+// Each warp keeps a queue of its next tiles. With wide tiles all share one, and the barriers of the
+// parcels follow it.
+inline constexpr int kQueueBytes = 128, kSharedQueueEntries = 4;
 
 inline constexpr int kResidentScaleBytes = 32;  // for each 128 of K
 inline constexpr int kPiecesInFlight = 2;       // of 16 elements, for each thread that quantises
@@ -32,6 +33,7 @@ struct SharedLayout {
   int32_t slots = 0, staging_per_warp = 0;
   int32_t staging = 0, scales = 0, barriers = 0, queues = 0, total = 0;
   TokenLayout tokens = {};
+  bool has_parcels = false;  // in place of the warps' slots: see hopper/wide/parcels.cuh
 
   // A block with a single tile is done with its stages before it stages any result.
   GK_HOST_DEVICE bool staging_overlays_stages() const { return staging == 0; }
@@ -53,6 +55,7 @@ struct Plan {
   Schedule schedule = {};
   SharedLayout shared = {};
   bool weights_read_once = false;
+  bool claims_tiles = false;
 
   int cluster() const { return choice.pairing == Pairing::none ? choice.splits : 2; }
   int blocks() const { return schedule.clusters * cluster(); }

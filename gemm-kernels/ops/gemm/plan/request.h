@@ -17,6 +17,7 @@ struct Request {
   int32_t groups = 0;           // 0 for a dense product
   int32_t k_groups = 0;         // that lie along K; `groups` is then 0
   int32_t expected_rows = 0;    // per group
+  int32_t repeated_rows = 0;    // that nobody has to write, if the product gathers its tokens
   int32_t max_sms = 0;
   int32_t weights_per_scale = 128;  // how many neighbouring weights are sure to share their scales
   DType token_type = DType::e4m3, weight_type = DType::e4m3;
@@ -33,6 +34,7 @@ struct Request {
   bool gated = false;
   bool transposed = false;
   bool needs_swapped = false;
+  bool has_plain_result = false;  // of 16 bits, with no more than column terms, in whole 16 bytes
   bool batch_invariant = false;
 
   auto operator<=>(const Request&) const = default;

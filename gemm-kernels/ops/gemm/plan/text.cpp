@@ -40,13 +40,14 @@ const char* name_of(DType type) {
 }
 
 std::string name_of(const Instance& instance) {
-  constexpr const char* kScalings[] = {"", "-blocks", "-rows", "-fine"};
+  constexpr const char* kScalings[] = {"", "-blocks", "-runs", "-rows", "-fine"};
   std::string name = name_of(instance.token_type);
   if (instance.weight_type != instance.token_type)
     name = name + "." + name_of(instance.weight_type);
   name += kScalings[int(instance.scaling)];
   if (instance.gated) name += "-gated";
   if (instance.transposed) name += "-transposed";
+  if (instance.relays) name += "-relayed";
   if (instance.swapped) name += "-swapped";
   return name + "-" + std::to_string(instance.tokens()) + "x" + std::to_string(instance.weights()) +
          "-p" + std::to_string(instance.parts) + "f" + std::to_string(instance.in_flight);

@@ -23,13 +23,16 @@ struct GroupSizes {
     } else if (request.groups) {
       total_rows = double(request.groups) * std::max(request.expected_rows, 1);
       if (!request.masked) total_rows = std::min<double>(total_rows, request.m);
-      // Rows fall on groups at random, and the groups' popularity varies by a quarter.
+      // Rows fall on groups at random, and real routers make a few groups far more popular than
+      // the rest: the logarithm of their popularity varies by this much.
+      constexpr double kSkew = 0.35;
       groups = request.groups * -std::expm1(-total_rows / request.groups);
-      const double mean = total_rows / groups;
-      const double spread = std::sqrt(std::max(mean - 1, 0.0) + std::pow(0.25 * mean, 2));
+      const double mean = total_rows / groups, chance = std::sqrt(std::max(mean - 1, 0.0));
+      const double spread = std::hypot(kSkew, chance / mean);
       constexpr double kOctiles[] = {-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
       for (int i = 0; i < 8; ++i)
-        rows[i] = std::clamp<int64_t>(std::llround(mean + kOctiles[i] * spread), 1, request.m);
+        rows[i] = std::clamp<int64_t>(
+            std::llround(mean * std::exp(spread * (kOctiles[i] - spread / 2))), 1, request.m);
     }
   }
 
@@ -102,6 +105,8 @@ Workload workload_of(const Plan& plan, const Request& request, const DeviceFacts
   const double weight_rows = sizes.groups * request.n * (instance.gated ? 2 : 1);
   work.memory_bytes =
       (weight_rows + sizes.total_rows) * row_bytes + 2 * sizes.total_rows * request.n;
+  // A gather saves writing a sorted copy, and most of reading it.
+  if (instance.can_gather()) work.memory_bytes -= 1.5 * request.repeated_rows * row_bytes;
   work.reread_bytes =
       plan.weights_read_once ? (work.tiles_per_group - 1) * weight_rows * row_bytes : 0;
   return work;

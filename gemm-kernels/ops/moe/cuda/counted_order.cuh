@@ -8,7 +8,7 @@
 
 namespace gk::cuda {
 
-// Both device functions take a whole block of kTableThreads.
+// `find_positions` and `write_table` take a whole block of kTableThreads.
 struct CountedOrder {
   Slots slots;
   int run_length, runs;  // a run has at least a slot per expert, which bounds the tables below
@@ -20,16 +20,18 @@ struct CountedOrder {
 
   size_t shared_bytes() const { return 0; }
 
+  GK_DEVICE int position_of(int slot) const {
+    const int rank = ranks[slot];
+    int expert[1];
+    slots.load(slot, 0, expert);
+    if (expert[0] == kNoExpert) return kNowhere;
+    return run_starts[expert[0] * runs + by_run_length.quotient(slot)] + rank;
+  }
+
   GK_DEVICE void find_positions(int first_slot, int* positions) const {
 #pragma unroll 1
-    for (int choice = threadIdx.x; choice < slots.top_k; choice += kTableThreads) {
-      const int slot = first_slot + choice, rank = ranks[slot];
-      int expert[1];
-      slots.load(slot, 0, expert);
-      positions[choice] = expert[0] == kNoExpert
-                              ? kNowhere
-                              : run_starts[expert[0] * runs + by_run_length.quotient(slot)] + rank;
-    }
+    for (int choice = threadIdx.x; choice < slots.top_k; choice += kTableThreads)
+      positions[choice] = position_of(first_slot + choice);
   }
 
   // Waits for the predecessor itself.

@@ -19,6 +19,7 @@ struct SumParams {
   Tiling tiling;
   const float* scales;
   Matrix bias, ids;
+  LoneRows lone_rows;
 };
 
 GK_DEVICE void add_biases(const SumParams& p, Place at, Chunk& sum) {
@@ -45,9 +46,10 @@ __global__ void __launch_bounds__(kMaxThreads) sum_rows(const SumParams p) {
   const Place at = p.tiling.place(blockIdx.x, 0, threadIdx.x * kChunk);
   const int lane = threadIdx.x % 32;
   const auto position_of = [&](int choice) {
+    if (lane >= kBatch || choice >= p.top_k) return kNowhere;
+    if (!p.positions) return p.lone_rows.names_group(choice) ? choice : kNowhere;
     // Past L1, which may hold stale lines until the wait.
-    return lane < kBatch && choice < p.top_k ? __ldcg(p.positions + at.row * p.top_k + choice)
-                                             : kNowhere;
+    return __ldcg(p.positions + at.row * p.top_k + choice);
   };
   if (!p.positions_are_early) ptx::wait_for_predecessor();
   int position = position_of(lane);
@@ -105,7 +107,7 @@ void sum_slots(const MoeProblem& problem, const ExpertOutputs& outputs, const in
   const Tiling tiling(out, 1, threads * kChunk);
   launch_kernel(kernel_for(out, top_k), {tiling.blocks(), threads},
                 SumParams{outputs.rows, problem.weights, out, positions, top_k, positions_are_early,
-                          tiling, outputs.scales, outputs.bias, problem.ids},
+                          tiling, outputs.scales, outputs.bias, problem.ids, lone_rows_of(problem)},
                 call);
 }
 

@@ -21,7 +21,8 @@ struct Fp8Variants {
      .parts = 2, .width = 32, .in_flight = 2},
     {.scaling = Scaling::rows, .swapped = true, .gated = true,
      .parts = 2, .width = 64, .in_flight = 2, .unroll = 2},
-    {.gated = true, .parts = 2, .width = 128},
+    {.gated = true, .parts = 2, .width = 128, .unroll = 4},
+    {.scaling = Scaling::runs, .gated = true, .parts = 2, .width = 128, .unroll = 4},
   };
   // clang-format on
 };

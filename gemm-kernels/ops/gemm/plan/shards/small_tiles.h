@@ -16,6 +16,10 @@ struct SmallTiles {
      .warpgroups = 1, .width = 32, .in_flight = 2, .unroll = 2, .blocks_per_sm = 2},
     {.scaling = Scaling::rows, .swapped = true,
      .warpgroups = 1, .width = 64, .in_flight = 2, .unroll = 4, .blocks_per_sm = 2},
+    {.scaling = Scaling::rows, .swapped = true, .relays = true,
+     .warpgroups = 1, .width = 8, .in_flight = 4, .unroll = 4, .blocks_per_sm = 2},
+    {.scaling = Scaling::rows, .swapped = true, .relays = true,
+     .warpgroups = 1, .width = 16, .in_flight = 2, .unroll = 2, .blocks_per_sm = 2},
 
     {.warpgroups = 1, .width = 32, .in_flight = 2, .unroll = 4, .blocks_per_sm = 2},
     {.warpgroups = 1, .width = 64, .in_flight = 2, .unroll = 4, .blocks_per_sm = 2},
@@ -23,7 +27,7 @@ struct SmallTiles {
     {.warpgroups = 2, .width = 64, .in_flight = 2, .unroll = 4},
     {.warpgroups = 2, .width = 80, .in_flight = 2, .unroll = 4},
     {.warpgroups = 2, .width = 96, .in_flight = 2, .unroll = 4},
-    {.warpgroups = 2, .width = 112, .in_flight = 2, .unroll = 2},
+    {.warpgroups = 2, .width = 112, .in_flight = 2, .unroll = 4},
   };
   // clang-format on
 };
