@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from ..results import OURS
+from ..results import OURS, Row
 from .form import Cell, Part, Table, fact, mean_speed, pair, speed, time, tokens_per_second
 
 _SHAPE = r"(?P<m>\d+)x(?P<n>\d+)x(?P<k>\d+)"
@@ -45,6 +46,12 @@ _STEP_LINE = "{kind}: {batch} x {keys}"
 
 def _share(name: str) -> Mapping[str, Cell]:
     return {name: fact(name, "{:.0%}", optional=True)}
+
+
+def _without_cast(rows: Sequence[Row]) -> str:
+    return speed(
+        [replace(row, outcomes=row.outcomes | {OURS: row.outcomes["gemm alone"]}) for row in rows]
+    )
 
 
 TABLES = {
@@ -118,9 +125,17 @@ TABLES = {
         Part("host", "The host's, for an eager `linear`", {"Time": time(f"{OURS} linear")}),
         Part("host", "The host's, for `torch._scaled_mm`", {"Time": time("torch._scaled_mm")}),
     ),
+    "linear-many": Table(
+        "Rows",
+        *(
+            Part("linear-many", line, {"Speed": speed, "Speed of `gemm` alone": _without_cast})
+            for line in ("{bucket}", "all")
+        ),
+    ),
     "grouped": Table(
         "Groups x rows x N x K",
         Part("grouped", _GROUP_LINE, {**_times(f"{OURS} masked", "DeepGEMM"), **_SPEED}, _GROUPS),
+        Part("grouped", "{bucket}", _SPEED),
     ),
     "moe": Table("Layers", Part("moe", "{bucket}", _SPEED)),
     "moe-layers": Table(
@@ -128,6 +143,11 @@ TABLES = {
         Part(
             "moe", "{model}, {size:,}", {"Time, {routing}": pair, "Speed, {routing}": speed}, _LAYER
         ),
+    ),
+    "moe-humming": Table(
+        "Layers",
+        Part("moe-humming", "{bucket}", {"{model}": speed}, _LAYER),
+        Part("moe-humming", "{bucket}", _SPEED),
     ),
     "moe-inner": Table("Layer", Part("moe-inner", "{case}", {"Share of the bandwidth": speed})),
     "moe-growth": Table(
