@@ -83,5 +83,5 @@ if(GEMM_KERNELS_CUDA)
 endif()
 
 install(TARGETS gemm_kernels LIBRARY DESTINATION lib)
-install(FILES include/gemm_kernels.h DESTINATION include)
+install(DIRECTORY include/ DESTINATION include)
 install(FILES cmake/gemm_kernels-config.cmake DESTINATION lib/cmake/gemm_kernels)

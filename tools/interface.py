@@ -5,7 +5,6 @@ Each line is one fact that callers may rely on. A test fails once a recorded lin
 
 import argparse
 import inspect
-import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,9 +24,9 @@ def _declarations(header: Path) -> list[Any]:
 
     with tempfile.TemporaryDirectory() as folder:
         # pycparser cannot read the system's headers, and needs only their types' names.
-        bare = Path(folder, "bare.h")
-        bare.write_text(re.sub(r"#include <.*>", "", header.read_text()))
-        text = run(["gcc", "-E", "-P", "-DGK_API=", bare])
+        for name in ("stddef.h", "stdint.h"):
+            Path(folder, name).touch()
+        text = run(["gcc", "-E", "-P", "-DGK_API=", "-nostdinc", f"-I{folder}", header])
     prelude = "".join(f"typedef int {name};" for name in STANDARD_TYPES)
     return list(pycparser.CParser().parse(prelude + text).ext[len(STANDARD_TYPES) :])
 

@@ -101,8 +101,9 @@ class Variant:
         if cuda := self.toolchain.cuda:
             flags += [str(cuda.library("libcudart_static.a")), "-lrt"]
         core = self.manifest.root / "gemm-kernels"
+        headers = sorted((core / "include").rglob("*.h"))
         return {
-            f"include/{PACKAGE}.h": (core / "include" / f"{PACKAGE}.h").read_bytes(),
+            **{str(path.relative_to(core)): path.read_bytes() for path in headers},
             f"lib/{name}": self._link(name, self.core, "gk_*", flags),
             f"lib/cmake/{PACKAGE}/{config}": (core / "cmake" / config).read_bytes(),
         }

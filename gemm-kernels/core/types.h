@@ -7,7 +7,7 @@
 
 namespace gk {
 
-// Each value is the type's code in gemm_kernels.h, and its place in `kTypes`. That header is not
+// Each value is the type's code in the C header, and its place in `kTypes`. That header is not
 // included, so that a new operation does not recompile every kernel.
 // clang-format off
 enum class DType : int32_t {

@@ -62,7 +62,7 @@ def test_a_row_major_k_by_n_matrix_is_passed_transposed(gk, data):
 
 
 def test_the_package_and_the_header_have_the_formats_of_this_table(gk):
-    header = (ROOT / "gemm-kernels/include/gemm_kernels.h").read_text()
+    header = (ROOT / "gemm-kernels/include/gemm_kernels/base.h").read_text()
     codes = dict(re.findall(r"(GK_\w+) = (\d+)", header))
     ours = {name: row.code for name, row in gk._quantize.formats.FORMATS.items() if row.bits > 1}
     assert ours == {name: int(codes[row.constant]) for name, row in WEIGHT_FORMATS.items()}

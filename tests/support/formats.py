@@ -32,7 +32,7 @@ FP4 = [sign * size / 12 + 0.0 for sign in (1, -1) for size in (0, 0.0625, 8, 12,
 
 @dataclass
 class Format:
-    constant: str  # in gemm_kernels.h
+    constant: str  # in gemm_kernels/base.h
     levels: list
     scale_type: torch.dtype  # as checkpoints have it
     # What `quantize_packed` does: its scale for a group's amax and span, and its sizes of groups.

@@ -15,7 +15,7 @@ FUNCTION_SHIFT = 8  # of a byte with the code of an activation or the like
 BATCH_INVARIANT = 1 << 16
 PLAN_ONLY = 1 << 17
 
-# The codes are those of gemm_kernels.h.
+# The codes are those of gemm_kernels/base.h.
 PLAIN_TYPES: Codes = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 FP8_TYPES: Codes = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 QUANTIZED_TYPES: Codes = {**FP8_TYPES, torch.int8: 9}
