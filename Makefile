@@ -33,7 +33,7 @@ SCRIPTS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scri
 C_SOURCES = $(shell find $(wildcard gemm-kernels torch-ext examples tests benchmarks) -type f \
 	-regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo build test test-architectures bench release test-release lint format setup clean
+.PHONY: demo build test test-emulated test-architectures bench release test-release lint format setup clean
 
 demo: $(SETUP)
 	$(PYTHON) -m tools.demo $(strip $(BUILD_OPTIONS))
@@ -44,6 +44,10 @@ build: $(SETUP)
 
 test: build
 	$(PYTHON) -m pytest $(or $(ARGS),$(PARALLEL))
+
+test-emulated: $(SETUP)
+	$(PYTHON) -m tools.emulator $(if $(JOBS),--jobs $(JOBS)) $(call given,FAMILIES)
+	$(PYTHON) -m pytest --emulated $(or $(ARGS),$(if $(filter 1,$(JOBS)),,$(PARALLEL)))
 
 test-architectures: build
 	$(PYTHON) -m tests.models.sweep $(if $(JOBS),--jobs $(JOBS)) $(ARGS)

@@ -9,6 +9,7 @@ import zlib
 import pytest
 import torch
 
+from tools import emulator
 from tools.load import load_package
 
 from .support.data import Data
@@ -24,7 +25,14 @@ MARKERS = {
 M_PERTURB = -6
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulated", action="store_true", help="see docs/internals/emulator.md")
+
+
 def pytest_configure(config):
+    if config.getoption("emulated") and config.args_source != config.ArgsSource.ARGS:
+        families = (emulator.BUILD / "families.txt").read_text().split()
+        config.args[:] = [str(config.rootpath / "tests" / family) for family in families]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool takes longer to start
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
@@ -41,11 +49,20 @@ def pytest_generate_tests(metafunc):
         devices = [pytest.param("cuda", marks=pytest.mark.gpu)]
         if not metafunc.definition.get_closest_marker("gpu"):
             devices.insert(0, pytest.param("cpu"))
+            if metafunc.config.getoption("emulated"):
+                devices = ["hopper", "portable"]
         metafunc.parametrize("device", devices, indirect=True)
+
+
+def is_worth_emulating(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    return "device" in item.fixturenames and not markers & {"gpu", "huge", "compile"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("emulated"):
+        items[:] = filter(is_worth_emulating, items)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -54,8 +71,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def gk():
-    return load_package()
+def gk(request):
+    emulated = request.config.getoption("emulated")
+    return load_package("cpu", emulator.BUILD) if emulated else load_package()
 
 
 @pytest.fixture(scope="session")
@@ -85,11 +103,14 @@ def fill_new_tensors_with_nan(fill):
 
 
 @pytest.fixture
-def device(request):
+def device(request, monkeypatch):
     """Meanwhile NaN fills every new tensor: results and scratch memory alike."""
     markers = {marker.name for marker in request.node.iter_markers()}
     fill_new_tensors_with_nan(not markers & {"raw_memory", "compile"})
-    yield request.param
+    emulated = request.param in ("hopper", "portable")
+    if emulated:
+        monkeypatch.setenv("GEMM_KERNELS_PORTABLE", str(int(request.param == "portable")))
+    yield "cpu" if emulated else request.param
     fill_new_tensors_with_nan(False)
     if request.param == "cuda":
         torch.cuda.synchronize()  # so that a fault is charged to the test that caused it

@@ -5,6 +5,12 @@
 
 namespace gk::ptx {
 
+// Where the launch's `shared_bytes` begin, at a multiple of 1024.
+GK_DEVICE uint32_t dynamic_shared() {
+  extern __shared__ __align__(1024) char shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
 template <class T>
 GK_DEVICE T& shared_at(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));

@@ -61,6 +61,15 @@ GK_DEVICE void load_box(uint32_t address, uint32_t barrier, const CUtensorMap& m
 #undef GK_LOAD_BOX
 }
 
+// For a map of four axes, the fastest first.
+GK_DEVICE void load_box(uint32_t address, uint32_t barrier, const CUtensorMap& map, int4 at) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(address),
+      "r"(barrier), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "memory");
+}
+
 GK_DEVICE void load_bytes(uint32_t address, uint32_t barrier, const void* source, uint32_t bytes) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2], %3, [%1];" ::

@@ -1,30 +1,10 @@
 // Warpgroup matrix multiplication, and the registers of warpgroups.
 #pragma once
 
+#include "ptx/descriptors.cuh"
 #include "ptx/order.cuh"
 
 namespace gk::ptx {
-
-// A shared-memory address as descriptors count it, in units of 16 bytes.
-GK_DEVICE uint32_t location_of(uint32_t address) { return (address & 0x3ffff) >> 4; }
-
-// Describes rows of 128 bytes with the 128-byte swizzle, as `cuda::operand_map` loads them.
-GK_DEVICE uint64_t describe_operand(uint32_t location) {
-  constexpr uint64_t kSwizzle = uint64_t{1} << 62, kEightRows = uint64_t{1024 / 16} << 32;
-  return kSwizzle | kEightRows | location;
-}
-
-// Describes up to eight rows without a swizzle: their first 16 bytes one after the other, and then
-// the next 16 of each. The other rows of the eight are whatever follows.
-GK_DEVICE uint64_t describe_interleaved(uint32_t location, int rows) {
-  return location | rows << 16;
-}
-
-// Describes 16-bit values whose K is the slow axis, in squares of 64 by 64 with the same swizzle.
-inline constexpr int kSquareBytes = 64 * 128;
-GK_DEVICE uint64_t describe_transposed(uint32_t location) {
-  return describe_operand(location | kSquareBytes / 16 << 16);
-}
 
 GK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 GK_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -31,7 +31,7 @@ __global__ void __maxnreg__(T::kRegisters) attend_in_teams(const __grid_constant
   const int warp = ptx::held(threadIdx.x / 32);
   const bool touched = ptx::touch_argument<sizeof p, 4>(&p, warp % 4);
   if (threadIdx.x < 2 * p.memory.stages + 2) {
-    ptx::init_barrier(decode_memory() + p.memory.barriers + 8 * threadIdx.x,
+    ptx::init_barrier(ptx::dynamic_shared() + p.memory.barriers + 8 * threadIdx.x,
                       threadIdx.x % 2 ? p.consumers : 33 * T::kProducers);
   }
   __syncthreads_or(touched);  // keeps the loads alive

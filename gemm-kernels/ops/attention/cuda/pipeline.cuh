@@ -36,27 +36,22 @@ struct DecodeTraits {
 
 GK_DEVICE uint32_t swizzled(uint32_t row, uint32_t byte) { return byte ^ row % 8 * 16; }
 
-GK_DEVICE uint32_t decode_memory() {
-  extern __shared__ __align__(1024) char shared[];
-  return __cvta_generic_to_shared(shared);
-}
-
 // In the place of its scales, a stage has a bit for each key that exists.
 inline constexpr int kMaskBytes = 16;
 
 template <class T>
 struct KeyRing : Ring<T::kStageBytes, kMaskBytes> {
   GK_DEVICE explicit KeyRing(const DecodeMemory& at)
-      : Ring<T::kStageBytes, kMaskBytes>(
-            {decode_memory(), decode_memory() + at.masks, decode_memory() + at.barriers},
-            at.stages) {}
+      : Ring<T::kStageBytes, kMaskBytes>({ptx::dynamic_shared(), ptx::dynamic_shared() + at.masks,
+                                          ptx::dynamic_shared() + at.barriers},
+                                         at.stages) {}
 };
 
 // Its barriers follow the stages'.
 struct JobSlot : Ring<0> {
   GK_DEVICE explicit JobSlot(const DecodeMemory& at)
-      : Ring<0>({decode_memory() + at.queries, decode_memory() + at.job,
-                 decode_memory() + at.barriers + RingMemory::kStageBarrierBytes * at.stages},
+      : Ring<0>({ptx::dynamic_shared() + at.queries, ptx::dynamic_shared() + at.job,
+                 ptx::dynamic_shared() + at.barriers + RingMemory::kStageBarrierBytes * at.stages},
                 1) {}
 
   // Two take turns, so a job's description lasts beyond its release.

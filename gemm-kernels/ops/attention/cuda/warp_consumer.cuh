@@ -49,12 +49,13 @@ class WarpConsumer {
 
   // In shared memory, for want of registers.
   GK_DEVICE Factors& factors() const {
-    return ptx::shared_at<Factors>(decode_memory() + p_.memory.factors +
+    return ptx::shared_at<Factors>(ptx::dynamic_shared() + p_.memory.factors +
                                    threadIdx.x / 32 * sizeof(Factors));
   }
   GK_DEVICE void meet() const { ptx::sync_first(32 * p_.consumers); }
   GK_DEVICE uint32_t result_at(int unit, int row) const {
-    return decode_memory() + p_.memory.results + (unit * p_.result_rows + row) * T::kResultPitch;
+    return ptx::dynamic_shared() + p_.memory.results +
+           (unit * p_.result_rows + row) * T::kResultPitch;
   }
 
   GK_DEVICE void finish(const Job job) const {

@@ -151,7 +151,7 @@ class WarpgroupConsumer {
 
   template <class Piece>
   GK_DEVICE Piece& handed(int index) const {
-    return ptx::shared_at<Piece>(decode_memory() + p_.memory.results +
+    return ptx::shared_at<Piece>(ptx::dynamic_shared() + p_.memory.results +
                                  16 * (128 * index + threadIdx.x % 128));
   }
 
