@@ -19,6 +19,7 @@ PYTHON_LAYERS = [
     "_models",
     "_tuning",
     "deep_gemm",
+    "flash_attn",
     "pickled",
     "__init__",
     "__main__",

@@ -29,7 +29,14 @@ def emulated_variant(families: Sequence[str]) -> Variant:
     if (cuda := find_cuda()) is None:
         raise ToolError("the emulator needs CUDA's headers: put nvcc on PATH, or set CUDA_HOME")
     variant = Variant(Manifest(), find_toolchain("cpu"))
-    common = [variant.toolchain.cxx, "-std=c++20", "-fPIC", "-fvisibility=hidden", "-w"]
+    common = [
+        variant.toolchain.cxx,
+        "-std=c++20",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-w",
+        "-Wno-psabi",
+    ]
     common += ["-fno-gnu-unique", "-fno-strict-aliasing", "-ffp-contract=off", "-DGK_API="]
     common += [f"-I{folder}" for folder in (FOLDER, "gemm-kernels", "gemm-kernels/include")]
     common += ["-isystem", str(cuda.home / "include")]

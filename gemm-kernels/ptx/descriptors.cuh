@@ -20,10 +20,11 @@ GK_DEVICE uint64_t describe_interleaved(uint32_t location, int rows) {
   return location | rows << 16;
 }
 
-// Describes 16-bit values whose K is the slow axis, in squares of 64 by 64 with the same swizzle.
+// Describes 16-bit values whose K is the slow axis, with the same swizzle: 64 values of each of
+// `rows` rows, and then the next 64.
 inline constexpr int kSquareBytes = 64 * 128;
-GK_DEVICE uint64_t describe_transposed(uint32_t location) {
-  return describe_operand(location | kSquareBytes / 16 << 16);
+GK_DEVICE uint64_t describe_transposed(uint32_t location, int rows = 64) {
+  return describe_operand(location | rows * 128 / 16 << 16);
 }
 
 }  // namespace gk::ptx

@@ -3,6 +3,25 @@
 
 ABI_CASE(attention_operations) {
   constexpr int64_t kBatch = 2, kHeads = 4, kKvHeads = 2, kSize = 8;
+  const auto heads = [](Call& call, gk_attention_args& args) {
+    call.tensor(args.q, GK_BFLOAT16, {kBatch, 3, kHeads, kSize});
+    call.tensor(args.k, GK_BFLOAT16, {kBatch, 5, kKvHeads, kSize});
+    call.tensor(args.v, GK_BFLOAT16, {kBatch, 5, kKvHeads, kSize});
+    call.tensor(args.out, GK_FLOAT32, {kBatch, 3, kHeads, kSize});
+    call.tensor(args.lse, GK_FLOAT32, {kBatch, 3, kHeads});
+    call.tensor(args.sinks, GK_FLOAT32, {kHeads});
+    call.tensor(args.alibi_slopes, GK_FLOAT32, {kBatch, kHeads});
+  };
+  CHECK_OPERATION(attention, { heads(call, args); });
+  CHECK_OPERATION(attention_backward, {
+    heads(call, *call.link(args.forward, gk_attention_args{}));
+    call.tensor(args.d_out, GK_FLOAT32, {kBatch, 3, kHeads, kSize});
+    call.tensor(args.d_lse, GK_FLOAT32, {kBatch, 3, kHeads});
+    call.tensor(args.d_q, GK_FLOAT32, {kBatch, 3, kHeads, kSize});
+    call.tensor(args.d_k, GK_FLOAT32, {kBatch, 5, kKvHeads, kSize});
+    call.tensor(args.d_v, GK_FLOAT32, {kBatch, 5, kKvHeads, kSize});
+    call.tensor(args.d_sinks, GK_FLOAT32, {kHeads});
+  });
   const auto caches = [](Call& call, auto& args) {
     call.tensor(args.k_cache, GK_FLOAT8_E4M3, {3, 4, kKvHeads, kSize});
     call.tensor(args.v_cache, GK_FLOAT32, {3, 4, kKvHeads, kSize});

@@ -4,9 +4,27 @@ import torch
 
 from ..support.calls import Call
 from ..support.data import F32
+from .formula import inputs_of
 from .support import paged_inputs
 
 NAMES = ("q", "k_cache", "v_cache", "page_table")
+
+
+def _attention(gk, data, tokens):
+    def function(q, k, v, sinks):
+        return gk.attention(q, k, v, causal=True, sinks=sinks)
+
+    return Call(function, (*inputs_of(data, tokens, tokens + 9).values(), data.normal([4], F32)))
+
+
+def _attention_backward(gk, data):
+    call = _attention(gk, data, 20)
+
+    def function(q, *rest):
+        out = call.function(leaf := q.detach().requires_grad_(), *rest)
+        return torch.autograd.grad(out, leaf, q)
+
+    return Call(function, call.inputs)
 
 
 def _paged(gk, data, longest):
@@ -49,12 +67,14 @@ def _merge(gk, data):
 
 
 CALLS = {
+    "attention": lambda gk, data: _attention(gk, data, 20),
+    "attention, many tokens": lambda gk, data: _attention(gk, data, 200),
     "paged attention": lambda gk, data: _paged(gk, data, 40),
     "paged attention, many keys": lambda gk, data: _paged(gk, data, 700),
     "merge attention": _merge,
     "rope": _rope,
     "rope and append": _rope_append,
 }
-DIFFERENTIABLE = ["rope"]
+DIFFERENTIABLE = ["attention", "attention, many tokens", "rope"]
 WRITING_CACHES = ["rope and append"]
-FURTHER_CALLS = {"append kv": _append}
+FURTHER_CALLS = {"append kv": _append, "attention backward": _attention_backward}

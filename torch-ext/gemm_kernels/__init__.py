@@ -1,8 +1,10 @@
 """Low-precision matrix products and mixture-of-experts layers."""
 
-from . import _tuning, deep_gemm, layers, pickled  # noqa: F401
+from . import _tuning, deep_gemm, flash_attn, layers, pickled  # noqa: F401
+from ._attention.full import attention
 from ._attention.merge import merge_attention
 from ._attention.paged import append_kv, paged_attention, rope_append
+from ._attention.ring import ring_attention
 from ._attention.rope import rope
 from ._base.settings import configure
 from ._gemm.dense import gemm
@@ -40,6 +42,7 @@ __all__ = [
     "QuantizedExperts",
     "QuantizedLinear",
     "append_kv",
+    "attention",
     "configure",
     "convert_model",
     "deep_gemm",
@@ -47,6 +50,7 @@ __all__ = [
     "dequantize_model",
     "einsum",
     "expert_parallel_moe",
+    "flash_attn",
     "from_awq",
     "from_gptq",
     "from_mxfp4",
@@ -73,6 +77,7 @@ __all__ = [
     "quantize_layer_norm",
     "quantize_packed",
     "quantize_rms_norm",
+    "ring_attention",
     "rms_norm",
     "rope",
     "rope_append",

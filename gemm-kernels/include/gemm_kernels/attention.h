@@ -8,6 +8,58 @@
 extern "C" {
 #endif
 
+/* Attention of any number of queries. Query i of a sequence's m stands at key i + n - m of its n.
+ * Query head h uses KV head h / (heads / KV heads). Indices are int32 or int64. */
+typedef struct gk_attention_args {
+  size_t struct_size;
+  const gk_tensor* q;   /* [B, T, heads, size], or [all tokens, heads, size]: bf16, fp16 or FP8 */
+  const gk_tensor* k;   /* likewise, with tokens and heads of its own; of q's type */
+  const gk_tensor* v;   /* like k, with a size of its own */
+  const gk_tensor* out; /* q's sizes with v's last; any plain float type */
+  const gk_tensor* lse; /* q's sizes without the last, float32, optional */
+  const gk_tensor* cu_seqlens_q; /* [B + 1], for packed tokens: where each sequence's start */
+  const gk_tensor* cu_seqlens_k;
+  const gk_tensor* page_table; /* optional, like the next: k and v are then 16-bit caches, */
+  const gk_tensor* lengths;    /* as in gk_paged_attention, but a missing page reads as zeros */
+  const gk_tensor* q_scale;    /* one element or [its heads], optional: multiplies FP8 values */
+  const gk_tensor* k_scale;
+  const gk_tensor* v_scale;
+  const gk_tensor* sinks;        /* [heads], optional: one more logit, which has no value */
+  const gk_tensor* alibi_slopes; /* [heads] or [B, heads], optional */
+  const gk_tensor* block_mask; /* uint8 [B or 1, heads or 1, query blocks, key blocks], optional */
+  const gk_tensor* seed;       /* one int64, for dropout */
+  const float* scale;          /* on the host; NULL for size^-0.5 */
+  int64_t window_left;         /* the keys seen up to a query's own, that included; 0 for all */
+  int64_t window_right;        /* those from its own on: 1 is causal; 0 for all */
+  int64_t block_size;          /* of block_mask, a multiple of 64; 0 for 128 */
+  float softcap;               /* a logit x becomes softcap * tanh(x / softcap); 0 for none */
+  float dropout;               /* the share of weights that are dropped */
+} gk_attention_args;
+
+GK_API gk_status gk_attention_workspace_size(const gk_attention_args* args,
+                                             const gk_options* options, size_t* size);
+GK_API gk_status gk_attention(const gk_attention_args* args, const gk_options* options,
+                              void* workspace, size_t workspace_size, void* stream);
+
+/* The gradients of a gk_attention on 16-bit values without pages. If `out` and `lse` were merged
+ * from several sets of keys, these are the terms of this call's set. */
+typedef struct gk_attention_backward_args {
+  size_t struct_size;
+  const gk_attention_args* forward; /* as it was; its `out` and `lse` are read */
+  const gk_tensor* d_out;           /* each has the sizes of its namesake, and any plain type */
+  const gk_tensor* d_lse;           /* float32, optional */
+  const gk_tensor* d_q;
+  const gk_tensor* d_k;
+  const gk_tensor* d_v;
+  const gk_tensor* d_sinks; /* optional */
+} gk_attention_backward_args;
+
+GK_API gk_status gk_attention_backward_workspace_size(const gk_attention_backward_args* args,
+                                                      const gk_options* options, size_t* size);
+GK_API gk_status gk_attention_backward(const gk_attention_backward_args* args,
+                                       const gk_options* options, void* workspace,
+                                       size_t workspace_size, void* stream);
+
 /* Causal attention of each sequence's newest tokens over a paged cache, which holds them already.
  * Key j of sequence b is slot j % page size of page page_table[b, j / page size]. Keys past the
  * table's end, or in a page that does not exist, are left out. Indices are int32 or int64. */

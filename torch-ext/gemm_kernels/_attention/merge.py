@@ -17,7 +17,7 @@ def _results(outputs: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
     return outputs.new_empty(size=shape), outputs.new_empty(size=shape[:-1], dtype=torch.float32)
 
 
-_MERGE = Op("merge_attention", _results)
+MERGE = Op("merge_attention", _results)
 
 
 def _stacked(name: str, parts: Any) -> Any:
@@ -38,5 +38,5 @@ def merge_attention(
 
     Each argument is a list of the parts' results, or those stacked along a first axis.
     """
-    output, lse = call(_MERGE, (_stacked("outputs", outputs), _stacked("lses", lses)))
+    output, lse = call(MERGE, (_stacked("outputs", outputs), _stacked("lses", lses)))
     return output, lse

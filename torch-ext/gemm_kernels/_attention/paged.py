@@ -11,6 +11,7 @@ from .._base import modes
 from .._base.calls import any_requires_grad, call, run_raw
 from .._base.op import Op
 from .._quantize.packed import require_tensor
+from .arguments import keys_seen, scale_tensor
 
 
 def _results(q: Tensor, _: Tensor, v_cache: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
@@ -22,26 +23,6 @@ def _results(q: Tensor, _: Tensor, v_cache: Tensor, *__: Any) -> tuple[Tensor, T
 _ATTEND = Op("paged_attention", _results)
 _APPEND = Op("append_kv")
 _ROPE_APPEND = Op("rope_append")
-
-
-def _as_tensor(name: str, scale: Any, neighbour: Any) -> Tensor | None:
-    if scale is None or isinstance(scale, Tensor):
-        return scale
-    value = modes.as_float(name, scale, "a tensor or a number")
-    device = neighbour.device if isinstance(neighbour, Tensor) else None  # else the op names it
-    return torch.full((), value, dtype=torch.float32, device=device)
-
-
-def _keys_seen(window: Any) -> int:
-    """0 for all. No key to the right is ever seen."""
-    if window is None:
-        return 0
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window is {window!r}, but must be (left, right) or None")
-    left, right = [-1 if side is None else side for side in window]
-    for side in (left, right):
-        modes.require_count("a side of window", side, least=-1, most=2**62)
-    return int(left) + 1
 
 
 def paged_attention(
@@ -65,10 +46,10 @@ def paged_attention(
     The caches are `[pages, page size, KV heads, size]`. `page_table` `[batch, most pages]` lists
     each sequence's pages, and `lengths` counts its keys, with those just appended.
     """
-    scales = _as_tensor("k_scale", k_scale, q), _as_tensor("v_scale", v_scale, q)
+    scales = scale_tensor("k_scale", k_scale, q), scale_tensor("v_scale", v_scale, q)
     numbers = (
         None if scale is None else modes.as_float("scale", scale),
-        _keys_seen(window),
+        keys_seen(window)[0],  # none to the right is ever seen
         0.0 if softcap is None else modes.as_float("softcap", softcap),
     )
     tensors = (q, k_cache, v_cache, page_table, lengths, cu_seqlens_q, *scales, sinks)
@@ -92,8 +73,8 @@ def append_kv(
 
     `lengths` counts them already. For latent attention, `v` and `v_cache` are None.
     """
-    for_keys = _as_tensor("k_scale", k_scale, k)
-    for_values = for_keys if v_scale is k_scale else _as_tensor("v_scale", v_scale, k)
+    for_keys = scale_tensor("k_scale", k_scale, k)
+    for_values = for_keys if v_scale is k_scale else scale_tensor("v_scale", v_scale, k)
     arguments = (k_cache, v_cache, k, v, page_table, lengths, cu_seqlens_q, for_keys, for_values)
     _write_to_caches("append_kv", _APPEND, arguments, (k_cache, v_cache))
 
@@ -126,7 +107,7 @@ def rope_append(
     """
     require_tensor("q", q)
     out = q.new_empty(size=q.shape)
-    scales = _as_tensor("k_scale", k_scale, q), _as_tensor("v_scale", v_scale, q)
+    scales = scale_tensor("k_scale", k_scale, q), scale_tensor("v_scale", v_scale, q)
     tokens = (out, k_cache, v_cache, q, k, v, page_table, lengths, cu_seqlens_q, *scales)
     angles = (cos, sin, positions, bool(interleaved))
     numbers = modes.as_float("eps", eps), modes.as_float("weight_offset", weight_offset)

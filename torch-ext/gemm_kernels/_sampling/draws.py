@@ -1,4 +1,4 @@
-"""Draws tokens. Torch makes the random bits, so its generators and graphs work as usual."""
+"""Draws tokens."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from .._base import modes
 from .._base.calls import call
 from .._base.op import Op
+from .._base.randomness import random_bits
 
 
 def _ids(logits: Tensor, *_: Any) -> Tensor:
@@ -27,13 +28,7 @@ _VERIFY = Op("verify_draft", _ids_and_counts)
 def _bits_for_each_row(name: str, rows: Tensor, generator: torch.Generator | None) -> Tensor:
     if not isinstance(rows, Tensor):
         raise TypeError(f"{name} has type {type(rows).__name__}, but must be a tensor")
-    if generator is None:  # the compiler knows no other
-        return torch.randint(1 << 53, rows.shape[:-1], device=rows.device)
-    if not isinstance(generator, torch.Generator):
-        raise TypeError(f"generator is {generator!r}, but must be a torch.Generator or None")
-    if generator.device.type != rows.device.type:
-        raise ValueError(f"generator is on {generator.device}, but {name} is on {rows.device}")
-    return torch.randint(1 << 53, rows.shape[:-1], generator=generator, device=rows.device)
+    return random_bits(rows.shape[:-1], name, rows, generator)
 
 
 def _number(name: str, setting: Any, default: float) -> float:

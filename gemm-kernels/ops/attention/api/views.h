@@ -75,4 +75,27 @@ inline void require_same_slots(const View& v_cache, const View& k_cache) {
   require_shape(v_cache, k_cache.shape.with_last(v_cache.shape.last()), kCacheForm, {&k_cache});
 }
 
+inline void require_groups(const View& q, const View& k) {
+  const int64_t heads = q.shape.last(1), kv_heads = k.shape.last(1);
+  if (heads > 0 && (kv_heads == 0 || heads % kv_heads != 0)) {
+    bad_value("q has ", heads, " heads, but must have a multiple of ", k.name, "'s ", kv_heads);
+  }
+}
+
+inline float read_scale(const float* scale, int64_t size) {
+  return scale ? read_finite("scale", *scale) : 1.0 / std::sqrt(larger<double>(size, 1));
+}
+
+inline float read_softcap(float softcap) {
+  if (!std::isfinite(softcap) || softcap < 0) {
+    bad_value("softcap is ", softcap, ", but must be finite and positive, or 0 for none");
+  }
+  return softcap;
+}
+
+inline int64_t read_window(const char* name, int64_t keys) {
+  if (keys < 0) bad_value(name, " is ", keys, ", but must be positive, or 0 for all");
+  return keys;
+}
+
 }  // namespace gk::api

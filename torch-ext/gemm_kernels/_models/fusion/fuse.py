@@ -20,10 +20,10 @@ from .recognition import MARK, Recognition
 
 
 class Fusion:
-    """All that a fused model has more. A copy or a pickle keeps only what was skipped."""
+    """All that a fused model has more. A copy or a pickle keeps only the choices."""
 
-    def __init__(self, skipped: frozenset[str | int]) -> None:
-        self.skipped = skipped
+    def __init__(self, skipped: frozenset[str | int], preview: bool = False) -> None:
+        self.skipped, self.preview = skipped, preview
         self.recognitions: dict[Any, Recognition] = {}
         self.graphs: list[Graph] = []  # at most one, which a call takes out while it runs
         # `generate` looks for its loop on the class. Neither changes anything for other models.
@@ -31,7 +31,7 @@ class Fusion:
         hosts.wrap("transformers.modeling_utils", "PreTrainedModel._apply", _apply)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.skipped,)
+        return type(self), (self.skipped, self.preview)
 
 
 def _apply(original: Callable[..., Any], model: nn.Module, *arguments: Any, **options: Any) -> Any:
@@ -75,19 +75,30 @@ def _sample(
     try:
         chooser = Chooser(logits_processor, config)
         return loop.generate(
-            model, step, graph, input_ids, chooser, stopping_criteria, config, streamer, inputs
+            model,
+            step,
+            graph,
+            input_ids,
+            chooser,
+            stopping_criteria,
+            config,
+            streamer,
+            inputs,
+            fusion.preview,
         )
     finally:
         fusion.graphs[:] = [graph]
 
 
-def _fuse(model: Any, skipped: set[nn.Module], names: dict[nn.Module, str]) -> ModelReport:
+def _fuse(
+    model: Any, skipped: set[nn.Module], names: dict[nn.Module, str], preview: bool
+) -> ModelReport:
     layers = optional(model.get_decoder(), "layers", ())
     numbers: set[str | int] = {
         n for n, layer in enumerate(layers) if not skipped.isdisjoint(layer.modules())
     }
     fusion = Fusion(
-        frozenset(numbers | ({"head"} if optional(model, "lm_head") in skipped else set()))
+        frozenset(numbers | ({"head"} if optional(model, "lm_head") in skipped else set())), preview
     )
     vars(model).pop(MARK, None)
     try:
@@ -103,11 +114,15 @@ def _fuse(model: Any, skipped: set[nn.Module], names: dict[nn.Module, str]) -> M
     return report
 
 
-def fuse_model(model: nn.Module, *, skip: Iterable[str] = (), verbose: bool = True) -> ModelReport:
+def fuse_model(
+    model: nn.Module, *, skip: Iterable[str] = (), verbose: bool = True, preview: bool = False
+) -> ModelReport:
     """Makes `model.generate()` decode with fused kernels, which a GPU replays as a graph.
 
     Each decoder layer is recognised by its values. Others, and those that hold what `skip` names,
     run as they are. The modules, their `forward` and the state dict stay as they were.
+
+    `preview` adds the kernels that have not yet run on a GPU, some of which replace a `forward`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}, but must be a torch.nn.Module")
@@ -118,7 +133,7 @@ def fuse_model(model: nn.Module, *, skip: Iterable[str] = (), verbose: bool = Tr
         [], {} if wholes else {"": "it is no model of transformers that generates"}
     )
     for whole in wholes:
-        changed, left_alone = _fuse(whole, skipped, names)
+        changed, left_alone = _fuse(whole, skipped, names, preview)
         report.changed.extend(changed)
         report.left_alone.update(left_alone)
     if verbose:

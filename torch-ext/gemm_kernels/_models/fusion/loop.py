@@ -13,6 +13,7 @@ from .cache import window_of
 from .choosing import Chooser
 from .decoding import Decoder, Graph
 from .layers import Given
+from .prompt import PromptAttention
 from .reading import transformers
 from .step import Step, cache_layers
 from .stopping import Stopper
@@ -78,8 +79,10 @@ def generate(
     config: Any,
     streamer: Any,
     inputs: dict[str, Any],
+    preview: bool,
 ) -> Any:
-    logits = model._prefill(ids, config, inputs, is_first_iteration=True).logits[:, -1]
+    with PromptAttention() if preview else contextlib.nullcontext():
+        logits = model._prefill(ids, config, inputs, is_first_iteration=True).logits[:, -1]
     given, device = _given_after_prompt(inputs, logits), logits.device
     is_returned = config.return_dict_in_generate or getattr(given.cache, "_is_user_defined", False)
     stopper = Stopper(criteria, ids, config._pad_token_tensor)

@@ -1,6 +1,5 @@
 // gk_paged_attention and gk_merge_attention.
 #include <algorithm>
-#include <cmath>
 
 #include "abi/entry.h"
 #include "abi/overlap.h"
@@ -35,11 +34,8 @@ class PagedAttention final : public Operation {
     problem_.sequences = sequences.checked(q, k.values);
     require_same_slots(v.values, k.values);
     require_shape(q, q.shape.with_last(k.values.shape.last()), "[..., heads, size]", {&k.values});
-    const int64_t heads = q.shape.last(1), kv_heads = k.values.shape.last(1);
-    if (heads > 0 && (kv_heads == 0 || heads % kv_heads != 0)) {
-      bad_value("q has ", heads, " heads, but must have a multiple of k_cache's ", kv_heads);
-    }
-    require_shape(sinks, {heads}, "[heads]", {&q});
+    require_groups(q, k.values);
+    require_shape(sinks, {q.shape.last(1)}, "[heads]", {&q});
     require_shape(out, q.shape.with_last(v.values.shape.last()), "[..., heads, value size]",
                   {&q, &v.values});
     require_shape(lse, without_last(q.shape), "[..., heads]", {&q});
@@ -62,15 +58,9 @@ class PagedAttention final : public Operation {
 
  private:
   void read_numbers(const gk_paged_attention_args& args, int64_t size) {
-    problem_.scale =
-        args.scale ? read_finite("scale", *args.scale) : 1.0 / std::sqrt(larger<double>(size, 1));
-    problem_.softcap = args.softcap;
-    problem_.window = args.window;
-    if (!std::isfinite(args.softcap) || args.softcap < 0) {
-      bad_value("softcap is ", args.softcap, ", but must be finite and positive, or 0 for none");
-    }
-    if (args.window < 0)
-      bad_value("window is ", args.window, ", but must be positive, or 0 for all");
+    problem_.scale = read_scale(args.scale, size);
+    problem_.softcap = read_softcap(args.softcap);
+    problem_.window = read_window("window", args.window);
   }
 
   PagedAttentionProblem problem_;
