@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import attention, gemm, moe, quantize, sampling
+from . import attention, gemm, moe, prefill, quantize, sampling
 from .base import Suite
 
 SUITES: dict[str, Suite[Any]] = (
-    quantize.SUITES | gemm.SUITES | moe.SUITES | attention.SUITES | sampling.SUITES
+    quantize.SUITES | gemm.SUITES | moe.SUITES | attention.SUITES | prefill.SUITES | sampling.SUITES
 )
