@@ -83,7 +83,9 @@ def test_one_input_of_a_whole_layer(gk, data, place):
 def test_only_one_result_is_used(gk, data):
     inputs = pre_inputs(data, [5], 40, F32)
     ours = gradients_of(lambda *given: gk.mhc_pre(*given)[2].sum(), inputs, None)
-    theirs = gradients_of(lambda *given: reference.mhc_pre(*given)[2].sum(), in_float64(inputs), None)
+    theirs = gradients_of(
+        lambda *given: reference.mhc_pre(*given)[2].sum(), in_float64(inputs), None
+    )
     for result, wanted in zip(ours, theirs, strict=True):
         assert_close(result, wanted, GRADIENT_TOLERANCES[F32])
 
@@ -101,7 +103,9 @@ def test_recording_changes_no_bits_and_gradients_repeat(gk, data, name):
 @pytest.mark.parametrize(("tokens", "cols"), [((0,), 16), ((2, 0), 16), ((3,), 0)])
 def test_empty_sizes_give_zeros(gk, data, name, tokens, cols):
     inputs = INPUTS[name](data, tokens, cols)
-    gradients = gradients_of(lambda *given: as_tuple(getattr(gk, name)(*given))[-1].sum(), inputs, None)
+    gradients = gradients_of(
+        lambda *given: as_tuple(getattr(gk, name)(*given))[-1].sum(), inputs, None
+    )
     for gradient, tensor in zip(gradients, inputs, strict=True):
         assert gradient.shape == tensor.shape and not gradient.any()
 

@@ -8,7 +8,10 @@ from ..support.data import F16
 from ..support.errors import zeros
 from .support import INPUTS
 
-NAMES = {"mhc_pre": ["streams", "fn", "scale", "base"], "mhc_post": ["y", "streams", "post", "comb"]}
+NAMES = {
+    "mhc_pre": ["streams", "fn", "scale", "base"],
+    "mhc_post": ["y", "streams", "post", "comb"],
+}
 
 
 def valid_arguments(data, function):

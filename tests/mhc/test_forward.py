@@ -27,7 +27,8 @@ def test_the_sizes_of_real_models(gk, data, name, tokens, cols):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_enough_tokens_to_go_round_the_ring(gk, data, dtype):
-    check_values(gk, "mhc_pre", pre_inputs(data, [5500 if data.device == "cuda" else 700], 24, dtype))
+    tokens = 5500 if data.device == "cuda" else 700  # the emulator's smaller GPU needs fewer
+    check_values(gk, "mhc_pre", pre_inputs(data, [tokens], 24, dtype))
 
 
 @each_call
@@ -76,7 +77,9 @@ def test_the_product_keeps_every_bit_of_fp32(gk, data, dtype):
     """The leading 16 bits of the weights cancel, so only their last bits reach the logits."""
     streams = data.put(torch.ones(1, 4, 2, dtype=dtype))
     low = torch.randint(-100, 100, (24, 1)) * 2.0**-23
-    fn = torch.cat([1.5 + 2.0**-9 + low, torch.full((24, 1), -1.5 - 2.0**-9), torch.zeros(24, 6)], 1)
+    fn = torch.cat(
+        [1.5 + 2.0**-9 + low, torch.full((24, 1), -1.5 - 2.0**-9), torch.zeros(24, 6)], 1
+    )
     scale, base = torch.full([3], 2.0**17), torch.zeros(24)
     check_values(gk, "mhc_pre", (streams, *data.put((fn, scale, base))))
 
@@ -85,7 +88,9 @@ def test_extreme_logits_stay_finite(gk, data):
     streams, fn, scale, base = pre_inputs(data, [8], 32, F32)
     base = data.put(torch.randint(-1, 2, [24]) * 500.0)
     inputs = streams, fn, 0 * scale, base
-    for result, wanted in zip(gk.mhc_pre(*inputs), reference.mhc_pre(*in_float64(inputs)), strict=True):
+    for result, wanted in zip(
+        gk.mhc_pre(*inputs), reference.mhc_pre(*in_float64(inputs)), strict=True
+    ):
         assert_close(result, wanted, TOLERANCES[F32])
 
 

@@ -31,8 +31,8 @@ Matrix tokens_of(const Matrix& rows) {
 
 Matrix by_stream(const View& fn) {
   const int64_t cols = fn.shape.last() / kStreams;
-  return {fn.at(0), fn.type, kStreams, kMixes, cols, cols * fn.stride(0), fn.stride(1),
-          fn.stride(0)};
+  return {fn.at(0),     fn.type,     kStreams, kMixes, cols, cols * fn.stride(0),
+          fn.stride(1), fn.stride(0)};
 }
 
 // Each result lies apart from the inputs and from the other results.
@@ -65,7 +65,7 @@ class StreamOperation : public Operation {
   }
   View read_like(const char* name, const gk_tensor* tensor, const View& model) {
     const View view = reader_.required(name, tensor, kPlainFloats);
-    require_shape(view, model.shape, "its counterpart's", {&model});
+    require_shape(view, model.shape, "the same shape", {&model});
     require_same_type(view, model);
     return view;
   }
@@ -186,10 +186,17 @@ class PreBackward final : public StreamOperation {
     const View grad_base = read_like("grad_base", args.grad_base, base);
     require_apart({&grad_streams, &grad_fn, &grad_scale, &grad_base},
                   {&streams_, &fn, &scale, &base, &saved, &grad_post, &grad_comb, &grad_x});
-    problem_ = {streams_.matrix(),      by_stream(fn),             gating,
-                saved.row_per_batch(),  grad_post.row_per_batch(), grad_comb.matrix(),
-                grad_x.row_per_batch(), grad_streams.matrix(),     by_stream(grad_fn),
-                grad_scale.matrix(),    grad_base.matrix()};
+    problem_ = {streams_.matrix(),
+                by_stream(fn),
+                gating,
+                saved.row_per_batch(),
+                grad_post.row_per_batch(),
+                grad_comb.matrix(),
+                grad_x.row_per_batch(),
+                grad_streams.matrix(),
+                by_stream(grad_fn),
+                grad_scale.matrix(),
+                grad_base.matrix()};
   }
 
   void solve(Call& call) const override { GK_BACKEND(call, mhc_pre_backward)(problem_, call); }

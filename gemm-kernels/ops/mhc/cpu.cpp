@@ -71,7 +71,8 @@ void mhc_pre(const PreProblem& p, Call& call) {
     double wide_sums[kSaved] = {};
     for (int i = 0; i < kStreams; ++i) {
       wide_sums[0] += dot(streams[i], streams[i], cols);
-      for (int mix = 0; mix < kMixes; ++mix) wide_sums[1 + mix] += dot(streams[i], fn[i][mix], cols);
+      for (int mix = 0; mix < kMixes; ++mix)
+        wide_sums[1 + mix] += dot(streams[i], fn[i][mix], cols);
     }
     float sums[kSaved];
     std::copy_n(wide_sums, kSaved, sums);

@@ -17,7 +17,9 @@ struct GateWeights {
   float values[kCount];
 
   GK_HOST_DEVICE float scale(int mix) const { return values[kMixes + group_of(mix)]; }
-  GK_HOST_DEVICE float logit(int mix, float value) const { return value * scale(mix) + values[mix]; }
+  GK_HOST_DEVICE float logit(int mix, float value) const {
+    return value * scale(mix) + values[mix];
+  }
 };
 
 GK_HOST_DEVICE float norm_factor(float squares, int64_t cols, float eps) {
@@ -112,7 +114,8 @@ GK_HOST_DEVICE void write_gates(const PreProblem& p, const GateWeights& weights,
   for (int i = 0; i < kMixes; ++i) mixes[i] = sums[1 + i] * factor;
   if (p.saved.present()) {
 #pragma unroll
-    for (int i = 0; i < kSaved; ++i) float_at<kSaved>(p.saved, token, i) = i ? mixes[i - 1] : factor;
+    for (int i = 0; i < kSaved; ++i)
+      float_at<kSaved>(p.saved, token, i) = i ? mixes[i - 1] : factor;
   }
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) {
