@@ -11,6 +11,7 @@ def mhc_pre(
     fn: Tensor,
     scale: Tensor,
     base: Tensor,
+    *,
     rounds: int = 20,
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
