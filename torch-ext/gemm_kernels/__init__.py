@@ -12,6 +12,7 @@ from ._gemm.einsum import einsum
 from ._gemm.grouped import grouped_gemm
 from ._gemm.linear import linear
 from ._gemm.planning import plan
+from ._mhc.connections import mhc_post, mhc_pre
 from ._models.checkpoints.loader import from_pretrained
 from ._models.convert import convert_model
 from ._models.expand import dequantize_model
@@ -66,6 +67,8 @@ __all__ = [
     "matmul_batched",
     "matmul_grouped",
     "merge_attention",
+    "mhc_post",
+    "mhc_pre",
     "moe",
     "pack",
     "paged_attention",

@@ -14,6 +14,7 @@ from ._models.adapters import lend_weights, run_adapter_method, take_weights_bac
 from ._models.base import apply_keeping_types
 from ._models.fp8 import dequantize_on_load
 from ._models.fusion.fuse import Fusion
+from ._models.hyper_connections import run_hyper_connected_layer, run_hyper_connection
 from ._models.modules import (
     FP8Experts,
     FP8GroupedLinear,
@@ -37,6 +38,8 @@ __all__ = [
     "dequantize_on_load",
     "lend_weights",
     "run_adapter_method",
+    "run_hyper_connected_layer",
+    "run_hyper_connection",
     "take_weights_back",
 ]
 
