@@ -23,11 +23,6 @@ ALL_CASES = CASES | FURTHER_CASES
 every_case = pytest.mark.parametrize("name", ALL_CASES)
 
 
-@pytest.fixture
-def ours(gk):
-    return gk.deep_gemm
-
-
 @every_case
 def test_each_product(ours, data, name):
     case = ALL_CASES[name](data)
@@ -196,14 +191,6 @@ def test_the_settings_are_those_of_configure(gk, ours):
         assert ours.get_num_sms() == every_sm
 
 
-@pytest.mark.parametrize("name", ["fp8_mqa_logits", "fp8_fp4_mega_moe", "per_token_cast_to_fp4"])
-def test_a_function_that_is_not_offered_says_so(ours, name):
-    with pytest.raises(NotImplementedError, match=name):
-        getattr(ours, name)(None)
-    with pytest.raises(AttributeError, match="no_" + name):
-        getattr(ours, "no_" + name)
-
-
 def test_bad_arguments_have_deep_gemms_names(ours, data):
     a, b, d = data.operand((M, K)), data.weight((N, K)), data.nans((M, N), BF16)
     stack, groups = data.weight((2, N, K)), data.indices([0] * 5)
@@ -212,8 +199,9 @@ def test_bad_arguments_have_deep_gemms_names(ours, data):
     for error, word, call in [
         (TypeError, "d", lambda: ours.fp8_gemm_nt(a, b, None)),
         (ValueError, "d", lambda: ours.fp8_gemm_nt(a, b, d[:5])),
-        (TypeError, "b", lambda: ours.fp8_fp4_gemm_nt(a, (b[0].view(torch.int8), b[1]), d)),
-        (TypeError, r"b\.scale", lambda: ours.fp8_gemm_nt(a, (b[0], b[1].int()), d)),
+        (TypeError, "b", lambda: ours.fp8_fp4_gemm_nt(a, (b[0].view(torch.uint8), b[1]), d)),
+        (TypeError, r"b\.scale", lambda: ours.fp8_gemm_nt(a, (b[0], b[1].long()), d)),
+        (ValueError, r"b\.scale", lambda: ours.fp8_gemm_nt(a, (b[0], b[1].int()), d)),
         (TypeError, "a", lambda: ours.bf16_gemm_nt(a, b, d)),
         (ValueError, r"b\.scale", lambda: ours.fp8_gemm_nt(a, b, d, recipe=(1, 1, 128))),
         (

@@ -11,6 +11,14 @@ from .calls import CASES
 
 pytestmark = pytest.mark.gpu
 
+# SGLang's build has other names, defaults or fewer parameters for these.
+AS_IN_DEEPSEEKS_RELEASE = {
+    "fp8_fp4_mqa_logits",
+    "fp8_mqa_logits",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "transform_sf_into_required_layout",
+}
+
 
 @pytest.fixture
 def theirs():
@@ -79,8 +87,9 @@ def test_every_function_is_there_with_the_same_parameters(gk, theirs):
         for name, value in vars(theirs).items()
         if inspect.isfunction(value) and not name.startswith("_") and "cuda" not in name
     }
-    assert [name for name in functions if not hasattr(gk.deep_gemm, name)] == []
+    absent = {name for name in functions if not hasattr(gk.deep_gemm, name)}
+    assert {name for name in absent if "mega_moe" not in name} <= {"init_dist", "uneven_all_gather"}
     offered = [name for name in functions if name in gk.deep_gemm.__all__]
     assert len(offered) > 40
-    for name in offered:
+    for name in set(offered) - AS_IN_DEEPSEEKS_RELEASE:
         assert parameters(getattr(gk.deep_gemm, name)) == parameters(functions[name]), name

@@ -1,6 +1,6 @@
 """DeepGEMM's calls on these kernels: `from gemm_kernels import deep_gemm`."""
 
-from . import utils
+from . import legacy, testing, utils
 from ._dense import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -16,6 +16,7 @@ from ._dense import (
     fp8_fp4_gemm_tt,
     fp8_gemm_nn,
     fp8_gemm_nt,
+    fp8_gemm_nt_skip_head_mid,
     fp8_gemm_tn,
     fp8_gemm_tt,
 )
@@ -27,6 +28,8 @@ from ._first_release import (
     m_grouped_gemm_fp8_fp8_bf16_nt_masked,
     wgrad_gemm_fp8_fp8_fp32_nt,
 )
+from ._hyper_connection import tf32_hc_prenorm_gemm
+from ._install import install
 from ._k_grouped import (
     k_grouped_bf16_gemm_tn_contiguous,
     k_grouped_fp8_gemm_nt_contiguous,
@@ -45,7 +48,6 @@ from ._m_grouped import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
-from ._missing import missing
 from ._settings import (
     get_num_sms,
     get_pdl,
@@ -76,6 +78,7 @@ __all__ = [
     "fp8_fp4_gemm_tt",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
+    "fp8_gemm_nt_skip_head_mid",
     "fp8_gemm_tn",
     "fp8_gemm_tt",
     "fp8_m_grouped_gemm_nt_masked",
@@ -83,10 +86,12 @@ __all__ = [
     "get_num_sms",
     "get_pdl",
     "get_tc_util",
+    "install",
     "k_grouped_bf16_gemm_tn_contiguous",
     "k_grouped_fp8_gemm_nt_contiguous",
     "k_grouped_fp8_gemm_tn_contiguous",
     "k_grouped_wgrad_gemm_fp8_fp8_fp32_nt",
+    "legacy",
     "m_grouped_bf16_gemm_nn_contiguous",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
@@ -103,8 +108,10 @@ __all__ = [
     "set_num_sms",
     "set_pdl",
     "set_tc_util",
+    "testing",
+    "tf32_hc_prenorm_gemm",
     "wgrad_gemm_fp8_fp8_fp32_nt",
 ]
 __all__ += utils.__all__
 
-__getattr__ = missing
+__version__ = "2.6.1"  # the release of DeepGEMM whose calls these are

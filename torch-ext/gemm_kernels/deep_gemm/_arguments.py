@@ -83,29 +83,18 @@ def operand(
     return data, with_unit_axes(scale, data.shape)
 
 
-def require_block(name: str, shape: Sequence[int], scale: Tensor, block: Sequence[int]) -> None:
+def require_two_sizes(name: str, block: Sequence[int]) -> None:
     if len(block) != 2 or min(block) < 1:
         raise ValueError(
             f"the recipe gives {name} the block {tuple(block)}, but it needs two sizes"
         )
+
+
+def require_block(name: str, shape: Sequence[int], scale: Tensor, block: Sequence[int]) -> None:
+    require_two_sizes(name, block)
     wanted = [*shape[:-2], *map(block_count, shape[-2:], block)]
     if list(scale.shape) != wanted:
         raise ValueError(
             f"{name} has shape {list(scale.shape)}, but the recipe's blocks of {block[0]} x "
             f"{block[1]} need {wanted} for data of shape {list(shape)}, with K last"
         )
-
-
-def require_recipe(
-    a: Pair, b: Pair, recipe: Recipe, recipe_a: Recipe = None, recipe_b: Recipe = None
-) -> None:
-    """The scales' shapes tell the blocks, so a recipe only has to agree with them."""
-    if recipe is not None:
-        if recipe_a is not None or recipe_b is not None or len(recipe) != 3:
-            raise ValueError(
-                f"recipe is {recipe}, but must be three sizes, or None beside recipe_a and recipe_b"
-            )
-        recipe_a, recipe_b = (recipe[0], recipe[2]), (recipe[1], recipe[2])
-    for name, (data, scale), block in (("a.scale", a, recipe_a), ("b.scale", b, recipe_b)):
-        if block is not None and scale is not None:
-            require_block(name, data.shape, scale, block)

@@ -1,9 +1,11 @@
-"""Products whose groups lie along K. Their sizes are on the host."""
+"""Products whose groups lie along K."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.calls import call_into
@@ -13,6 +15,10 @@ from .._gemm.dense import gemm
 from .._gemm.products import K_GROUPED_GEMM_IN_SERIES
 from .._quantize.operand import Operand
 from ._arguments import BF16, FP8, PLAIN, Pair, operand, product, require_block, tensor
+from ._exponents import PER_WORD, bytes_of, powers_of
+from ._k_spans import multiply_spans
+from ._spans import indices, psum_spans
+from .utils.layout import get_mk_alignment_for_contiguous_layout
 from .utils.math import ceil_div
 
 Sizes = Sequence[int]
@@ -20,18 +26,39 @@ Sizes = Sequence[int]
 _BLOCK = 128
 
 
-def _require_sizes(ks: Sizes | None, d: Tensor, c: Tensor | None, use_psum_layout: bool) -> Sizes:
-    if ks is None or use_psum_layout:
-        raise UnsupportedError("ks must list the groups' sizes, and use_psum_layout must be False")
-    if not isinstance(ks, (list, tuple)):
-        raise TypeError(f"ks has type {type(ks).__name__}, but must be a list of ints")
-    if len(ks) != tensor("d", d, 3).shape[0]:
-        raise ValueError(f"ks has {len(ks)} sizes, but d has {d.shape[0]} matrices")
+def _require_results(d: Tensor, c: Tensor | None, recipe: Sizes) -> None:
+    tensor("d", d, 3)
     if c is not None and tensor("c", c).shape != d.shape:
         raise ValueError(f"c has shape {list(c.shape)}, but must be like d, {list(d.shape)}")
+    if len(recipe) != 3 or min(recipe) < 1:
+        raise ValueError(f"recipe is {recipe}, but must be three sizes, such as (1, 1, 128)")
+
+
+def _require_sizes(ks: Sizes | None, d: Tensor) -> Sizes:
+    if ks is None:
+        raise UnsupportedError("ks is None, but without use_psum_layout it must list the sizes")
+    if not isinstance(ks, (list, tuple)):
+        raise TypeError(f"ks has type {type(ks).__name__}, but must be a list of ints")
+    if len(ks) != d.shape[0]:
+        raise ValueError(f"ks has {len(ks)} sizes, but d has {d.shape[0]} matrices")
     for k in ks:
         require_count("a size in ks", k, least=0)
     return ks
+
+
+def _with_plain_scale(name: str, given: Pair, ks: Sizes, block: int) -> Pair:
+    """Among packed scales, each group starts a word."""
+    data, words = given
+    if words is None or words.dtype != torch.int32:
+        return given
+    counts = [ceil_div(k, block) for k in ks]
+    held = [ceil_div(count, PER_WORD) for count in counts]
+    if tensor(name + ".scale", words, 2).shape[1] < sum(held):
+        raise ValueError(
+            f"{name}.scale has {words.shape[1]} words along K, but ks needs {sum(held)}"
+        )
+    parts = bytes_of(words[:, : sum(held)]).split([PER_WORD * count for count in held], dim=1)
+    return data, powers_of(torch.cat([part[:, :n] for part, n in zip(parts, counts)], dim=1))
 
 
 def _scales(
@@ -84,14 +111,15 @@ def _multiply(
     a: Pair,
     b: Pair,
     d: Tensor,
-    ks: Sizes,
+    ks: Sizes | None,
     c: Tensor | None,
     recipe: Sizes = (1, 1, 128),
 ) -> None:
-    if len(recipe) != 3 or min(recipe) < 1:
-        raise ValueError(f"recipe is {recipe}, but must be three sizes, such as (1, 1, 128)")
+    _require_results(d, c, recipe)
+    ks = _require_sizes(ks, d)
     if not ks:
         return
+    a, b = _with_plain_scale("a", a, ks, recipe[2]), _with_plain_scale("b", b, ks, recipe[2])
     if layout == "nt" and _is_series(a, b, d, ks, recipe) and (c is None or c.dtype in PLAIN):
         a = _as_one_matrix("a", a, d.shape[1], ks, (recipe[0], _BLOCK))
         b = _as_one_matrix("b", b, d.shape[2], ks, (recipe[1], _BLOCK))
@@ -103,6 +131,16 @@ def _multiply(
     for group, (left, right) in enumerate(zip(lefts, rights)):
         if ks[group] > 0 or c is not d:
             gemm(left, right, c=None if c is None else c[group], out=d[group])
+
+
+def _multiply_psum(
+    a: Pair, b: Pair, d: Tensor, ends: Any, c: Tensor | None, recipe: Sizes = (1, 1, 128)
+) -> None:
+    _require_results(d, c, recipe)
+    ends = indices("grouped_layout", ends, d.shape[0], a[0])
+    if d.shape[0] > 0:
+        spans = psum_spans(ends, get_mk_alignment_for_contiguous_layout(), a[0].shape[1])
+        multiply_spans(a, b, d, spans, c, recipe)
 
 
 @product
@@ -118,7 +156,8 @@ def k_grouped_fp8_gemm_nt_contiguous(
     use_psum_layout: bool = False,
 ) -> None:
     """`d[g] = a_g @ b_g.T + c[g]`. `a` is flat, and holds the `[M, ks[g]]` matrices in turn."""
-    ks = _require_sizes(ks, d, c, use_psum_layout)
+    if use_psum_layout:
+        raise UnsupportedError('use_psum_layout is set, but as in DeepGEMM only "tn" takes it')
     _multiply("nt", operand("a", a, FP8, None), operand("b", b, FP8, None), d, ks, c, recipe)
 
 
@@ -134,9 +173,16 @@ def k_grouped_fp8_gemm_tn_contiguous(
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
 ) -> None:
-    """`d[g] = a_g.T @ b_g + c[g]`, where `a_g` and `b_g` are the next `ks[g]` rows of each."""
-    ks = _require_sizes(ks, d, c, use_psum_layout)
-    _multiply("tn", operand("a", a, FP8, 2, True), operand("b", b, FP8, 2, True), d, ks, c, recipe)
+    """`d[g] = a_g.T @ b_g + c[g]`, where `a_g` and `b_g` are the next `ks[g]` rows of each.
+
+    With `use_psum_layout`, `grouped_layout` holds the row at which each group ends, and `ks` is not
+    read. The next group starts at a multiple of the alignment.
+    """
+    left, right = operand("a", a, FP8, 2, True), operand("b", b, FP8, 2, True)
+    if use_psum_layout:
+        _multiply_psum(left, right, d, grouped_layout, c, recipe)
+    else:
+        _multiply("tn", left, right, d, ks, c, recipe)
 
 
 @product
@@ -151,5 +197,8 @@ def k_grouped_bf16_gemm_tn_contiguous(
     use_psum_layout: bool = False,
 ) -> None:
     """Like `k_grouped_fp8_gemm_tn_contiguous`, for bf16."""
-    ks = _require_sizes(ks, d, c, use_psum_layout)
-    _multiply("tn", operand("a", a, BF16, 2, True), operand("b", b, BF16, 2, True), d, ks, c)
+    left, right = operand("a", a, BF16, 2, True), operand("b", b, BF16, 2, True)
+    if use_psum_layout:
+        _multiply_psum(left, right, d, grouped_layout, c)
+    else:
+        _multiply("tn", left, right, d, ks, c)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from .._base.calls import call_into
@@ -9,18 +10,44 @@ from .._base.modes import require_count
 from .._gemm.grouped import grouped_gemm
 from .._gemm.products import GROUPED_GEMM_IN_RUNS
 from .._quantize.operand import Operand
-from ._arguments import BF16, FP8, Pair, Recipe, operand, product, require_recipe, tensor
+from .._quantize.packed import Packed, require_tensor
+from ._arguments import BF16, PLAIN, Pair, Recipe, operand, product, tensor
+from ._operands import Scaled, blocks_of, scaled_operands
+from ._spans import indices
 from .utils.layout import get_mk_alignment_for_contiguous_layout
 from .utils.math import align
 
 
+def run_groups(layout: Tensor, groups: int) -> Tensor:
+    """For each row, the group of its run's first row; `groups` if that has none."""
+    alignment = get_mk_alignment_for_contiguous_layout()
+    rows = torch.arange(layout.shape[0], device=layout.device)
+    firsts = layout[rows // alignment * alignment]
+    return torch.where(firsts < 0, groups, firsts.clamp(max=groups))
+
+
+def _in_sorted_runs(a: Tensor, b: Packed, d: Tensor, layout: Tensor) -> None:
+    """Packed weights meet only rows that are sorted by group."""
+    groups, shape = b.shape[0], [a.shape[0], b.shape[1]]
+    require_tensor("d", d, PLAIN)
+    if list(d.shape) != shape or d.device != a.device:
+        raise ValueError(f"d is {list(d.shape)} on {d.device}, but must be {shape} on {a.device}")
+    of_row = run_groups(indices("grouped_layout", layout, a.shape[0], a), groups)
+    in_order, order = of_row.sort(stable=True)
+    offsets = torch.searchsorted(in_order, torch.arange(groups, device=a.device), right=True)
+    d[order] = grouped_gemm(a[order], b, offsets, out=d[order])
+
+
 def _contiguous(
-    a: Pair, b: Pair, d: Tensor, layout: Tensor, is_psum: bool, expected_m: int | None = None
+    a: Pair, b: Scaled, d: Tensor, layout: Tensor, is_psum: bool, expected_m: int | None = None
 ) -> None:
     alignment = get_mk_alignment_for_contiguous_layout()
     d, layout = tensor("d", d), tensor("grouped_layout", layout)
     if not is_psum:
-        call_into(GROUPED_GEMM_IN_RUNS, d, None, (*a, *b, 0, layout, alignment))
+        if isinstance(b, Packed):
+            _in_sorted_runs(a[0], b, d, layout)
+        else:
+            call_into(GROUPED_GEMM_IN_RUNS, d, None, (*a, *b, 0, layout, alignment))
         return
     if expected_m is not None:
         require_count("expected_m_for_psum_layout", expected_m, least=0)
@@ -28,7 +55,7 @@ def _contiguous(
     grouped_gemm(a, b, align(layout, alignment), expected_rows=expected_m, out=d)
 
 
-def _masked(a: Pair, b: Pair, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
+def _masked(a: Pair, b: Scaled, d: Tensor, masked_m: Tensor, expected_m: int) -> None:
     require_count("expected_m", expected_m, least=0)
     counts = tensor("masked_m", masked_m)
     grouped_gemm(a, b, counts=counts, expected_rows=expected_m, out=tensor("d", d))
@@ -53,8 +80,7 @@ def m_grouped_fp8_fp4_gemm_nt_contiguous(
 
     `grouped_layout` holds each row's group or, with `use_psum_layout`, where each group ends.
     """
-    left, right = operand("a", a, FP8, 2), operand("b", b, FP8, 3)
-    require_recipe(left, right, recipe, recipe_a, recipe_b)
+    left, right = scaled_operands(a, b, blocks_of(recipe, recipe_a, recipe_b), (2, 3))
     _contiguous(left, right, d, grouped_layout, use_psum_layout, expected_m_for_psum_layout)
 
 
@@ -73,8 +99,7 @@ def m_grouped_fp8_fp4_gemm_nn_contiguous(
     ensure_zero_padding: bool = True,
 ) -> None:
     """Like the "nt" form, for `b` `[G, K, N]`."""
-    left, right = operand("a", a, FP8, 2), operand("b", b, FP8, 3, transposed=True)
-    require_recipe(left, right, recipe, recipe_a, recipe_b)
+    left, right = scaled_operands(a, b, blocks_of(recipe, recipe_a, recipe_b), (2, 3), "nn")
     _contiguous(left, right, d, grouped_layout, use_psum_layout)
 
 
@@ -92,8 +117,7 @@ def m_grouped_fp8_fp4_gemm_nt_masked(
     disable_ue8m0_cast: bool = False,
 ) -> None:
     """Multiplies the first `masked_m[g]` rows of each `a[g]` by `b[g].T`."""
-    left, right = operand("a", a, FP8, 3), operand("b", b, FP8, 3)
-    require_recipe(left, right, recipe, recipe_a, recipe_b)
+    left, right = scaled_operands(a, b, blocks_of(recipe, recipe_a, recipe_b), (3, 3))
     _masked(left, right, d, masked_m, expected_m)
 
 

@@ -1,9 +1,9 @@
 """DeepGEMM's casts and layout helpers."""
 
-from .._missing import missing
 from .layout import (
     get_col_major_tma_aligned_tensor,
     get_k_alignment_for_contiguous_layout,
+    get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_m_alignment_for_contiguous_layout,
     get_mk_alignment_for_contiguous_layout,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,
@@ -15,22 +15,27 @@ from .layout import (
 )
 from .math import (
     align,
+    cast_back_from_fp4,
     ceil_div,
     ceil_to_ue8m0,
     pack_ue8m0_to_int,
     per_block_cast_to_fp8,
     per_channel_cast_to_fp8,
     per_custom_dims_cast_to_fp8,
+    per_token_cast_to_fp4,
     per_token_cast_to_fp8,
+    transpose_packed_fp4,
     unpack_ue8m0_from_int,
 )
 
 __all__ = [
     "align",
+    "cast_back_from_fp4",
     "ceil_div",
     "ceil_to_ue8m0",
     "get_col_major_tma_aligned_tensor",
     "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
     "get_mn_major_tma_aligned_packed_ue8m0_tensor",
@@ -41,10 +46,10 @@ __all__ = [
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp4",
     "per_token_cast_to_fp8",
     "set_mk_alignment_for_contiguous_layout",
     "transform_sf_into_required_layout",
+    "transpose_packed_fp4",
     "unpack_ue8m0_from_int",
 ]
-
-__getattr__ = missing

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._base.modes import choose, require_count
-from .._arguments import require_block, tensor
-from .math import align, pack_ue8m0_to_int
+from .._arguments import require_block, require_two_sizes, tensor
+from .._exponents import PER_WORD, require_words
+from .._spans import Spans, indices, psum_spans, starts_of, take_rows
+from .math import align, ceil_div, pack_ue8m0_to_int
 
 _USUAL_ALIGNMENT = 128
 _alignment = _USUAL_ALIGNMENT
@@ -55,9 +57,43 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     return _column_major(_require_scales(sf))
 
 
-def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor) -> Tensor:
-    """The exponents of `sf`, four to an int32, in that layout."""
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: Tensor, psum_layout: Tensor | None = None
+) -> Tensor:
+    """The exponents of `sf`, four to an int32, in that layout. Padding rows may hold anything."""
     return _column_major(pack_ue8m0_to_int(F.pad(_require_scales(sf), (0, -sf.shape[-1] % 4))))
+
+
+def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: Tensor,
+    grouped_layout: Tensor,
+    ks: Sequence[int] | None,
+    gran_k: int,
+    k_alignment: int,
+    use_psum_layout: bool = False,
+) -> Tensor:
+    """The exponents of `sf` `[K blocks, rows]`, four to an int32 along K; each group starts one.
+
+    `grouped_layout` holds the groups' sizes or, with `use_psum_layout`, their ends. `ks` only sizes
+    the result, which without it has room for any groups.
+    """
+    blocks, rows = tensor("sf", _require_scales(sf), 2).shape
+    groups = len(ks) if ks else tensor("grouped_layout", grouped_layout, 1).shape[0]
+    sizes = indices("grouped_layout", grouped_layout, groups, sf)
+    require_count("gran_k", gran_k)
+    require_count("k_alignment", k_alignment)
+    if groups == 0:
+        return sf.new_empty((0, rows), dtype=torch.int32)
+    if use_psum_layout:
+        sizes = psum_spans(sizes, k_alignment, blocks * gran_k + groups * k_alignment).sizes
+    if ks:
+        words = sum([ceil_div(k, PER_WORD * gran_k) for k in ks])
+    else:
+        words = (blocks + (PER_WORD - 1) * groups) // PER_WORD
+    counts = ceil_div(sizes.clamp(min=0), gran_k)
+    wanted = Spans(starts_of(counts), counts).spread(align(counts, PER_WORD), PER_WORD * words)
+    by_word = take_rows(sf, wanted).view(words, PER_WORD, rows).mT
+    return pack_ue8m0_to_int(by_word).view(words, rows)
 
 
 def transform_sf_into_required_layout(
@@ -68,12 +104,17 @@ def transform_sf_into_required_layout(
     num_groups: int | None = None,
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
 ) -> Tensor:
     """Checks `sf` against the recipe, and lays it out as the products read it fastest."""
     if len(recipe) != (2 if is_sfa is None else 3):
         raise ValueError(f"recipe is {recipe}, but must be two sizes, or three with is_sfa")
     block = (recipe[0 if is_sfa or is_sfa is None else 1], recipe[-1])
     shape = (mn, k) if num_groups is None else (num_groups, mn, k)
+    if tensor("sf", sf).dtype == torch.int32:
+        require_two_sizes("sf", block)
+        require_words("sf", shape, sf, block)
+        return _column_major(sf)
     require_block("sf", shape, _require_scales(sf), block)
     return _column_major(sf) if block[0] == 1 else sf
 
