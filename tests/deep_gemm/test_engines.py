@@ -20,7 +20,8 @@ LOOKED_UP = """
     get_mn_major_tma_aligned_tensor get_mn_major_tma_aligned_packed_ue8m0_tensor pack_ue8m0_to_int
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor transform_sf_into_required_layout
     get_mk_alignment_for_contiguous_layout get_theoretical_mk_alignment_for_contiguous_layout
-    set_mk_alignment_for_contiguous_layout get_num_sms set_num_sms set_pdl
+    set_mk_alignment_for_contiguous_layout get_num_sms set_num_sms set_pdl fp8_mqa_logits
+    fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits fp8_paged_mqa_logits get_paged_mqa_logits_metadata
 """.split()  # noqa: SIM905
 NOT_OFFERED = """
     fp8_fp4_mega_moe bf16_mega_moe SymmBuffer get_symm_buffer_for_mega_moe mega mega_mhc init_dist

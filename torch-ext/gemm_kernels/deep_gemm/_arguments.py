@@ -31,6 +31,11 @@ _NAMES = {
 }
 
 
+def in_its_terms(error: Exception, names: dict[str, str]) -> Exception:
+    """The same error, with DeepGEMM's names for the arguments."""
+    return type(error)(re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)))
+
+
 def product(function: Function) -> Function:
     """As in DeepGEMM, autograd does not see the call."""
 
@@ -43,8 +48,7 @@ def product(function: Function) -> Function:
             with torch.no_grad():
                 return function(*arguments, **keywords)
         except (TypeError, ValueError) as error:
-            message = re.sub(r"\w+", lambda word: _NAMES.get(word[0], word[0]), str(error))
-            raise type(error)(message) from None
+            raise in_its_terms(error, _NAMES) from None
 
     return cast(Function, adapted)
 

@@ -1,0 +1,1 @@
+"""Scoring keys for sparse attention."""
