@@ -20,7 +20,8 @@ bool suits_tensor_cores(const IndexerProblem& p) {
 }
 
 Params params_for(const IndexerProblem& problem, const Kernel& kernel) {
-  Params p{problem};
+  Params p{};
+  p.problem = problem;
   p.head_rows = round_up<int>(problem.q.rows, kernel.head_step);
   const int most_queries = smaller(kernel.most_rows / p.head_rows, kMostGroupQueries);
   p.sequence_groups = ceil_div<int>(problem.queries, most_queries);

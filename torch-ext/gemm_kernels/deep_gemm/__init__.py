@@ -65,14 +65,18 @@ from ._settings import (
     set_pdl,
     set_tc_util,
 )
+from .testing import bench, bench_kineto, calc_diff  # where DeepGEMM 1 has them
 from .utils import *  # noqa: F403
 
 __all__ = [
+    "bench",
+    "bench_kineto",
     "bf16_gemm_nn",
     "bf16_gemm_nt",
     "bf16_gemm_tn",
     "bf16_gemm_tt",
     "bf16_m_grouped_gemm_nt_masked",
+    "calc_diff",
     "cublaslt_gemm_nn",
     "cublaslt_gemm_nt",
     "cublaslt_gemm_tn",

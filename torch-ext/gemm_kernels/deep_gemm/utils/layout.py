@@ -69,7 +69,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     grouped_layout: Tensor,
     ks: Sequence[int] | None,
     gran_k: int,
-    k_alignment: int,
+    k_alignment: int | None = None,
     use_psum_layout: bool = False,
 ) -> Tensor:
     """The exponents of `sf` `[K blocks, rows]`, four to an int32 along K; each group starts one.
@@ -81,6 +81,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     groups = len(ks) if ks else tensor("grouped_layout", grouped_layout, 1).shape[0]
     sizes = indices("grouped_layout", grouped_layout, groups, sf)
     require_count("gran_k", gran_k)
+    k_alignment = _alignment if k_alignment is None else k_alignment
     require_count("k_alignment", k_alignment)
     if groups == 0:
         return sf.new_empty((0, rows), dtype=torch.int32)
