@@ -12,7 +12,7 @@ namespace gk {
 // clang-format off
 enum class DType : int32_t {
   none, f32, f16, bf16, e4m3, e5m2, e8m0, i32, i64, i8, u8, i4, u4, b1, nf4, e2m1, fp4,
-  nvfp4, packed_i8, packed_u8, packed_e4m3,
+  nvfp4, packed_i8, packed_u8, packed_e4m3, f64, i16, boolean,
 };
 // clang-format on
 
@@ -26,6 +26,7 @@ enum class TypeKind {
   binary,        // likewise, where the product counts differing bits
   levels,        // an index into a list of values
   weight_byte,   // another type's byte, in a weight that meets plain floats
+  general,       // known only to the tensor toolkit
 };
 
 // What each code of a packed type stands for.
@@ -84,6 +85,9 @@ inline constexpr TypeRow kTypes[] = {
     {DType::packed_i8, "packed int8", 8, TypeKind::weight_byte, {}, DType::i8},
     {DType::packed_u8, "packed uint8", 8, TypeKind::weight_byte, {}, DType::u8},
     {DType::packed_e4m3, "packed e4m3", 8, TypeKind::weight_byte, {}, DType::e4m3},
+    {DType::f64, "float64", 64, TypeKind::general},
+    {DType::i16, "int16", 16, TypeKind::general},
+    {DType::boolean, "bool", 8, TypeKind::general},
 };
 
 inline constexpr int kTypeCount = std::size(kTypes);

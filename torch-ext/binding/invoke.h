@@ -75,9 +75,6 @@ inline std::string with_type_named(std::string message) {
   size_t digits;
   const int32_t code = std::stoi(message.substr(mark + 1), &digits) - kForeignTypes;
   const std::pair<int32_t, const char*> names[] = {
-      {aoti_torch_dtype_float64(), "float64"},
-      {aoti_torch_dtype_int16(), "int16"},
-      {aoti_torch_dtype_bool(), "bool"},
       {aoti_torch_dtype_complex64(), "complex64"},
       {aoti_torch_dtype_complex128(), "complex128"},
   };

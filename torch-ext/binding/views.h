@@ -40,6 +40,9 @@ inline const TorchType kTorchTypes[] = {
     {GK_INT64, aoti_torch_dtype_int64()},
     {GK_INT8, aoti_torch_dtype_int8()},
     {GK_UINT8, aoti_torch_dtype_uint8()},
+    {GK_FLOAT64, aoti_torch_dtype_float64()},
+    {GK_INT16, aoti_torch_dtype_int16()},
+    {GK_BOOL, aoti_torch_dtype_bool()},
 };
 
 inline gk_dtype our_type(int32_t theirs) {

@@ -51,7 +51,11 @@ enum {
   /* Weights of one byte that, like 4-bit ones, meet plain floats as those are. */
   GK_PACKED_INT8 = 18,
   GK_PACKED_UINT8 = 19,
-  GK_PACKED_E4M3 = 20
+  GK_PACKED_E4M3 = 20,
+  /* For the operations of tensor.h only. */
+  GK_FLOAT64 = 21,
+  GK_INT16 = 22,
+  GK_BOOL = 23 /* a byte: written as 0 or 1, and true unless it is 0 */
 };
 
 typedef int32_t gk_device_type;
