@@ -1,0 +1,14 @@
+// Softmax, the norms and their gradients.
+#include "ops/tensor/cuda/sweep.cuh"
+#include "ops/tensor/row_jobs.h"
+
+namespace gk::cuda {
+
+void normalize_lines(const tensor::LineProblem& problem, Call& call) {
+  using namespace toolkit;
+  const auto run = [&](const auto& job) { sweep(job, problem, call); };
+  if (problem.arithmetic == Arithmetic::f64) return with_row_job<double>(problem.settings, run);
+  with_row_job<float>(problem.settings, run);
+}
+
+}  // namespace gk::cuda

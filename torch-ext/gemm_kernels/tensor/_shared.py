@@ -1,0 +1,81 @@
+"""What the toolkit's functions share: axes, results' shapes, and `out=`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Union
+
+import torch
+from torch import Tensor
+
+from .._base import modes
+from .._base.calls import call, call_into
+from .._base.op import Op
+
+Dims = Union[int, Sequence[int], None]
+
+# The codes are those of gemm_kernels/base.h.
+TYPES: modes.Codes = {
+    **{dtype: code for dtype, code in modes.OUT_TYPES.items() if dtype is not None},
+    torch.int64: 8,
+    torch.float64: 21,
+    torch.int16: 22,
+    torch.bool: 23,
+}
+_DTYPES = {code: dtype for dtype, code in TYPES.items()}
+
+
+def mode_of(function: int, dtype: object = None, batch_invariant: bool = False) -> int:
+    mode = function << modes.FUNCTION_SHIFT | (modes.BATCH_INVARIANT if batch_invariant else 0)
+    return mode if dtype is None else mode | modes.choose("dtype", dtype, TYPES, TypeError)
+
+
+def function_in(mode: int) -> int:
+    return mode >> modes.FUNCTION_SHIFT & 0xFF
+
+
+def dtype_in(mode: int) -> torch.dtype | None:
+    return _DTYPES.get(mode & modes.TYPE_MASK)
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} has type {type(value).__name__}, but must be a tensor")
+
+
+def require_dim(dim: object) -> None:
+    """The core checks its range."""
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise TypeError(f"dim is {dim!r}, but must be an int")
+
+
+def axes_of(input: Tensor, dim: Dims) -> int:
+    """A bit for each axis. As in torch, None and an empty list stand for all."""
+    require_tensor("input", input)
+    rank = max(input.dim(), 1)
+    dims: Any = () if dim is None else dim if isinstance(dim, (list, tuple)) else (dim,)
+    axes = 0
+    for each in dims:
+        require_dim(each)
+        if not -rank <= each < rank:
+            raise ValueError(f"dim is {dim}, but input's axes are {-rank} to {rank - 1}")
+        if axes >> each % rank & 1:
+            raise ValueError(f"dim is {dim}, but must name each axis at most once")
+        axes |= 1 << each % rank
+    return axes or (1 << rank) - 1
+
+
+def line_shape(input: Tensor, axes: int, keepdim: bool) -> list[int]:
+    """Of a result for each line along `axes`."""
+    if keepdim:
+        return [1 if axes >> axis & 1 else size for axis, size in enumerate(input.shape)]
+    return [size for axis, size in enumerate(input.shape) if not axes >> axis & 1]
+
+
+def run(op: Op, arguments: tuple[Any, ...], out: Tensor | None, dtype: object = None) -> Tensor:
+    if out is None:
+        result: Tensor = call(op, arguments)
+        return result
+    if dtype is not None and isinstance(out, Tensor) and out.dtype != dtype:
+        raise TypeError(f"dtype is {dtype}, but out has dtype {out.dtype}; leave one out")
+    return call_into(op, out, None, arguments)
