@@ -3,13 +3,16 @@ project(example LANGUAGES C)
 
 option(EXAMPLE_CUDA "Run on the GPU" OFF)
 find_package(gemm_kernels REQUIRED)
-
-add_executable(example example.c)
-set_target_properties(example PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
-target_link_libraries(example PRIVATE gemm_kernels::gemm_kernels)
-
 if(EXAMPLE_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  target_compile_definitions(example PRIVATE EXAMPLE_CUDA)
-  target_link_libraries(example PRIVATE CUDA::cudart)
 endif()
+
+foreach(program example llama)
+  add_executable(${program} ${program}.c)
+  set_target_properties(${program} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+  target_link_libraries(${program} PRIVATE gemm_kernels::gemm_kernels)
+  if(EXAMPLE_CUDA)
+    target_compile_definitions(${program} PRIVATE EXAMPLE_CUDA)
+    target_link_libraries(${program} PRIVATE CUDA::cudart)
+  endif()
+endforeach()
