@@ -7,7 +7,9 @@ namespace gk::api::toolkit {
 namespace {
 
 void run_lines(const LineProblem& problem, Call& call) {
-  if (problem.kept.count() > 0) GK_BACKEND(call, normalize_lines)(problem, call);
+  const bool writes = problem.settings.length > 0 || problem.slots[kFirst].present() ||
+                      problem.slots[kSecond].present();
+  if (writes && problem.kept.count() > 0) GK_BACKEND(call, normalize_lines)(problem, call);
 }
 
 class OverLines : public Operation {

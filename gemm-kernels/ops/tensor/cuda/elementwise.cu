@@ -37,7 +37,7 @@ GK_DEVICE void compute(const Params& params, Quads<T, kOperands> quads, T (&resu
 }
 
 template <class T, int kOperands>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     map_elements(const __grid_constant__ Params params) {
   constexpr Reach kReach = kOperands == 1 ? Reach::any : Reach::with_bool;
   const Tiling& tiling = params.tiling;

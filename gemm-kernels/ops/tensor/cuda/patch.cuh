@@ -36,6 +36,8 @@ struct Place {
     group = ((blockIdx.x - split * tiling.blocks_per_split) << group_shift) +
             (tiling.along ? thread >> tiling.lane_shift : thread & ((1 << group_shift) - 1));
     if (group >= tiling.groups) return;
+    lines = 1;
+    if (tiling.kept.space.rank == 0) return;
     const int64_t first = tiling.kept.advance(group, at) * tiling.lines_per_group();
     at.advance(tiling.kept.space.axes[0].strides, first);
     lines = smaller<int64_t>(tiling.width - first, tiling.lines_per_group());
@@ -49,6 +51,10 @@ struct Place {
     const int64_t first = (tile * (kPatchQuads * spread) + (number & (spread - 1))) * unit;
     patch.at.advance(tiling.reduced.space.axes[0].strides, first);
     const int left = smaller<int64_t>(tiling.length - first, 1 << 30);
+    if (left >= ((kPatchQuads - 1) * spread + 1) * unit) {
+      patch.counts = (tiling.along ? kQuad : lines) * 0x01010101u;
+      return patch;
+    }
 #pragma unroll
     for (int quad = 0; quad < kPatchQuads; ++quad) {
       const int here = larger(left - quad * spread * unit, 0);

@@ -32,7 +32,7 @@ GK_DEVICE void write_steps(const Job& job, const Tiling& tiling, const Patch& pa
 }
 
 template <class Job>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     scan_patches(const __grid_constant__ SweepParams<Job> params) {
   const Job& job = params.job;
   const Tiling& tiling = params.tiling;
@@ -64,6 +64,16 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
+// The job of the same states whose kernel the reductions have compiled already.
+template <class Job>
+Job as_reducer(const Job& job) {
+  return job;
+}
+template <class T>
+Fold<T> as_reducer(const Running<T>& job) {
+  return job;
+}
+
 }  // namespace
 }  // namespace toolkit
 
@@ -78,7 +88,8 @@ void scan_lines(const tensor::LineProblem& problem, Call& call) {
   using namespace toolkit;
   with_arithmetic(problem.arithmetic, [&](auto value) {
     with_scanner<decltype(value)>(problem.settings, [&]<class Job>(const Job& job) {
-      const SweepParams<Job> params = begin_sweep(job, problem, true, call);
+      const auto folded = begin_sweep(as_reducer(job), problem, true, call);
+      const SweepParams<Job> params{job, folded.partials, false, folded.tiling};
       launch_tiled(scan_patches<Job>, params, params.tiling.splits, call);
     });
   });

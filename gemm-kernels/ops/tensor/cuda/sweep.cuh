@@ -95,7 +95,7 @@ GK_DEVICE Summary<T> summarize(const SweepParams<Job>& params, const Place& plac
 }
 
 template <class Job>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 1)
     sweep_lines(const __grid_constant__ SweepParams<Job> params) {
   using T = typename Job::Value;
   const Job& job = params.job;
