@@ -167,6 +167,10 @@ def test_numbers_and_keywords(gk, data):
     assert_matches(t.div(n, 4, rounding_mode="floor"), exact(n) // 4)
     assert_same_bits(t.where(x > 0, 1.5, 0), torch.where(x > 0, 1.5, 0))
     assert_same_bits(t.where(x > 0, 1, 0), torch.where(x > 0, 1, 0))
+    assert_same_bits(t.where(x > 0, False, True), x <= 0)
+    assert_same_bits(t.mul(x > 0, True), x > 0)
+    with pytest.raises(TypeError, match="other must be a bool"):
+        t.add(x > 0, 1)
     assert t.eq(data.put(torch.tensor(0.1).to(BF16)), 0.1).item()
 
 

@@ -76,6 +76,10 @@ def test_softmax_of_nan_infinity_and_nothing(gk, data, name):
         )
 
 
+def test_softmax_of_countless_empty_lines_takes_no_time(gk, data):
+    assert gk.tensor.softmax(torch.empty((2**45, 0), device=data.device), 1).shape == (2**45, 0)
+
+
 def test_softmax_into_a_wider_type(gk, data):
     x, gradient = data.normal((4, 50)), data.normal((4, 50), F32)
     y, of_x = with_gradients(lambda x: gk.tensor.softmax(x, 1, F32), [x], gradient)

@@ -47,11 +47,17 @@ def _promoted(tensors: list[Tensor], has_reals: bool) -> torch.dtype:
     return deciding[0] if all([dtype == deciding[0] for dtype in deciding]) else torch.float32
 
 
+def _is_like(tensor: Tensor | None, model: Tensor) -> bool:
+    return tensor is None or (tensor.dtype == model.dtype and tensor.shape == model.shape)
+
+
 def _result(a: Any, b: Any, c: Any, mode: int, reals: list[float], _: list[int]) -> Tensor:
     """It has the layout of the first operand of its shape. The core checks the broadcast."""
-    tensors = [tensor for tensor in (a, b, c) if tensor is not None]
     code = function_in(mode)
     dtype = torch.bool if code in _TESTS else dtype_in(mode)
+    if code != _WHERE and a is not None and _is_like(b, a) and _is_like(c, a):
+        return torch.empty_like(a, dtype=dtype)  # the usual case, kept quick
+    tensors = [tensor for tensor in (a, b, c) if tensor is not None]
     if dtype is None:
         dtype = _promoted(tensors[1:] if code == _WHERE else tensors, len(reals) > 0)
     shape: list[int] = []
@@ -68,6 +74,16 @@ def _result(a: Any, b: Any, c: Any, mode: int, reals: list[float], _: list[int])
 
 
 _ELEMENTWISE = Op("elementwise", _result)
+
+
+def _bool_mode(row: Row, operands: tuple[Any, ...]) -> int:
+    """The core cannot tell True from 1, which in torch would promote a bool tensor."""
+    named = list(zip(row.names, operands))[row.code == _WHERE :]
+    others = [name for name, value in named if not isinstance(value, (Tensor, bool))]
+    types = [value.dtype for _, value in named if isinstance(value, Tensor)]
+    if others and torch.bool in types:
+        raise TypeError(f"{others[0]} must be a bool beside a bool tensor; or cast that tensor")
+    return 0 if others or types else mode_of(0, torch.bool)
 
 
 def _apply(row: Row, values: tuple[Any, ...], out: Tensor | None, dtype: object = None) -> Tensor:
@@ -91,6 +107,8 @@ def _apply(row: Row, values: tuple[Any, ...], out: Tensor | None, dtype: object 
             raise TypeError(f"{name} has type {type(value).__name__}, but must be {wanted}")
     if row.code == _WHERE or (tensors[1] is None and tensors[2] is None):
         require_tensor(row.names[0], values[0])
+    if integers and row.types in ("ALL", "SELECT"):
+        mode |= _bool_mode(row, values[: row.operands])
     return run(_ELEMENTWISE, (*tensors, mode, reals, integers), out, dtype)
 
 

@@ -215,7 +215,7 @@ def batch_norm(
     return result
 
 
-def _require_running(name: str, tensor: Tensor, input: Tensor) -> None:
+def _require_running(name: str, tensor: Any, input: Tensor) -> None:
     """In training the core sees these only after the result is written."""
     require_tensor(name, tensor)
     _shaped(name, tensor, [input.shape[1]])
