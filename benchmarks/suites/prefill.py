@@ -172,12 +172,11 @@ def sparse(bench: Bench, case: Prompt) -> Iterator[Row]:
     # As whole blocks, to which flex_attention applies no mask.
     theirs = BlockMask.from_kv_blocks(0 * counts, order, counts, order, _BLOCK)
     torch.compiler.reset()
-    flex = torch.compile(flex_attention, dynamic=False, disable=bench.smoke)
+    heads_first = [each.transpose(1, 2) for each in (q, k, v)]
+    flex: Any = torch.compile(flex_attention, dynamic=False, disable=bench.smoke)
     runs = {
         OURS: lambda: bench.gk.attention(q, k, v, block_mask=mask),
-        "flex_attention": lambda: flex(
-            *(each.transpose(1, 2) for each in (q, k, v)), block_mask=theirs
-        ).transpose(1, 2),
+        "flex_attention": lambda: flex(*heads_first, block_mask=theirs).transpose(1, 2),
     }
     shown = mask[0, -1].repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
     expected = _last_head(q, k, v, False, shown)

@@ -129,10 +129,8 @@ def test_llama_on_the_gpu(cuda_llama, tmp_path):
     assert tokens_of(cuda_llama, tmp_path, env={"LD_LIBRARY_PATH": path}) == greedy_tokens(model)
 
 
-@pytest.mark.skipif(
-    not all(map(shutil.which, ["cargo", "bindgen"])), reason="needs cargo and bindgen"
-)
 def test_the_rust_example(tmp_path):
+    need_programs("cargo", "bindgen")
     folder = shutil.copytree(ROOT / "examples/rust", tmp_path / "rust")
     env = {"GEMM_KERNELS_PREFIX": built("cpu")}
     output = run("cargo", "run", "--offline", "--quiet", cwd=folder, env=env)

@@ -157,9 +157,11 @@ def flash_attn_with_kvcache(
     if table is None:
         rows = torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx
         table = rows[:, None]
-    lengths = table.shape[-1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens
-    if not isinstance(lengths, Tensor):
-        lengths = torch.full([batch], lengths, dtype=torch.int32, device=q.device)
+    if isinstance(cache_seqlens, Tensor):
+        lengths = cache_seqlens
+    else:
+        each = table.shape[-1] * k_cache.shape[1] if cache_seqlens is None else cache_seqlens
+        lengths = torch.full([batch], each, dtype=torch.int32, device=q.device)
     left, right = keys_seen(window_size)
     if k is not None and v is not None:
         if rotary_cos is not None and rotary_sin is not None:
