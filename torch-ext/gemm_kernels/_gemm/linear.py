@@ -15,7 +15,6 @@ from .._base.modes import (
     TYPE_MASK,
     as_float,
     product_mode,
-    switch,
 )
 from .._base.op import Op
 from .._quantize.activations import activate, activation_gradient
@@ -23,8 +22,10 @@ from .._quantize.norms import rms_norm
 from .._quantize.operand import Operand, Parts, packed_parts, split
 from .._quantize.packed import Packed, shape_in_elements
 from .._quantize.quantized import in_compute_type
+from .._quantize.sparse import Sparse24
 from .gradients import as_rows, product_gradients
-from .products import product_shape
+from .products import GATED, product_shape
+from .sparse import SPARSE_LINEAR
 
 
 def _linear_result(x: Tensor, weight: Tensor, scale: Any, mode: int, bias: Any) -> Tensor:
@@ -40,12 +41,11 @@ def _general_result(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
 def _fused_result(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
     packing, mode = arguments[4:6]
     shape = [*product_shape(x.shape, shape_in_elements(weight, packing))]
-    if shape and mode & _GATED:
+    if shape and mode & GATED:
         shape[-1] //= 2
     return x.new_empty(size=shape)
 
 
-_GATED = switch(1)
 _FUSED_LINEAR = Op("fused_linear", _fused_result)
 _LINEAR = Op("linear", _linear_result)  # with few arguments, like `GEMM`
 _GENERAL_LINEAR = Op("general_linear", _general_result)
@@ -120,12 +120,12 @@ def _with_steps(
         x,
         weight.pair(),
         bias,
-        activation=None if mode & _GATED else activation,
+        activation=None if mode & GATED else activation,
         input_scale=input_scale,
         compute_dtype=compute_dtype,
         batch_invariant=bool(mode & BATCH_INVARIANT),
     )
-    if mode & _GATED:
+    if mode & GATED:
         return gate_halves(activation or "silu", result)
     return result if residual is None else (result + residual).to(result.dtype)
 
@@ -137,7 +137,7 @@ def gate_halves(activation: str, sums: Tensor) -> Tensor:
 
 def linear(
     x: Tensor,
-    weight: Operand,
+    weight: Operand | Sparse24,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -155,7 +155,8 @@ def linear(
     For an FP8 or int8 weight, each row of `x` is first quantised to that type in the weight's
     blocks along K, or with the one-element `input_scale`. A `Packed` weight meets `x` as it is.
     `compute_dtype=torch.float8_e4m3fn` quantises a plain weight first, on every call, and
-    multiplies a 4-bit one in FP8. `x`, `bias` and a plain weight can have gradients.
+    multiplies a 4-bit one in FP8. `x`, `bias` and a plain weight can have gradients, unless the
+    weight is a `Sparse24`.
 
     With `norm_weight`, `x` first goes through `rms_norm`. If `gated`, the result is the activation,
     by default SiLU, of the first half of the sums times the other. A `residual` is added last.
@@ -163,6 +164,14 @@ def linear(
     mode = 0
     if activation is not None or batch_invariant:
         mode = product_mode(activation, None, batch_invariant)
+    result: Tensor
+    if isinstance(weight, Sparse24):
+        if compute_dtype is not None:
+            raise TypeError(f"compute_dtype is {compute_dtype}, but weight is sparse; pass None")
+        numbers = as_float("norm_eps", norm_eps), as_float("norm_offset", norm_offset)
+        rest = (mode + (GATED if gated else 0), bias, input_scale, norm_weight, *numbers, residual)
+        result = call(SPARSE_LINEAR, (x, weight.data, weight.scale, weight.indices, *rest))
+        return result
     data, scale = split("weight", weight)
     zero_point, order, global_scale, packing = None, None, None, 0
     if isinstance(data, Packed):
@@ -170,7 +179,7 @@ def linear(
     if norm_weight is not None or gated or residual is not None or norm_offset:
         given = Parts(data, scale, zero_point, order, global_scale, packing)
         numbers = as_float("norm_eps", norm_eps), as_float("norm_offset", norm_offset)
-        rest = (mode + (_GATED if gated else 0), bias, input_scale, norm_weight, *numbers, residual)
+        rest = (mode + (GATED if gated else 0), bias, input_scale, norm_weight, *numbers, residual)
         return _with_steps(x, given, rest, activation, compute_dtype)
     if is_grad_enabled() and any_requires_grad((x, data, bias, scale, input_scale, global_scale)):
         options = (mode, activation, compute_dtype, packing)
@@ -179,7 +188,6 @@ def linear(
     if compute_dtype is not None:
         given = Parts(data, scale, zero_point, order, global_scale, packing)
         data, scale, _, _, _, packing = in_compute_type("weight", given, compute_dtype)
-    result: Tensor
     if packing or input_scale is not None:
         arguments = (
             x,

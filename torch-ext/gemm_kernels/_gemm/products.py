@@ -16,6 +16,7 @@ from .._quantize.packed import Packed, shape_in_elements
 
 FRESH = modes.switch(0)  # `out` is new: `a` may be copied, and unused rows become zeros
 ROWS_FIRST = modes.switch(1)  # the rows, not the batch, are the result's slowest axis
+GATED = modes.switch(1)  # of a linear layer
 
 
 def operands_of(a: Any, b: Any) -> tuple[Any, ...]:
@@ -44,7 +45,7 @@ def product_shape(a: Sequence[int], b: Sequence[int], axis: int = 0) -> Sequence
     return shape
 
 
-def _result_type(a: Tensor, a_scale: Any, b_scale: Any, mode: int) -> torch.dtype | None:
+def result_type(a: Tensor, a_scale: Any, b_scale: Any, mode: int) -> torch.dtype | None:
     """None stands for that of `a`."""
     if mode & TYPE_MASK:
         return DTYPES[mode & TYPE_MASK]
@@ -56,7 +57,7 @@ def _result_type(a: Tensor, a_scale: Any, b_scale: Any, mode: int) -> torch.dtyp
 
 def _usual(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, bias: Any) -> Tensor:
     shape = product_shape(a.shape, b.shape)
-    return a.new_empty(size=shape, dtype=_result_type(a, a_scale, b_scale, mode))
+    return a.new_empty(size=shape, dtype=result_type(a, a_scale, b_scale, mode))
 
 
 def _general(axis: int) -> Any:
@@ -64,7 +65,7 @@ def _general(axis: int) -> Any:
         a, a_scale, a_packing, b, b_scale, _, _, _, b_packing, mode = arguments[:10]
         a_shape = shape_in_elements(a, a_packing) if a_packing else a.shape
         b_shape = shape_in_elements(b, b_packing) if b_packing else b.shape
-        dtype = _result_type(a, a_scale, b_scale, mode)
+        dtype = result_type(a, a_scale, b_scale, mode)
         out: Tensor = a.new_empty(size=product_shape(a_shape, b_shape, axis), dtype=dtype)
         return out
 
@@ -72,7 +73,7 @@ def _general(axis: int) -> Any:
 
 
 def _batched(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int) -> Tensor:
-    shape, dtype = product_shape(a.shape, b.shape, 1), _result_type(a, a_scale, b_scale, mode)
+    shape, dtype = product_shape(a.shape, b.shape, 1), result_type(a, a_scale, b_scale, mode)
     if mode & ROWS_FIRST and len(shape) == 3:
         return a.new_empty_strided(shape, (shape[2], shape[0] * shape[2], 1), dtype=dtype)
     return a.new_empty(size=shape, dtype=dtype)
@@ -82,7 +83,7 @@ def _k_grouped(
     a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, mode: int, block_ends: Tensor, c: Any
 ) -> Tensor:
     shape = [*block_ends.shape[:1], *a.shape[:1], *b.shape[:1]]
-    return a.new_empty(size=shape, dtype=_result_type(a, a_scale, b_scale, mode))
+    return a.new_empty(size=shape, dtype=result_type(a, a_scale, b_scale, mode))
 
 
 GEMM = Op("gemm", _usual)  # with few arguments, since each costs host time

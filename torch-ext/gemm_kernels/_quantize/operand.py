@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Optional, Union
 from torch import Tensor
 
 from .packed import Packed, form_of, packing_of
+from .sparse import Sparse24
 
 Operand = Union[Tensor, Packed, tuple[Tensor, Optional[Tensor]]]
 
@@ -39,6 +40,11 @@ class Parts(NamedTuple):
 def split(name: str, operand: Any) -> Any:
     """The data and the scale, which may be None. The op checks that they are tensors."""
     if not isinstance(operand, _PAIRS):
+        if type(operand) is Sparse24:
+            raise TypeError(
+                f"{name} is a Sparse24, but only gemm's b, linear's weight and dequantize take "
+                "one; dequantize it first"
+            )
         return operand, None
     if len(operand) != 2:
         raise TypeError(

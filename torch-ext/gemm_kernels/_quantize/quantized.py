@@ -14,6 +14,7 @@ from .._base.modes import DTYPES, TYPE_MASK
 from .._base.op import Op
 from .operand import Operand, Parts, parts_of
 from .packed import form_of, in_fp8, require_compute_dtype, shape_in_elements, with_unit_axes
+from .sparse import SPARSE_DEQUANTIZE, Sparse24
 
 POWER_OF_TWO = modes.switch(0)
 HIGH_FLOOR = modes.switch(1)  # `QUANTIZE` takes DeepGEMM's least amax
@@ -127,8 +128,12 @@ def quantize_for(x: Tensor, data: Tensor, scale: Tensor | None) -> Quantized:
     return quantize(x, data.dtype, block=(1, None))
 
 
-def dequantize(q: Operand, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def dequantize(q: Operand | Sparse24, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values that `q` stands for, computed in fp32 and rounded to `dtype`."""
     mode = modes.choose("dtype", dtype, modes.PLAIN_TYPES, TypeError)
-    result: Tensor = call(_DEQUANTIZE, (*parts_of("q", q), mode))
+    result: Tensor
+    if isinstance(q, Sparse24):
+        result = call(SPARSE_DEQUANTIZE, (q.data, q.scale, q.indices, mode))
+    else:
+        result = call(_DEQUANTIZE, (*parts_of("q", q), mode))
     return result
