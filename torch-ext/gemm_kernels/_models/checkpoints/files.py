@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import bitmasks
 from .upload import Run, uploaded
 
 Header = tuple[tuple[int, ...], torch.dtype]
@@ -84,7 +85,7 @@ def stacked(tensors: Sequence[Tensor], device: Any) -> Tensor:
 
 
 class Files:
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, paths: Sequence[str], has_bitmasks: bool = False) -> None:
         self.headers: dict[str, Header] = {}
         self._paths: dict[str, str] = {}
         self._spans: dict[str, Any] = {}
@@ -102,6 +103,12 @@ class Files:
         scales = [key for key in self.headers if key.endswith(("_scale_inv", "_activation_scale"))]
         for match in filter(None, map(_STACKED_SCALE.fullmatch, scales)):
             self._unstack(match)
+        self.bitmasked: dict[str, bitmasks.Bitmasked] = {}  # whole matrices, and their real keys
+        if has_bitmasks:
+            for key, (header, keys) in bitmasks.whole_matrices(self.headers).items():
+                self.headers[key], self.bitmasked[key] = header, keys
+                for part in keys:
+                    del self.headers[part]
         self.read = self.new_reader()
 
     def _unstack(self, match: re.Match[str]) -> None:
@@ -127,7 +134,7 @@ class Files:
 
     def new_reader(self) -> Reader:
         """It maps the files, so what it has read stays in memory for as long as it lives."""
-        paths, parts, spans = self._paths, self._parts, self._spans
+        paths, parts, spans, bitmasked = self._paths, self._parts, self._spans, self.bitmasked
         mapped, unpickled = functools.cache(_mapped), functools.cache(_modeling().load_state_dict)
 
         def tensor_of(key: str) -> Tensor:
@@ -138,7 +145,16 @@ class Files:
                 return tensor
             return tensor[expert, rows] if tensor.dim() > 1 else tensor[expert]
 
+        def whole(key: str, device: Any) -> Tensor:
+            if key not in bitmasked:
+                return tensor_of(key).to(device)
+            own = bitmasked[key]
+            values, mask = tensor_of(own.compressed).to(device), tensor_of(own.bitmask).to(device)
+            return bitmasks.expanded(own, values, mask, tensor_of(own.shape))
+
         def read(keys: Sequence[str], device: Any) -> Tensor:
+            if any(key in bitmasked for key in keys):
+                return stacked([whole(key, device) for key in keys], device)
             if torch.device(device).type == "cuda" and all(key in spans for key in keys):
                 (shape, dtype), start, end = spans[keys[0]]
                 if end - start >= _LARGE_BYTES:

@@ -61,10 +61,16 @@ class Filling:
     """One call of `from_pretrained`. transformers fills the modules that it does not claim."""
 
     def __init__(
-        self, method: Method | None, recipe: Recipe | None, skip: Iterable[str], insists: bool
+        self,
+        method: Method | None,
+        recipe: Recipe | None,
+        skip: Iterable[str],
+        insists: bool,
+        has_bitmasks: bool = False,
     ) -> None:
         """Unless it `insists`, `method` is from a file that a plain checkpoint may inherit."""
         self.method, self.recipe, self.skip, self.insists = method, recipe, skip, insists
+        self.has_bitmasks = has_bitmasks
         self.device_map: Any = None
         self.jobs: dict[str, Job] = {}  # by the key of the first parameter that each fills
         self.claims: dict[str, str | None] = {}  # a checkpoint's key, and the job that it starts
@@ -78,7 +84,7 @@ class Filling:
         self._largest = functools.cache(self._largest_magnitude)
 
     def open(self, model: Any, paths: Any) -> None:
-        self.model, self.files = model, Files(paths)
+        self.model, self.files = model, Files(paths, self.has_bitmasks)
         self.layers = layers_of(self.files.headers)
         layers = self.layers if self.method else []
         stems = [layer.stem for layer in layers if layer.is_quantised()]
@@ -118,7 +124,8 @@ class Filling:
             self.chosen = {name: model.get_submodule(name) for name in names}
             self.recipe = self.recipe.fitted_to(self.chosen.values())
         jobs: dict[str, Job] = {}
-        for each in plan(model, self.places, self.layers, self.method, self.chosen):
+        hidden = self.files.bitmasked
+        for each in plan(model, self.places, self.layers, self.method, self.chosen, hidden=hidden):
             jobs.setdefault(each.targets[0].name, []).append(each)
         is_quantised = any(not each.is_plain() for job in jobs.values() for each in job)
         spared = modules_that_must_be_plain(model) if is_quantised else {}
@@ -128,6 +135,9 @@ class Filling:
                 self.expanded |= {target.name: reason for target in _targets(job)}
             self._claim(job)
         self.claims |= dict.fromkeys(self.files.unstacked)
+        for key, parts in hidden.items():
+            if key in self.claims:
+                self.claims |= {**dict.fromkeys(parts), parts.compressed: self.claims[key]}
         for key in self.files.headers if is_quantised else ():
             is_spare = key not in self.claims and SPARE.fullmatch(key.rpartition(".")[2])
             if is_spare and not self.places.is_known(key):

@@ -15,6 +15,7 @@ from .. import adapters, convert, hosts, in_fp8, pretrained
 from ..fusion.fuse import fuse_model
 from ..patch import patch_model
 from ..recipes import USUAL_BLOCK, recipe_for
+from . import bitmasks
 from .files import Files
 from .filling import Filling
 from .methods import method_of
@@ -97,9 +98,10 @@ def from_pretrained(
     """`model_class.from_pretrained(path, **options)`, with quantised layers on these kernels.
 
     It reads FP8, compressed-tensors, ModelOpt, GPTQ, AWQ, bitsandbytes and MXFP4 checkpoints
-    without their libraries. With `format` and the other arguments of `convert_model`, it quantises
-    a plain checkpoint while it loads, one module at a time. Unless `fuse` is false, it ends with
-    `fuse_model`. With `compute_dtype=torch.float8_e4m3fn`, its 4-bit modules multiply in FP8.
+    without their libraries, and expands 2:4 sparse ones. With `format` and the other arguments of
+    `convert_model`, it quantises a plain checkpoint while it loads, one module at a time. Unless
+    `fuse` is false, it ends with `fuse_model`. With `compute_dtype=torch.float8_e4m3fn`, its 4-bit
+    modules multiply in FP8.
     """
     _require_arguments(model_class, options)
     recipe = None if format is None else recipe_for(format, block_size, group_size)
@@ -110,6 +112,10 @@ def from_pretrained(
     config, options = _config_and_rest(model_class, base, options)
     in_config = _take_settings(config)
     settings = settings_of(in_config, _file_finder(base, options))
+    has_bitmasks = bitmasks.may_have_bitmasks(settings)
+    if bitmasks.is_only_sparse(settings):
+        settings = in_config = None
+    settings, in_config = map(bitmasks.with_zeros_stored, (settings, in_config))
     method = method_of(settings) if settings else None
     if recipe and in_config:
         raise ValueError(
@@ -117,7 +123,7 @@ def from_pretrained(
             "call dequantize_model and convert_model to change it"
         )
     in_fp8.require_some(compute_dtype, method or recipe, f"{path} is plain, and format is None")
-    filling = Filling(method, recipe, skip, insists=bool(in_config))
+    filling = Filling(method, recipe, skip, insists=bool(in_config), has_bitmasks=has_bitmasks)
     try:
         result = model_class.from_pretrained(
             path,

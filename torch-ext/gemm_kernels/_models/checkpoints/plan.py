@@ -189,10 +189,12 @@ def plan(
     method: Method | None,
     wanted: Collection[str] = (),
     is_whole: bool = True,
+    hidden: Collection[str] = (),
 ) -> list[Transfer]:
     """For each module that has a quantised matrix, that transformers cannot fill, or is `wanted`.
 
-    `is_whole` tells that `layers` are those of the entire checkpoint.
+    `is_whole` tells that `layers` are those of the entire checkpoint. transformers does not see
+    the `hidden` keys.
     """
     found: dict[tuple[str, ...], list[tuple[Place, Layer]]] = {}
     homeless, ours = [], set(wanted)
@@ -200,12 +202,13 @@ def plan(
         is_quantised = layer.is_quantised() and (method is not None or "scales" not in layer.keys)
         if not is_quantised and len(layer.headers.get("weight", ((), None))[0]) < 2:
             continue
+        is_ours = is_quantised or layer.plain_key in hidden
         if (place := places.of(layer)) is None:
-            homeless += [layer] * is_quantised
+            homeless += [layer] * is_ours
             continue
         found.setdefault(place.targets, []).append((place, layer))
         names = {key.rpartition(".")[0] for key in place.targets}
-        if is_quantised or place.is_foreign:
+        if is_ours or place.is_foreign:
             ours |= names
         elif place.other_steps:
             ours -= names
@@ -218,7 +221,7 @@ def plan(
         for targets, parts in found.items()
         if any(key.rpartition(".")[0] in ours for key in targets)
     ]
-    if method and is_whole:
+    if (method or hidden) and is_whole:
         _require_nothing_lost(
             model, places, layers, {key for keys in found for key in keys}, homeless
         )
