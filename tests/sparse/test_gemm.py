@@ -127,6 +127,17 @@ def test_any_layout(gk, data, layout, k, dtype):
     check(gk, data, a, b, dense, layout=layout, c=data.put(data.integers((7, 20)), layout))
 
 
+@pytest.mark.parametrize("m", [5, MANY])
+def test_nan_stays_in_its_row_and_column(gk, data, m):
+    a, b, dense = exact_pair(gk, data, (m, 20, 72), BF16)
+    expected = expect(reference.gemm, a, dense)
+    a[1], b.data[3, -1] = torch.nan, torch.nan
+    expected[1], expected[:, 3] = torch.nan, torch.nan
+    torch.testing.assert_close(
+        gk.gemm(a, b, out_dtype=F32).cpu().double(), expected, rtol=0, atol=0, equal_nan=True
+    )
+
+
 def test_leading_axes(gk, data):
     b, dense = sparse_weight(gk, data, data.integers((20, 64)))
     a = data.integers((3, 4, 5, 64))

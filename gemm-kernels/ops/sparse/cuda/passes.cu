@@ -30,6 +30,7 @@ GK_DEVICE Sum sum_of(const Matrix& parts, Place at) {
 
 __global__ void __launch_bounds__(kThreads) finish_split(const __grid_constant__ FinishParams p) {
   ptx::wait_for_predecessor();
+  ptx::admit_successor();
   const GemmProblem& product = p.product;
   const Place at = p.tiling.place(blockIdx.x, 0, threadIdx.x), in_bias = {0, 0, at.col};
   if (at.col >= product.out.cols) return;
@@ -81,7 +82,8 @@ __global__ void __launch_bounds__(kThreads) expand_groups(const __grid_constant_
 
 void finish_parts(const Params& params, Call& call) {
   const Tiling tiling(params.product.out, 1, kThreads);
-  launch_kernel(finish_split, {tiling.blocks(), kThreads}, FinishParams{params, tiling}, call);
+  launch_kernel(finish_split, {tiling.blocks(), kThreads, kRoomForSuccessor},
+                FinishParams{params, tiling}, call);
 }
 
 }  // namespace sparse

@@ -48,6 +48,7 @@ template <class T>
 __global__ void __launch_bounds__(T::kThreads, T::kBlocks)
     sparse_product(const __grid_constant__ Params p) {
   ptx::wait_for_predecessor();
+  ptx::admit_successor();
   const uint32_t tiles = p.weight_tiles * p.token_tiles;
 #pragma unroll 1
   for (uint32_t job = blockIdx.x; job < tiles * p.splits; job += gridDim.x) {

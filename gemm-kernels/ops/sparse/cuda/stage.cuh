@@ -34,7 +34,8 @@ struct Corner {
 // Where a byte of a token's row lies within that row.
 GK_DEVICE int swizzled(int token, int byte) { return byte ^ token % 8 * 16; }
 
-// What lies outside the matrix becomes zeros.
+// Columns past the matrix become zeros. Rows past it stay as they were, since their sums are not
+// used. With a pitch of `kRowBytes`, rows are swizzled.
 template <class T, int kRows, int kRowBytes, int kPitch>
 GK_DEVICE void copy_rows(uint32_t target, const Matrix& matrix, int64_t first_row, int stage) {
   constexpr int kAcross = kRowBytes / 16, kRowsAtOnce = T::kThreads / kAcross;
@@ -42,14 +43,13 @@ GK_DEVICE void copy_rows(uint32_t target, const Matrix& matrix, int64_t first_ro
   const int row = threadIdx.x / kAcross, place = threadIdx.x % kAcross * 16;
   const int64_t byte = int64_t{stage} * kRowBytes + place, pitch = matrix.row_stride * T::kBytes;
   const int bytes = larger<int64_t>(smaller<int64_t>(matrix.cols * T::kBytes - byte, 16), 0);
-  const int rows = bytes > 0 ? smaller<int64_t>(matrix.rows - first_row, kRows) : 0;
-  const char* source = static_cast<const char*>(matrix.data) + (first_row + row) * pitch + byte;
+  const int rows = smaller<int64_t>(matrix.rows - first_row, kRows);
+  const char* source =
+      static_cast<const char*>(matrix.data) + (first_row + row) * pitch + (bytes > 0 ? byte : 0);
   target += row * kPitch + (kPitch == kRowBytes ? swizzled(row, place) : place);
 #pragma unroll
   for (int down = 0; down < kRows; down += kRowsAtOnce, source += kRowsAtOnce * pitch) {
-    const bool exists = row + down < rows;
-    ptx::copy_vector_of_line(target + down * kPitch, exists ? source : matrix.data,
-                             exists ? bytes : 0);
+    if (row + down < rows) ptx::copy_vector_of_line(target + down * kPitch, source, bytes);
   }
 }
 

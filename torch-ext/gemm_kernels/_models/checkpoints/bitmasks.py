@@ -53,7 +53,7 @@ def with_zeros_stored(settings: Any) -> Any:
 def whole_matrices(headers: Mapping[str, _Header]) -> dict[str, tuple[_Header, Bitmasked]]:
     """By the key that each would have."""
     split = (key.rpartition(".") for key in headers)
-    found = {}
+    found: dict[str, tuple[_Header, Bitmasked]] = {}
     for stem in dict.fromkeys(stem for stem, _, name in split if name in Bitmasked._fields[:2]):
         keys = Bitmasked(*(f"{stem}.{name}" for name in Bitmasked._fields))
         if missing := [key for key in keys if key not in headers]:
