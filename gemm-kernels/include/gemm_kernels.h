@@ -21,6 +21,7 @@
 #include "gemm_kernels/moe.h"
 #include "gemm_kernels/quantize.h"
 #include "gemm_kernels/sampling.h"
+#include "gemm_kernels/sparse.h"
 #include "gemm_kernels/tensor.h"
 
 #endif /* GEMM_KERNELS_H */

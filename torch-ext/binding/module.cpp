@@ -14,7 +14,7 @@ Tensor refuse_backward(const Tensor&) {
       "NotImplementedError",
       "gemm-kernels has no backward pass for an input that requires grad: only linear, the expert "
       "layers, route, the norms and rope have one, of the first order, and not for quantised data "
-      "or scales; freeze or detach that input");
+      "or scales, or beside a sparse weight; freeze or detach that input");
 }
 
 std::tuple<int64_t, bool> current_settings() {

@@ -31,6 +31,8 @@ from ._quantize.importers import from_awq, from_gptq, from_mxfp4, from_nf4
 from ._quantize.norms import layer_norm, rms_norm
 from ._quantize.packed import Packed, pack, unpack
 from ._quantize.quantized import Quantized, dequantize, quantize
+from ._quantize.sparse import Sparse24
+from ._quantize.sparsify import sparsify_24
 from ._sampling.draws import sample, verify_draft
 
 __all__ = [
@@ -42,6 +44,7 @@ __all__ = [
     "Quantized",
     "QuantizedExperts",
     "QuantizedLinear",
+    "Sparse24",
     "append_kv",
     "attention",
     "configure",
@@ -86,6 +89,7 @@ __all__ = [
     "rope_append",
     "route",
     "sample",
+    "sparsify_24",
     "stack_experts",
     "tensor",
     "unpack",

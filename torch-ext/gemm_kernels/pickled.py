@@ -28,6 +28,7 @@ from ._models.survey import ModelReport
 from ._quantize.activations import GatedActivation
 from ._quantize.packed import Packed
 from ._quantize.quantized import Quantized
+from ._quantize.sparse import Sparse24
 
 __all__ = [
     "FP8GroupedLinear",
@@ -74,7 +75,7 @@ class _StandIns:
         vars(module).update({name: getattr(home, name) for name in home.__all__})
 
 
-for _kind in (*_OLD_MODULES, QuantizedLinear, QuantizedExperts):
+for _kind in (*_OLD_MODULES, QuantizedLinear, QuantizedExperts, Sparse24):
     _kind.__module__ = _PACKAGE
 for _name in __all__:
     globals()[_name].__module__ = __name__
@@ -87,4 +88,5 @@ torch.serialization.add_safe_globals(
         for package in (_PACKAGE, "gemm_kernels")
         for module in ("", f".{_OLD_MODULES[kind]}")
     ]
+    + [(Sparse24, f"{package}.Sparse24") for package in (_PACKAGE, "gemm_kernels")]
 )
