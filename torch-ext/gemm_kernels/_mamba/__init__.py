@@ -1,0 +1,1 @@
+"""State-space layers: Mamba and Mamba-2."""
