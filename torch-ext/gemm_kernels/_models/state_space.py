@@ -1,0 +1,71 @@
+"""Puts our state-space kernels into transformers' Mamba, Mamba-2 and hybrid models."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._mamba.conv import ACTIVATIONS
+from . import survey
+from .mixers import gated_norm_forward, mamba2_forward, mamba_forward
+from .override import Override
+
+# Each class's forward pass, and a function that its own calls in the releases that ours follows.
+_MIXERS: dict[str, tuple[Callable[..., Any], str]] = {
+    **dict.fromkeys(
+        ["MambaMixer", "FalconMambaMixer", "JambaMambaMixer"], (mamba_forward, "mamba_scan_forward")
+    ),
+    **dict.fromkeys(
+        [
+            "Mamba2Mixer",
+            "BambaMixer",
+            "FalconH1Mixer",
+            "GraniteMoeHybridMambaLayer",
+            "NemotronHMamba2Mixer",
+            "Zamba2MambaMixer",
+        ],
+        (mamba2_forward, "mamba2_scan_forward"),
+    ),
+}
+
+
+def _is_as_transformers_made_it(module: nn.Module) -> bool:
+    kind = type(module)
+    return (
+        kind.__module__.startswith("transformers.models.")
+        and survey.own_forward(module) is kind.forward
+        and not survey.is_parallel(module)
+    )
+
+
+def _forward_for(module: Any) -> Callable[..., Any] | None:
+    forward, landmark = _MIXERS.get(type(module).__name__, (None, ""))
+    fits = (
+        forward is not None
+        and _is_as_transformers_made_it(module)
+        and landmark in inspect.unwrap(type(module).forward).__code__.co_names
+        and module.activation in ACTIVATIONS
+        and 2 <= module.conv1d.kernel_size[0] <= 4
+    )
+    return forward if fits else None
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    vars(module)[survey._forward_slot(module)] = Override(module, forward)
+
+
+def install(model: nn.Module) -> list[str]:
+    """Replaces the forward pass of each mixer that it knows, and returns their names."""
+    changed = []
+    for name, module in model.named_modules():
+        if (forward := _forward_for(module)) is None:
+            continue
+        _replace_forward(module, forward)
+        norm: Any = getattr(module, "norm", None)
+        if type(norm).__name__.endswith("RMSNormGated") and _is_as_transformers_made_it(norm):
+            _replace_forward(norm, gated_norm_forward)
+        changed.append(name)
+    return changed
