@@ -129,7 +129,6 @@ def test_strong_decay(gk, data, rate):
     inputs = chunk_inputs(data, 1, 100, 2, 16, 1, 16, F16)
     inputs["dt"] -= torch.tensor(-rate).log()
     inputs["dt"][:, 2:30] = 8.0
-    inputs["x"][:, 30:] *= (-rate) ** 0.5  # or such short steps would be subnormal in fp16
     check_scan(gk, inputs | {"A": data.put(torch.full([2], rate))})
 
 

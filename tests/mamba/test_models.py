@@ -151,6 +151,20 @@ def test_copies_casts_and_checkpoints(data, install, kind, tmp_path):
         assert_same_bits(model(ids).logits, expected)
 
 
+@EACH_MIXER
+@pytest.mark.parametrize("installs_first", [False, True])
+@torch.no_grad()
+def test_offloaded_weights(data, install, kind, installs_first):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, ids = build(data, kind), words(data, 1, 7)
+    expected = model(ids).logits
+    changed = install(model) if installs_first else []
+    for layer in model.backbone.layers:
+        hooks.attach_align_device_hook(layer, execution_device=data.device, offload=True)
+    assert len(changed + install(model)) == 2
+    assert_close(model(ids).logits, expected, TOLERANCE)
+
+
 @pytest.mark.compile
 @EACH_MIXER
 def test_a_mixer_compiles_whole_with_its_gradients(data, install, kind):

@@ -173,8 +173,11 @@ GK_DEVICE void finish_steps(const WarpSums& sums, const Decays& decays, float ra
   d_rate = 0;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    d_step[i] = fmaf(d_exponents[i], rate, sums.d_step[0][first + i] + sums.d_step[1][first + i]);
-    d_rate = fmaf(d_exponents[i], decays.step[first + i], d_rate);
+    // Where nothing passes, the sums leave only their rounding, which a large A would magnify.
+    const float step = decays.step[first + i];
+    const float d_exponent = step * rate * kLog2E < kLeastExponent ? 0.0f : d_exponents[i];
+    d_step[i] = fmaf(d_exponent, rate, sums.d_step[0][first + i] + sums.d_step[1][first + i]);
+    d_rate = fmaf(d_exponent, step, d_rate);
   }
 }
 

@@ -88,7 +88,7 @@ GK_DEVICE void write_result(const Params& p, HeadTile y, const Place& at, const 
   for (int t = threadIdx.x % 32 / 2; t < piece.count && count > 0; t += 16) {
     const int64_t offset = p.out.offset(at.batch, piece.token + t, at.row, at.col + col);
     if (p.out.in_chunks && p.state == 0 && !has_gate) {
-      *reinterpret_cast<PackedChunk<2>*>(address_of<uint16_t>(p.out, offset)) = y.chunk(t, col);
+      store_packed(address_of<uint16_t>(p.out, offset), y.chunk(t, col));
       continue;
     }
     Chunk result = y.chunk(t, col).unpack(kType);

@@ -111,7 +111,7 @@ struct Block {
   GK_DEVICE void write_d_steps(const WarpSums& sums, const Decays& decays, const Job& job,
                                const Steps& steps) const {
     float d_step[2], d_rate, d_bias = 0;
-    finish_steps(sums, decays, steps.rate, d_step, d_rate);
+    finish_steps(sums, decays, steps.rate(p.in), d_step, d_rate);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (i >= steps.count) continue;

@@ -82,8 +82,7 @@ __global__ void __launch_bounds__(kThreads, 2) sweep_chunks(const __grid_constan
           sweep.snapshots,
           sweep.snapshots.offset(batch * chunks + chunk_at(i), head, channel, first_state + col));
       for (int r = threadIdx.x % 32 / 16; r < rows; r += 2) {
-        *reinterpret_cast<PackedChunk<2>*>(corner + r * sweep.snapshots.strides[2]) =
-            scratch.chunk(r, col);
+        store_packed(corner + r * sweep.snapshots.strides[2], scratch.chunk(r, col));
       }
     }
     if (i >= 0) {

@@ -61,14 +61,13 @@ struct Piece {
 
 // One head's dt for a piece, on its way through a warp's registers: two tokens to a lane.
 struct Steps {
-  uint32_t dt[2] = {};
-  float bias = 0, rate = 0;
+  uint32_t dt[2] = {}, bias = 0, a = 0;
   int count = 0;  // of this lane's tokens that exist, or more
 
   Steps() = default;
   GK_DEVICE Steps(const ScanInputs& in, int64_t batch, int64_t head, const Piece& piece)
-      : bias(load_or_zero(in.dt_bias, in.dt_bias.offset(0, 0, head))),
-        rate(load(in.A, in.A.offset(0, head))),
+      : bias(in.dt_bias.present() ? fetch_bits(in.dt_bias, in.dt_bias.offset(0, 0, head)) : 0),
+        a(fetch_bits(in.A, in.A.offset(0, head))),
         count(piece.count - threadIdx.x % 32 * 2) {
     const int64_t first = piece.token + threadIdx.x % 32 * 2;
 #pragma unroll
@@ -78,8 +77,9 @@ struct Steps {
   }
 
   GK_DEVICE float biased(const ScanInputs& in, int i) const {
-    return value_of(in.dt.type, dt[i]) + bias;
+    return value_of(in.dt.type, dt[i]) + value_of(in.dt_bias.type, bias);
   }
+  GK_DEVICE float rate(const ScanInputs& in) const { return value_of(in.A.type, a); }
 };
 
 // The sum of the values of all lanes before this one.
@@ -92,6 +92,9 @@ GK_DEVICE float sum_before(float value) {
   const float before = __shfl_up_sync(kAllLanes, value, 1);
   return threadIdx.x % 32 == 0 ? 0.0f : before;
 }
+
+// Of one token's decay, which is then 0 already. The limit keeps the sums in a Level exact.
+inline constexpr float kLeastExponent = -160.0f;
 
 // log2 of a decay, as a whole number and a small rest. In one float, a strong decay would drown
 // what the tokens after it add.
@@ -119,13 +122,12 @@ struct alignas(16) Decays {
 
   // By one warp.
   GK_DEVICE void compute(const ScanInputs& in, const Steps& steps) {
-    constexpr float kLeast = -256.0f;  // gives 0 already, and keeps the whole numbers' sums exact
     const int first = threadIdx.x % 32 * 2;
     Level own[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float size = i < steps.count ? in.rule.step(steps.biased(in, i)) : 0.0f;
-      const float exponent = at_least(size * steps.rate * kLog2E, kLeast);
+      const float exponent = at_least(size * steps.rate(in) * kLog2E, kLeastExponent);
       step[first + i] = size;
       if (i < steps.count) own[i] = {rintf(exponent), exponent - rintf(exponent)};
     }

@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kThreads, 3) convolve_channel_chunks(const Par
         chunk.values[c] = filters[c].result(in, windows[c].values);
       }
       if (done + i < count) {
-        *packed_at(p.out, target + (done + i) * p.out.strides[2]) = Packed::pack(kType, chunk);
+        store_packed(address_of<uint16_t>(p.out, target + (done + i) * p.out.strides[2]),
+                     Packed::pack(kType, chunk));
       }
     }
   }
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kThreads) convolve_token_chunks(const Params p
       window.push(value);
       value = filter.result(in, window.values);
     }
-    *packed_at(p.out, target + token) = Packed::pack(kType, chunk);
+    store_packed(address_of<uint16_t>(p.out, target + token), Packed::pack(kType, chunk));
   }
 }
 

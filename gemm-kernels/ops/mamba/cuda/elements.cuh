@@ -43,6 +43,12 @@ GK_DEVICE void store(const Array& array, int64_t offset, float value) {
   }
 }
 
+// As one vector, which a plain assignment does not always become.
+GK_DEVICE void store_packed(uint16_t* address, const PackedChunk<2>& packed) {
+  const uint32_t* words = packed.words;
+  __stwb(reinterpret_cast<uint4*>(address), uint4{words[0], words[1], words[2], words[3]});
+}
+
 // Eight neighbours along the last axis, as they were fetched.
 struct Fetched {
   PackedChunk<2> halves[2] = {};
@@ -91,8 +97,7 @@ GK_DEVICE void store_chunk(const Array& array, int64_t offset, int64_t count, Ch
     *reinterpret_cast<PackedChunk<4>*>(address_of<float>(array, offset)) =
         PackedChunk<4>::pack(array.type, chunk);
   } else if (array.in_chunks) {
-    *reinterpret_cast<PackedChunk<2>*>(address_of<uint16_t>(array, offset)) =
-        PackedChunk<2>::pack(array.type, chunk);
+    store_packed(address_of<uint16_t>(array, offset), PackedChunk<2>::pack(array.type, chunk));
   } else {
 #pragma unroll 1
     for (int i = 0; i < kChunk && i < count; ++i) {
