@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tests.mamba import reference
-from tests.mamba.support import in_float64, one_token
+from tests.mamba.arguments import in_float64, one_token
 from tests.support.reference import relative_error
 
 from ..checks import require
@@ -41,8 +41,8 @@ class Layer(NamedTuple):
         return f"{self.model} batch={self.batch} tokens={self.tokens}"
 
     def shrunk(self) -> Layer:
-        small = {"batch": min(self.batch, 2), "tokens": min(self.tokens, 9)}
-        return self._replace(heads=2, groups=1, size=8, dstate=8, **small)
+        batch, tokens = min(self.batch, 2), min(self.tokens, 9)
+        return self._replace(heads=2, groups=1, size=8, dstate=8, batch=batch, tokens=tokens)
 
     @property
     def widths(self) -> list[int]:
@@ -83,7 +83,7 @@ def _scan_inputs(bench: Bench, case: Layer) -> dict[str, Any]:
 
 def _first_head(inputs: dict[str, Any], span: slice) -> dict[str, Any]:
     ends = {name: inputs[name][:, span, :1] for name in _BY_TOKEN}
-    return dict(in_float64(inputs | ends | {n: inputs[n][:1] for n in ("A", "D", "dt_bias")}))
+    return in_float64(inputs | ends | {n: inputs[n][:1] for n in ("A", "D", "dt_bias")})
 
 
 def _sides(bench: Bench, name: str) -> dict[str, Callable[..., Any]]:
@@ -182,8 +182,10 @@ def selective_scan(bench: Bench, case: Layer) -> Iterator[Row]:
     A = -torch.arange(1.0, case.dstate + 1, device=bench.device).repeat(dim, 1)
     D, bias = bench.values([dim], torch.float32), torch.full([dim], -4.0, device=bench.device)
     tensors = u, delta, A, B, C, D, z, bias
-    exact = [(t[..., :_CHECKED] if t.dim() == 3 else t).cpu().double() for t in tensors]
-    y = reference.selective_scan(*exact, True)[0]
+    names = "u", "delta", "A", "B", "C", "D", "z", "delta_bias"
+    starts = (t[..., :_CHECKED] if t.dim() == 3 else t for t in tensors)
+    exact = in_float64(dict(zip(names, starts, strict=True)))
+    y = reference.selective_scan(**exact, delta_softplus=True)[0]
     check = _near(y, lambda out: out[..., :_CHECKED], 2 * _TOLERANCE)  # the peer's steps are bf16
     contenders = {
         OURS: Contender(lambda call: bench.gk.mamba.selective_scan_fn(*tensors, True), check),

@@ -37,6 +37,7 @@ void link(Call& call, const gk_gated_norm_inputs*& slot) {
   floats(call, kFilter, {&in.x, &in.z});
   floats(call, {4}, {&in.weight, &in.bias});
   in.group_size = 2;
+  in.norm_before_gate = 1;
 }
 
 ABI_CASE(mamba_convolutions) {
@@ -79,11 +80,11 @@ ABI_CASE(mamba_scans) {
   });
   CHECK_OPERATION(state_update, {
     floats(call, {2, 4, 3, 7}, {&args.state});
-    floats(call, {1, 4, 3}, {&args.x, &args.dt, &args.z, &args.out});
+    floats(call, {2, 4, 3}, {&args.x, &args.dt, &args.z, &args.out});
     floats(call, {4, 3, 7}, {&args.A});
-    floats(call, {1, 2, 7}, {&args.B, &args.C});
+    floats(call, {2, 2, 7}, {&args.B, &args.C});
     floats(call, {4, 3}, {&args.D, &args.dt_bias});
-    call.tensor(args.state_batch_indices, GK_INT32, {1});
+    call.tensor(args.state_batch_indices, GK_INT32, {2});
   });
 }
 

@@ -3,7 +3,8 @@
 import torch
 
 from ..support.calls import Call
-from .support import chunk_inputs, conv_inputs, one_token, packed, selective_inputs, without
+from .arguments import one_token
+from .support import chunk_inputs, conv_inputs, packed, selective_inputs, without
 
 
 def _call(function, arguments, **options):

@@ -1,16 +1,26 @@
 """The plain recurrences, a token at a time. Give them float64; autograd has their gradients."""
 
+from __future__ import annotations
+
 import math
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 
-def _starts(seq_idx, t):
+def _starts(seq_idx: Tensor, t: int) -> Tensor:
     return seq_idx[:, t] != seq_idx[:, max(t - 1, 0)]
 
 
-def conv(x, weight, bias=None, seq_idx=None, initial_states=None, activation=None):
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
     """Returns the result and the final states."""
     window = initial_states
     if window is None:
@@ -26,7 +36,17 @@ def conv(x, weight, bias=None, seq_idx=None, initial_states=None, activation=Non
     return F.silu(out) if activation else out, window
 
 
-def _recurrence(x, step, A, B, C, D, z, state, seq_idx):
+def _recurrence(
+    x: Tensor,
+    step: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    state: Tensor,
+    seq_idx: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     """Tokens come second. `step`, `A`, `B` and `C` broadcast to the state."""
     results = [x[:, :0]]
     tokens = zip(x.unbind(1), step.unbind(1), B.unbind(1), C.unbind(1), strict=True)
@@ -40,19 +60,19 @@ def _recurrence(x, step, A, B, C, D, z, state, seq_idx):
 
 
 def chunk_scan(
-    x,
-    dt,
-    A,
-    B,
-    C,
-    D=None,
-    z=None,
-    dt_bias=None,
-    initial_states=None,
-    seq_idx=None,
-    dt_softplus=False,
-    dt_limit=(0.0, math.inf),
-):
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+) -> tuple[Tensor, Tensor]:
     batch, _, heads, size = x.shape
     step = dt if dt_bias is None else dt + dt_bias
     step = (F.softplus(step) if dt_softplus else step).clamp(*dt_limit)[..., None, None]
@@ -64,21 +84,21 @@ def chunk_scan(
 
 
 def selective_scan(
-    u,
-    delta,
-    A,
-    B,
-    C,
-    D=None,
-    z=None,
-    delta_bias=None,
-    delta_softplus=False,
-    initial_states=None,
-    seq_idx=None,
-):
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     batch, dim, tokens = u.shape
 
-    def by_channel(part):
+    def by_channel(part: Tensor) -> Tensor:
         if part.dim() == 2:
             return part.expand(batch, tokens, -1, -1)
         part = part if part.dim() == 4 else part[:, None]
@@ -93,7 +113,15 @@ def selective_scan(
     return out.mT, state
 
 
-def norm(x, weight, bias, z=None, eps=1e-6, group_size=None, norm_before_gate=True):
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    z: Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+) -> tuple[Tensor]:
     gate = 1 if z is None else F.silu(z)
     groups = (x if norm_before_gate else x * gate).unflatten(-1, (-1, group_size or x.shape[-1]))
     out = (groups * (groups.square().mean(-1, keepdim=True) + eps).rsqrt()).flatten(-2) * weight

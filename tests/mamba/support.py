@@ -4,6 +4,7 @@ import torch
 
 from ..support.checks import assert_close, tensors_in
 from ..support.data import BF16, F16, F32
+from .arguments import in_float64
 
 # Relative Frobenius errors. One rounding to bf16 gives 1.7e-3, and to fp16 an eighth of that.
 ROUNDED_ONCE = {BF16: 2.5e-3, F16: 4e-4, F32: 2e-5}
@@ -13,15 +14,6 @@ CHUNKED = {BF16: 5e-3, F16: 7e-4, F32: 2e-5}
 # The gradients of A, D and the biases are a few sums of terms of either sign, so that one of them
 # can cancel to a fraction of the size that its terms' errors have.
 FEW_SUMS = {"A": 4, "D": 4, "dt_bias": 4}
-
-
-def in_float64(arguments):
-    def convert(value):
-        if not isinstance(value, torch.Tensor):
-            return value
-        return value.detach().cpu().double() if value.is_floating_point() else value.cpu()
-
-    return {name: convert(value) for name, value in arguments.items()}
 
 
 def compare(result, expected, tolerance, name):
@@ -103,21 +95,6 @@ def selective_inputs(data, batch, dim, tokens, dstate=16, dtype=BF16, layout="co
         "delta_bias": data.put(-1 - torch.rand(dim)),
         "delta_softplus": True,
         "initial_states": data.normal((batch, dim, dstate), F32),
-    }
-
-
-def one_token(inputs, t):
-    """The arguments of `selective_state_update`, but for the state, from `chunk_inputs`."""
-    size, dstate = inputs["x"].shape[3], inputs["B"].shape[3]
-    return {
-        "x": inputs["x"][:, t],
-        "dt": inputs["dt"][:, t, :, None].expand(-1, -1, size),
-        "A": inputs["A"][:, None, None].expand(-1, size, dstate),
-        "B": inputs["B"][:, t],
-        "C": inputs["C"][:, t],
-        "D": inputs["D"][:, None].expand(-1, size),
-        "dt_bias": inputs["dt_bias"][:, None].expand(-1, size),
-        "dt_softplus": True,
     }
 
 

@@ -9,18 +9,8 @@ import torch
 from ..support.checks import assert_close, assert_same_bits
 from ..support.data import BF16, F16, F32, FLOATS, LAYOUTS
 from . import reference
-from .support import (
-    CHUNKED,
-    FEW_SUMS,
-    check,
-    chunk_inputs,
-    in_float64,
-    laid_out,
-    one_token,
-    packed,
-    tokens_of,
-    without,
-)
+from .arguments import in_float64, one_token
+from .support import CHUNKED, FEW_SUMS, check, chunk_inputs, laid_out, packed, tokens_of, without
 
 BY_TOKEN = ("x", "dt", "B", "C")
 EACH_KERNEL = pytest.mark.parametrize("dtype", [BF16, F32], ids=str)

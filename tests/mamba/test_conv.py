@@ -8,7 +8,8 @@ import torch
 from ..support.checks import assert_close, assert_gaps_untouched, assert_same_bits
 from ..support.data import BF16, F16, F32, FLOATS, LAYOUTS
 from . import reference
-from .support import ROUNDED_ONCE, check, conv_inputs, in_float64, laid_out, packed, without
+from .arguments import in_float64
+from .support import ROUNDED_ONCE, check, conv_inputs, laid_out, packed, without
 
 BOTH_ORDERS = pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 

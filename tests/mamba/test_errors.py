@@ -5,7 +5,8 @@ import torch
 
 from ..support.data import F32
 from ..support.errors import assert_refused, check_bad_argument, each_bad_argument, zeros
-from .support import chunk_inputs, conv_inputs, one_token, selective_inputs, without
+from .arguments import one_token
+from .support import chunk_inputs, conv_inputs, selective_inputs, without
 
 CONV, UPDATE = "causal_conv1d_fn", "causal_conv1d_update"
 SELECTIVE, CHUNK = "selective_scan_fn", "mamba_chunk_scan_combined"

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from ..support.checks import assert_same_bits
-from .support import chunk_inputs, conv_inputs, one_token, selective_inputs
+from .arguments import one_token
+from .support import chunk_inputs, conv_inputs, selective_inputs
 
 pytestmark = [pytest.mark.huge, pytest.mark.raw_memory]
 

@@ -8,7 +8,8 @@ import torch
 from ..support.checks import assert_close, assert_gaps_untouched, assert_same_bits
 from ..support.data import BF16, F32, FLOATS, LAYOUTS
 from . import reference
-from .support import ROUNDED_ONCE, chunk_inputs, in_float64, laid_out, one_token, selective_inputs
+from .arguments import in_float64, one_token
+from .support import ROUNDED_ONCE, chunk_inputs, laid_out, selective_inputs
 
 
 @pytest.mark.parametrize("state_type", FLOATS, ids=str)

@@ -48,7 +48,7 @@ def _convolve(mixer: Any, x: Tensor, cache: Any, seq_idx: Tensor | None) -> Tens
     """`x` and the result are `[batch, tokens, channels]`."""
     weight, bias = _filter_of(mixer.conv1d)
     x, width = x.transpose(1, 2), weight.shape[1]
-    state = None if cache is None else cache.get_conv_state(mixer.layer_idx, state_idx=0)
+    state: Any = None if cache is None else cache.get_conv_state(mixer.layer_idx, state_idx=0)
     if _may_update(mixer, cache, state, x.shape[2]):
         cache.increase_count(mixer.layer_idx, 0)
         return causal_conv1d_update(x, state, weight, bias, mixer.activation).transpose(1, 2)
