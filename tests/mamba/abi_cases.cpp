@@ -21,8 +21,8 @@ void link(Call& call, const gk_conv_inputs*& slot) {
   in.activation = GK_SILU;
 }
 
-void link(Call& call, const gk_scan_inputs*& slot) {
-  gk_scan_inputs& in = *call.link(slot, {});
+void link(Call& call, const gk_state_scan_inputs*& slot) {
+  gk_state_scan_inputs& in = *call.link(slot, {});
   floats(call, kHeads, {&in.x, &in.z});
   floats(call, kSteps, {&in.dt});
   floats(call, {4}, {&in.A, &in.D, &in.dt_bias});
@@ -64,13 +64,13 @@ ABI_CASE(mamba_convolutions) {
 }
 
 ABI_CASE(mamba_scans) {
-  CHECK_OPERATION(scan, {
+  CHECK_OPERATION(state_scan, {
     link(call, args.inputs);
     floats(call, kHeads, {&args.out});
     floats(call, kStates, {&args.final_states, &args.varlen_states});
     call.tensor(args.cu_seqlens, GK_INT32, {2});
   });
-  CHECK_OPERATION(scan_backward, {
+  CHECK_OPERATION(state_scan_backward, {
     link(call, args.inputs);
     floats(call, kHeads, {&args.d_out, &args.d_x, &args.d_z});
     floats(call, kSteps, {&args.d_dt});

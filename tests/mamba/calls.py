@@ -76,6 +76,6 @@ WRITING_CACHES = ["mamba conv update", "mamba state update"]
 DIFFERENTIABLE = [name for name in CALLS if name not in WRITING_CACHES]
 INNER_OPS = [
     f"{name}_backward{ending}"
-    for name in ("causal_conv", "scan", "gated_norm")
+    for name in ("causal_conv", "state_scan", "gated_norm")
     for ending in ("", "_out")
 ]

@@ -74,10 +74,21 @@ struct ScanInputs {
   float limit[2];
   Mode mode;
 
-  gk_scan_inputs inputs() const {
-    return {
-        sizeof(gk_scan_inputs), x, dt, A, B, C, D, z, dt_bias, initial, seq_idx, limit, mode.has(0),
-        mode.function()};
+  gk_state_scan_inputs inputs() const {
+    return {sizeof(gk_state_scan_inputs),
+            x,
+            dt,
+            A,
+            B,
+            C,
+            D,
+            z,
+            dt_bias,
+            initial,
+            seq_idx,
+            limit,
+            mode.has(0),
+            mode.function()};
   }
 };
 
@@ -96,8 +107,8 @@ struct ScanInputs {
 void scan(const Tensor& out, const Tensor& final_states, const Tensor& varlen_states,
           SCAN_PARAMETERS, const MaybeTensor& cu_seqlens) {
   const auto in = SCAN_INPUTS;
-  const gk_scan_inputs inputs = in.inputs();
-  invoke(gk_scan, gk_scan_workspace_size,
+  const gk_state_scan_inputs inputs = in.inputs();
+  invoke(gk_state_scan, gk_state_scan_workspace_size,
          {.inputs = &inputs,
           .out = View("out", out),
           .final_states = if_wanted(in.mode.has(1), "final_states", final_states),
@@ -111,8 +122,8 @@ void scan_backward(const Tensor& d_x, const Tensor& d_dt, const Tensor& d_A, con
                    const Tensor& d_initial, SCAN_PARAMETERS, const Tensor& d_out,
                    const MaybeTensor& d_final) {
   const auto in = SCAN_INPUTS;
-  const gk_scan_inputs inputs = in.inputs();
-  invoke(gk_scan_backward, gk_scan_backward_workspace_size,
+  const gk_state_scan_inputs inputs = in.inputs();
+  invoke(gk_state_scan_backward, gk_state_scan_backward_workspace_size,
          {.inputs = &inputs,
           .d_out = View("d_out", d_out),
           .d_final_states = View("d_final_states", d_final),
@@ -203,9 +214,9 @@ GK_SCHEMAS(ops) {
           "Tensor(d!) d_initial_states, " CONV ", Tensor d_out, Tensor? d_final_states) -> ()");
   ops.def("causal_conv_update_out(Tensor(a!) out, Tensor(b!) conv_state, " FILTER ", "
           "Tensor? cache_seqlens, Tensor? conv_state_indices, int flags) -> ()");
-  ops.def("scan_out(Tensor(a!) out, Tensor(b!) final_states, Tensor(c!) varlen_states, " SCAN ", "
+  ops.def("state_scan_out(Tensor(a!) out, Tensor(b!) final_states, Tensor(c!) varlen_states, " SCAN ", "
           "Tensor? cu_seqlens) -> ()");
-  ops.def("scan_backward_out(Tensor(a!) d_x, Tensor(b!) d_dt, Tensor(c!) d_A, Tensor(d!) d_B, "
+  ops.def("state_scan_backward_out(Tensor(a!) d_x, Tensor(b!) d_dt, Tensor(c!) d_A, Tensor(d!) d_B, "
           "Tensor(e!) d_C, Tensor(f!) d_D, Tensor(g!) d_z, Tensor(h!) d_dt_bias, "
           "Tensor(i!) d_initial_states, " SCAN ", Tensor d_out, Tensor? d_final_states) -> ()");
   ops.def("state_update_out(Tensor(a!) out, Tensor(b!) state, " STEP ", "
@@ -220,8 +231,8 @@ GK_KERNELS(ops) {
   ops.impl("causal_conv_out", TORCH_BOX(&causal_conv));
   ops.impl("causal_conv_backward_out", TORCH_BOX(&causal_conv_backward));
   ops.impl("causal_conv_update_out", TORCH_BOX(&causal_conv_update));
-  ops.impl("scan_out", TORCH_BOX(&scan));
-  ops.impl("scan_backward_out", TORCH_BOX(&scan_backward));
+  ops.impl("state_scan_out", TORCH_BOX(&scan));
+  ops.impl("state_scan_backward_out", TORCH_BOX(&scan_backward));
   ops.impl("state_update_out", TORCH_BOX(&state_update));
   ops.impl("gated_norm_out", TORCH_BOX(&gated_norm));
   ops.impl("gated_norm_backward_out", TORCH_BOX(&gated_norm_backward));

@@ -76,7 +76,7 @@ GK_API gk_status gk_causal_conv_update(const gk_causal_conv_update_args* args,
                                        const gk_options* options, void* workspace,
                                        size_t workspace_size, void* stream);
 
-typedef int32_t gk_scan_form;
+typedef int32_t gk_state_scan_form;
 enum { GK_SELECTIVE_SCAN = 0, GK_CHUNK_SCAN = 1 };
 
 /* For each token and channel, with a state of N numbers:
@@ -86,7 +86,7 @@ enum { GK_SELECTIVE_SCAN = 0, GK_CHUNK_SCAN = 1 };
  *   out   = (state . C + D * x) * silu(z)
  *
  * The shapes are those of GK_SELECTIVE_SCAN; then those of GK_CHUNK_SCAN. G divides dim or H. */
-typedef struct gk_scan_inputs {
+typedef struct gk_state_scan_inputs {
   size_t struct_size;
   const gk_tensor* x;              /* [B, dim, T]; [B, T, H, P] */
   const gk_tensor* dt;             /* [B, dim, T]; [B, T, H] */
@@ -100,28 +100,28 @@ typedef struct gk_scan_inputs {
   const gk_tensor* seq_idx;        /* optional: [B, T] */
   const float* dt_limit;           /* on the host: the least and the most; NULL for no limit */
   int32_t dt_softplus;             /* 0 leaves the softplus out */
-  gk_scan_form form;
-} gk_scan_inputs;
+  gk_state_scan_form form;
+} gk_state_scan_inputs;
 
-typedef struct gk_scan_args {
+typedef struct gk_state_scan_args {
   size_t struct_size;
-  const gk_scan_inputs* inputs;
+  const gk_state_scan_inputs* inputs;
   const gk_tensor* out;          /* like x */
   const gk_tensor* final_states; /* optional: shaped as initial_states */
   /* Both or neither, for B = 1: the state that each range of tokens leaves when run alone. The
    * first starts from initial_states. */
   const gk_tensor* cu_seqlens;    /* [S + 1] */
   const gk_tensor* varlen_states; /* as final_states, with S for B */
-} gk_scan_args;
+} gk_state_scan_args;
 
-GK_API gk_status gk_scan_workspace_size(const gk_scan_args* args, const gk_options* options,
-                                        size_t* size);
-GK_API gk_status gk_scan(const gk_scan_args* args, const gk_options* options, void* workspace,
-                         size_t workspace_size, void* stream);
+GK_API gk_status gk_state_scan_workspace_size(const gk_state_scan_args* args,
+                                              const gk_options* options, size_t* size);
+GK_API gk_status gk_state_scan(const gk_state_scan_args* args, const gk_options* options,
+                               void* workspace, size_t workspace_size, void* stream);
 
-typedef struct gk_scan_backward_args {
+typedef struct gk_state_scan_backward_args {
   size_t struct_size;
-  const gk_scan_inputs* inputs;
+  const gk_state_scan_inputs* inputs;
   const gk_tensor* d_out;
   const gk_tensor* d_final_states; /* optional */
   const gk_tensor* d_x;
@@ -133,12 +133,13 @@ typedef struct gk_scan_backward_args {
   const gk_tensor* d_z;
   const gk_tensor* d_dt_bias;
   const gk_tensor* d_initial_states;
-} gk_scan_backward_args;
+} gk_state_scan_backward_args;
 
-GK_API gk_status gk_scan_backward_workspace_size(const gk_scan_backward_args* args,
-                                                 const gk_options* options, size_t* size);
-GK_API gk_status gk_scan_backward(const gk_scan_backward_args* args, const gk_options* options,
-                                  void* workspace, size_t workspace_size, void* stream);
+GK_API gk_status gk_state_scan_backward_workspace_size(const gk_state_scan_backward_args* args,
+                                                       const gk_options* options, size_t* size);
+GK_API gk_status gk_state_scan_backward(const gk_state_scan_backward_args* args,
+                                        const gk_options* options, void* workspace,
+                                        size_t workspace_size, void* stream);
 
 /* One token of the scan, in place. With a state of three axes, no tensor has an axis H or G. */
 typedef struct gk_state_update_args {

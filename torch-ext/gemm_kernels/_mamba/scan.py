@@ -37,8 +37,8 @@ def _results(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *rest: Any) -> tuple[T
     return laid_out_like(x), final, ends
 
 
-_SCAN = Op("scan", _results)
-_BACKWARD = Op("scan_backward", lambda *arguments: gradients_like(*arguments[:9]))
+_SCAN = Op("state_scan", _results)
+_BACKWARD = Op("state_scan_backward", lambda *arguments: gradients_like(*arguments[:9]))
 _UPDATE = Op("state_update")
 
 

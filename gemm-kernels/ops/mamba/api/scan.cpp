@@ -1,4 +1,4 @@
-// gk_scan, its backward pass, and gk_state_update.
+// gk_state_scan, its backward pass, and gk_state_update.
 #include <numeric>
 
 #include "ops/mamba/api/tensors.h"
@@ -29,7 +29,7 @@ class ScanViews {
   const View &x, &dt, &A, &B, &C, &D, &z, &dt_bias, &initial, &seq_idx;
   mamba::ScanInputs in = {};
 
-  ScanViews(Tensors& tensors, const gk_scan_inputs& args)
+  ScanViews(Tensors& tensors, const gk_state_scan_inputs& args)
       : is_chunked(args.form == GK_CHUNK_SCAN),
         x(tensors.required(is_chunked ? "x" : "u", args.x)),
         dt(tensors.required(is_chunked ? "dt" : "delta", args.dt)),
@@ -138,7 +138,7 @@ class ScanViews {
 
 class Scan final : public Operation {
  public:
-  explicit Scan(const gk_scan_args& args) {
+  explicit Scan(const gk_state_scan_args& args) {
     Tensors tensors(reader_);
     const ScanViews views(tensors, read_struct("inputs", args.inputs));
     const mamba::ScanInputs& in = views.in;
@@ -173,7 +173,7 @@ class Scan final : public Operation {
 
 class ScanBackward final : public Operation {
  public:
-  explicit ScanBackward(const gk_scan_backward_args& args) {
+  explicit ScanBackward(const gk_state_scan_backward_args& args) {
     Tensors tensors(reader_);
     const ScanViews v(tensors, read_struct("inputs", args.inputs));
     problem_ = {v.in,
@@ -265,6 +265,6 @@ class StateUpdate final : public Operation {
 }  // namespace
 }  // namespace gk::api
 
-GK_DEFINE_ENTRY_POINTS(scan, gk::api::Scan)
-GK_DEFINE_ENTRY_POINTS(scan_backward, gk::api::ScanBackward)
+GK_DEFINE_ENTRY_POINTS(state_scan, gk::api::Scan)
+GK_DEFINE_ENTRY_POINTS(state_scan_backward, gk::api::ScanBackward)
 GK_DEFINE_ENTRY_POINTS(state_update, gk::api::StateUpdate)

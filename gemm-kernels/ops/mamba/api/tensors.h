@@ -6,6 +6,7 @@
 #include "ops/mamba/problem.h"
 
 namespace gk::api {
+inline namespace ssm {  // keeps these short names apart from other families' when linking
 
 inline constexpr int kNoAxis = -1;
 
@@ -84,4 +85,5 @@ inline mamba::Slots read_slots(const View& pool, const View& indices, const View
   return {array_of(indices), count};
 }
 
+}  // namespace ssm
 }  // namespace gk::api

@@ -7,6 +7,7 @@
 #include "ops/mamba/problem.h"
 
 namespace gk::cpu {
+inline namespace ssm {  // keeps these short names apart from other families' when linking
 
 using mamba::Array;
 using mamba::Extent;
@@ -65,4 +66,5 @@ class Sums {
   std::vector<double> sums_;
 };
 
+}  // namespace ssm
 }  // namespace gk::cpu
