@@ -24,7 +24,7 @@ PYTHON_LAYERS = [
     "__init__",
     "__main__",
 ]
-SAME_LAYER = {"layers": "_models"}
+SAME_LAYER = {"layers": "_models", "mamba": "_mamba"}
 PYTHON = ROOT / "torch-ext" / PACKAGE
 
 

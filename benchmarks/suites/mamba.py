@@ -212,7 +212,7 @@ def _nemotron(bench: Bench, case: Layer) -> Any:
 @torch.no_grad()
 def hybrid(bench: Bench, case: Layer) -> Iterator[Row]:
     model = _nemotron(bench, case)
-    importlib.import_module(f"{bench.gk.__name__}._models.state_space").install(model)
+    bench.gk.fuse_model(model, verbose=False, preview=True)
     bench.gk.convert_model(model, verbose=False)
     ids = torch.randint(model.config.vocab_size, (1, case.tokens + 1), device=bench.device)
     room = case.tokens + 32 * DENSE_CALLS * bench.runs  # each replayed step adds a token

@@ -133,6 +133,7 @@ template <class T> T __ldg(const T* at) { return *at; }
 template <class T> T __ldcg(const T* at) { return *at; }
 template <class T> T __ldcs(const T* at) { return *at; }
 template <class T> void __stcs(T* at, T value) { *at = value; }
+template <class T> void __stwb(T* at, T value) { *at = value; }
 template <class A, class B> auto min(A a, B b) { return std::min<std::common_type_t<A, B>>(a, b); }
 template <class A, class B> auto max(A a, B b) { return std::max<std::common_type_t<A, B>>(a, b); }
 // clang-format on
@@ -166,6 +167,8 @@ inline double rsqrt(double value) { return 1.0 / sqrt(value); }
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
 inline int __clz(uint32_t bits) { return std::countl_zero(bits); }
 inline int __ffs(uint32_t bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
+inline int __ffsll(uint64_t x) { return __builtin_ffsll(x); }
+inline int __clzll(uint64_t x) { return x ? __builtin_clzll(x) : 64; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {

@@ -1,6 +1,6 @@
 """Low-precision matrix products and mixture-of-experts layers."""
 
-from . import _tuning, deep_gemm, flash_attn, layers, pickled, tensor  # noqa: F401
+from . import _tuning, deep_gemm, flash_attn, layers, mamba, pickled, tensor  # noqa: F401
 from ._attention.full import attention
 from ._attention.merge import merge_attention
 from ._attention.paged import append_kv, paged_attention, rope_append
@@ -66,6 +66,7 @@ __all__ = [
     "layer_norm",
     "layers",
     "linear",
+    "mamba",
     "matmul_2d",
     "matmul_batched",
     "matmul_grouped",

@@ -15,6 +15,7 @@ from ._models.base import apply_keeping_types
 from ._models.fp8 import dequantize_on_load
 from ._models.fusion.fuse import Fusion
 from ._models.hyper_connections import run_hyper_connected_layer, run_hyper_connection
+from ._models.mixers import gated_norm_forward, mamba2_forward, mamba_forward
 from ._models.modules import (
     FP8Experts,
     FP8GroupedLinear,
@@ -37,7 +38,10 @@ __all__ = [
     "Removed",
     "apply_keeping_types",
     "dequantize_on_load",
+    "gated_norm_forward",
     "lend_weights",
+    "mamba2_forward",
+    "mamba_forward",
     "run_adapter_method",
     "run_hyper_connected_layer",
     "run_hyper_connection",

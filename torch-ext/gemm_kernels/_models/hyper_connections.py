@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from types import SimpleNamespace
 from typing import Any
 
@@ -145,17 +145,15 @@ _KINDS: dict[str, tuple[Callable[..., Any], Callable[[Any], bool]]] = {
 }
 
 
-def install(model: nn.Module) -> list[str]:
+def install(model: nn.Module, skipped: Set[nn.Module] = frozenset()) -> list[str]:
     """Replaces the `forward` of each hyper-connection and of its layer, and returns their names."""
     changed = []
     for name, module in model.named_modules():
         kind = type(module).__name__
-        if kind not in _KINDS:
+        if kind not in _KINDS or not skipped.isdisjoint(module.modules()):
             continue
         forward, agrees = _KINDS[kind]
         if _fits(module, agrees):
-            # accelerate wraps `forward` to move tensors between devices, and calls the other name.
-            slot = "_old_forward" if "_hf_hook" in vars(module) else "forward"
-            vars(module)[slot] = Override(module, forward)
+            vars(module)[survey.forward_slot(module)] = Override(module, forward)
             changed.append(name)
     return changed

@@ -20,6 +20,7 @@ from torch import nn
 
 from .adapters import base_layer, is_adapter_layer
 from .base import QuantizedModule
+from .override import Override
 
 _MATRICES = {"weight", "gate_up_proj", "up_proj", "down_proj"}
 _SAME_IN_FP8 = {"device", "is_cuda", "is_meta", "ndim", "dim", "numel", "shape", "size"}
@@ -196,6 +197,8 @@ def read_modules(model: nn.Module) -> set[nn.Module]:
             continue
         replaced = vars(parent).get("forward")
         if replaced is None and type(parent) is nn.Linear:  # most modules, which read no other
+            continue
+        if isinstance(replaced, Override):  # one of ours, which calls its layers
             continue
         own_forward = next(_functions(replaced), None)
         uses = _Uses(parent, chains_of(type(parent), own_forward))

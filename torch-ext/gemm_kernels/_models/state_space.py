@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from torch import nn
@@ -54,14 +54,14 @@ def _forward_for(module: Any) -> Callable[..., Any] | None:
 
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    vars(module)[survey._forward_slot(module)] = Override(module, forward)
+    vars(module)[survey.forward_slot(module)] = Override(module, forward)
 
 
-def install(model: nn.Module) -> list[str]:
+def install(model: nn.Module, skipped: Set[nn.Module] = frozenset()) -> list[str]:
     """Replaces the forward pass of each mixer that it knows, and returns their names."""
     changed = []
     for name, module in model.named_modules():
-        if (forward := _forward_for(module)) is None:
+        if (forward := _forward_for(module)) is None or not skipped.isdisjoint(module.modules()):
             continue
         _replace_forward(module, forward)
         norm: Any = getattr(module, "norm", None)

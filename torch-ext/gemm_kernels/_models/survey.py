@@ -86,7 +86,7 @@ def tied_modules(model: nn.Module) -> set[nn.Module]:
     return tied | {module for name, module in model.named_modules() if name in names}
 
 
-def _forward_slot(module: nn.Module) -> str:
+def forward_slot(module: nn.Module) -> str:
     """accelerate wraps `forward` to move tensors between devices, and calls this attribute."""
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"
 
@@ -104,7 +104,7 @@ def _holders(module: nn.Module, wrapper: Any) -> Iterator[tuple[Any, str]]:
 
 def _wrapped_forwards(module: nn.Module) -> list[tuple[Any, str]]:
     """The places in which the wrappers of transformers' parallelism hold the module's forward."""
-    return list(_holders(module, getattr(module, _forward_slot(module))))
+    return list(_holders(module, getattr(module, forward_slot(module))))
 
 
 def is_parallel(module: nn.Module) -> bool:
@@ -119,12 +119,12 @@ def is_managed(module: nn.Module) -> bool:
 
 def own_forward(module: nn.Module) -> Any:
     """The function that does the module's work, or None if a wrapper hides it."""
-    places = _wrapped_forwards(module) or [(module, _forward_slot(module))]
+    places = _wrapped_forwards(module) or [(module, forward_slot(module))]
     return getattr(getattr(*places[0]), "__func__", None)
 
 
 def set_forward(module: nn.Module, function: Callable[..., Any]) -> None:
-    slot = _forward_slot(module)
+    slot = forward_slot(module)
     if places := _wrapped_forwards(module):
         for place in places:
             setattr(*place, MethodType(function, module))

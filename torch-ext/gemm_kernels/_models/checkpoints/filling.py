@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import becoming, convert, matrices, parallel, saving, survey
+from .. import becoming, convert, matrices, parallel, saving, state_space, survey
 from ..base import frozen
 from ..recipes import Recipe, largest_magnitudes
 from ..spared import modules_that_must_be_plain
@@ -67,10 +67,11 @@ class Filling:
         skip: Iterable[str],
         insists: bool,
         has_bitmasks: bool = False,
+        preview: bool = False,
     ) -> None:
         """Unless it `insists`, `method` is from a file that a plain checkpoint may inherit."""
         self.method, self.recipe, self.skip, self.insists = method, recipe, skip, insists
-        self.has_bitmasks = has_bitmasks
+        self.has_bitmasks, self.preview = has_bitmasks, preview
         self.device_map: Any = None
         self.jobs: dict[str, Job] = {}  # by the key of the first parameter that each fills
         self.claims: dict[str, str | None] = {}  # a checkpoint's key, and the job that it starts
@@ -114,6 +115,10 @@ class Filling:
     def prepare(self, steps: list[Any]) -> None:
         """Reads no weight."""
         model, self.places = self.model, Places(self.model, steps)
+        if (
+            self.preview
+        ):  # first, since transformers' mixers read weights that ours leave to modules
+            state_space.install(model)
         if self.recipe:
             with saving.attributes(model.config, quantization_config=saving.ABSENT):  # it is ours
                 names, left_alone = convert.select(model, self.recipe, self.skip)

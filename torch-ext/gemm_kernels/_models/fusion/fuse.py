@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import hosts, pretrained, survey
+from .. import hosts, hyper_connections, pretrained, state_space, survey
 from ..survey import ModelReport
 from . import loop
 from .choosing import Chooser
@@ -132,6 +132,8 @@ def fuse_model(
     report = ModelReport(
         [], {} if wholes else {"": "it is no model of transformers that generates"}
     )
+    for family in (hyper_connections, state_space) if preview else ():
+        report.changed.extend(family.install(model, skipped))
     for whole in wholes:
         changed, left_alone = _fuse(whole, skipped, names, preview)
         report.changed.extend(changed)
