@@ -1,7 +1,7 @@
 //! A softmax on the CPU through the C ABI, and a call that the library refuses.
 use std::{ffi::CStr, mem::size_of, ptr};
 
-#[allow(non_camel_case_types, non_upper_case_globals, dead_code)]
+#[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, dead_code)]
 mod sys {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }
