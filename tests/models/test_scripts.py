@@ -45,6 +45,13 @@ def test_the_benchmark_of_generation_runs(tmp_path):
     assert sum("Share of the limit" in row.facts for row in rows) == 7
 
 
+def test_the_benchmark_of_the_first_token_runs():
+    need_modules("transformers")
+    options = ["--smoke", "--tokens", "40"]
+    output = run(sys.executable, "-m", "benchmarks.models.first_token", *options, cwd=ROOT)
+    assert output.count(" ms\n") == 3
+
+
 def test_the_benchmark_of_loading_runs():
     need_modules("transformers")
     options = ["--smoke", "--rounds", "1", "--formats", "int4"]
