@@ -16,6 +16,7 @@ from .support.data import Data
 
 MARKERS = {
     "memcheck": "a small ragged case, to run under compute-sanitizer",
+    "cuda_only": "has no CPU back end, but runs on the emulator",
     "huge": "needs many GB; such tests run one at a time",
     "compile": "uses torch.compile",
     "raw_memory": "new tensors are not filled with NaN, so no fill kernel runs between two calls",
@@ -48,9 +49,11 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         devices = [pytest.param("cuda", marks=pytest.mark.gpu)]
         if not metafunc.definition.get_closest_marker("gpu"):
-            devices.insert(0, pytest.param("cpu"))
+            cuda_only = metafunc.definition.get_closest_marker("cuda_only")
             if metafunc.config.getoption("emulated"):
-                devices = ["hopper", "portable"]
+                devices = ["hopper"] if cuda_only else ["hopper", "portable"]
+            elif not cuda_only:
+                devices.insert(0, pytest.param("cpu"))
         metafunc.parametrize("device", devices, indirect=True)
 
 

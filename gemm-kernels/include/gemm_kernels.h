@@ -17,6 +17,7 @@
 #include "gemm_kernels/base.h"
 #include "gemm_kernels/gemm.h"
 #include "gemm_kernels/indexer.h"
+#include "gemm_kernels/libraries.h"
 #include "gemm_kernels/mamba.h"
 #include "gemm_kernels/mhc.h"
 #include "gemm_kernels/moe.h"

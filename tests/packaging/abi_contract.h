@@ -89,11 +89,14 @@ class Call {
     return link(args, {});
   }
 
+  void runs_only_on_cuda() { success_ = GK_UNSUPPORTED; }
+
   void check_everything() {
     initial_ = memory_;
-    expect(query_(&needed_) == GK_OK && memory_ == initial_, "the query writes to no tensor");
+    expect(query_(&needed_) == success_ && memory_ == initial_, "the query writes to no tensor");
     valid_ = attempt();
-    expect(valid_.status == GK_OK && valid_.memory != initial_, "the valid call writes a result");
+    expect(valid_.status == success_ && (valid_.memory != initial_) == (success_ == GK_OK),
+           "the valid call writes a result if it runs");
     expect(query_(nullptr) == GK_INVALID_VALUE, "a query with nowhere to answer is refused");
     check_workspace();
     for (gk_tensor* tensor : tensors_) check_tensor(*tensor);
@@ -194,7 +197,8 @@ class Call {
     if (slot.pointer == &options_) {
       expect(absent == valid_, "NULL options are the defaults");
     } else {
-      expect(absent == invalid || absent.status == GK_OK, "NULL is refused unless it is optional");
+      expect(absent == invalid || absent.status == success_,
+             "NULL is refused unless it is optional");
     }
   }
 
@@ -207,6 +211,7 @@ class Call {
   std::vector<Slot> slots_;
   std::vector<gk_tensor*> tensors_;
   size_t needed_ = 0;
+  gk_status success_ = GK_OK;  // what a valid call returns on the CPU
   Outcome valid_;
 };
 

@@ -37,6 +37,33 @@ int main(void) {
 }
 """
 
+LIBRARY_QUERIES = """
+#include <gemm_kernels.h>
+#include <stdio.h>
+
+#define QUERY(NAME, ...)                                                       \\
+  {                                                                            \\
+    const gk_##NAME##_args args = {.struct_size = sizeof args, __VA_ARGS__};   \\
+    size_t size;                                                               \\
+    if (gk_##NAME##_workspace_size(&args, NULL, &size) != GK_UNSUPPORTED) return 1; \\
+    puts(gk_last_error());                                                     \\
+  }
+
+int main(void) {
+  static float values[3][8];
+  const int64_t sizes[] = {2, 2, 2}, window[] = {1};
+  gk_tensor t[3];
+  for (int i = 0; i < 3; ++i) {
+    t[i] = (gk_tensor){sizeof *t, values[i], GK_FLOAT32, GK_CUDA, 0, i < 2 ? 3 : 2, sizes, NULL};
+  }
+  QUERY(pool, .x = &t[0], .out = &t[1], .window = window)
+  QUERY(factorize, .kind = GK_QR, .a = &t[0], .factors = &t[1], .tau = &t[2])
+  QUERY(fft, .axes = 1, .x = &t[0], .out = &t[1])
+  QUERY(random, .out = &t[0])
+  return 0;
+}
+"""
+
 
 def built(backend):
     prefix = ROOT / "dist" / "c" / backend
@@ -95,6 +122,18 @@ def test_a_missing_cublaslt_is_named(without_cublaslt, tmp_path):
     (tmp_path / "query.c").write_text(PLAIN_QUERY)
     program = link_to_the_cuda_library(tmp_path / "query.c", tmp_path / "query")
     assert "need cuBLASLt" in run(program, env=without_cublaslt)
+
+
+def test_each_missing_library_of_the_toolkit_is_named(tmp_path):
+    need_programs("nvcc")
+    major = find_cuda().version[0] - 1
+    files = {"cuDNN": 9, "cuSOLVER": major, "cuFFT": major, "cuRAND": 10}
+    for name, version in files.items():
+        (tmp_path / f"lib{name.lower()}.so.{version}").touch()  # hides any that is installed
+    (tmp_path / "query.c").write_text(LIBRARY_QUERIES)
+    program = link_to_the_cuda_library(tmp_path / "query.c", tmp_path / "query")
+    output = run(program, env={"LD_LIBRARY_PATH": tmp_path})
+    assert re.findall(r"need (\w+) \(.*too short", output) == list(files)
 
 
 @pytest.mark.gpu

@@ -118,6 +118,7 @@ def test_opcheck_reaches_every_op_that_computes(gk):
     # The op NAME runs NAME_out. The first two of the rest only raise.
     checked |= {name + "_out" for name in checked}
     unchecked = ["refuse_backward", "refuse_derivatives", *offered("INNER_OPS")]
+    unchecked += offered("CUDA_ONLY_OPS")
     assert with_tensors - checked == {prefix + name for name in unchecked}
 
 

@@ -6,6 +6,7 @@ WRITING_CACHES   the names in CALLS that refuse a gradient at once.
 WRITING_CALLS    like CALLS, for those whose last input is their `out`.
 FURTHER_CALLS    like CALLS, for opcheck alone, which must reach every op.
 INNER_OPS        the names of ops that run only inside others.
+CUDA_ONLY_OPS    the names of ops with no CPU back end, which their own tests check.
 FUNCTIONS_OF_X   name: make(gk, data) -> a function of bf16 `[32, 128]`, for `torch.func`.
 """
 

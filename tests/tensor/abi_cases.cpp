@@ -55,3 +55,55 @@ ABI_CASE(tensor_operations) {
     memset(args.source->data, 0, kTop * kCols * sizeof(float));
   });
 }
+
+ABI_CASE(library_calls) {
+  static const int64_t window[] = {3};
+  CHECK_OPERATION(convolve, {
+    call.runs_only_on_cuda();
+    call.tensor(args.x, GK_FLOAT32, {2, 4, 9});
+    call.tensor(args.weight, GK_FLOAT32, {6, 4, 3});
+    call.tensor(args.y, GK_FLOAT32, {2, 6, 7});
+    call.tensor(args.bias, GK_FLOAT32, {6});
+  });
+  CHECK_OPERATION(pool, {
+    call.runs_only_on_cuda();
+    call.tensor(args.x, GK_FLOAT32, {2, 4, 9});
+    call.tensor(args.out, GK_FLOAT32, {2, 4, 3});
+    args.window = window;
+  });
+  CHECK_OPERATION(factorize, {
+    call.runs_only_on_cuda();
+    args.kind = GK_LU;
+    for (auto* slot : {&args.a, &args.factors}) call.tensor(*slot, GK_FLOAT32, {2, 5, 4});
+    call.tensor(args.pivots, GK_INT32, {2, 4});
+    call.tensor(args.status, GK_INT32, {2});
+  });
+  CHECK_OPERATION(apply_factors, {
+    call.runs_only_on_cuda();
+    args.kind = GK_QR;
+    for (auto* slot : {&args.factors, &args.b, &args.out}) call.tensor(*slot, GK_FLOAT32, {5, 4});
+    call.tensor(args.tau, GK_FLOAT32, {4});
+  });
+  CHECK_OPERATION(svd, {
+    call.runs_only_on_cuda();
+    for (auto* slot : {&args.a, &args.u, &args.vh}) call.tensor(*slot, GK_FLOAT32, {2, 4, 4});
+    call.tensor(args.values, GK_FLOAT32, {2, 4});
+    call.tensor(args.status, GK_INT32, {2});
+  });
+  CHECK_OPERATION(eigh, {
+    call.runs_only_on_cuda();
+    for (auto* slot : {&args.a, &args.vectors}) call.tensor(*slot, GK_FLOAT32, {2, 4, 4});
+    call.tensor(args.values, GK_FLOAT32, {2, 4});
+    call.tensor(args.status, GK_INT32, {2});
+  });
+  CHECK_OPERATION(fft, {
+    call.runs_only_on_cuda();
+    args.transform = GK_FFT_OF_REALS, args.axes = 1;
+    call.tensor(args.x, GK_FLOAT32, {3, 8});
+    call.tensor(args.out, GK_FLOAT32, {3, 5, 2});
+  });
+  CHECK_OPERATION(random, {
+    call.runs_only_on_cuda();
+    call.tensor(args.out, GK_FLOAT32, {3, 8});
+  });
+}

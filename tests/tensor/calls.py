@@ -67,3 +67,15 @@ INNER_OPS = [
     "normalize_backward",
     "normalize_backward_out",
 ]
+_FUNCTIONAL = [
+    "convolve",
+    "pool",
+    "cholesky",
+    "lu_factor",
+    "geqrf",
+    "apply_factors",
+    "svd",
+    "eigh",
+    "fft",
+]
+CUDA_ONLY_OPS = [*_FUNCTIONAL, *[f"{name}_out" for name in _FUNCTIONAL], "draw_out"]

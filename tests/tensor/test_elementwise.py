@@ -87,7 +87,8 @@ def test_each_operation_gives_torchs_values(gk, data, name):
 def test_the_package_and_the_manual_have_every_row(gk):
     hidden = {"cast", *SPELLED_OTHERWISE}
     assert len(TABLE) > 90 and TABLE.keys() - hidden <= set(gk.tensor.__all__)
-    manual = set(re.findall(r"`(\w+)[`(]", (ROOT / "docs/tensor.md").read_text()))
+    pages = [(ROOT / "docs" / page).read_text() for page in ("tensor.md", "libraries.md")]
+    manual = set(re.findall(r"`(\w+)[`(]", "".join(pages)))
     assert set(gk.tensor.__all__) <= manual
 
 

@@ -9,9 +9,18 @@ import torch
 from torch import Tensor
 
 from .._base import modes
-from .._base.calls import call
 from .._base.op import Op
-from ._shared import Dims, axes_of, dtype_in, function_in, line_shape, mode_of, require_dim, run
+from ._shared import (
+    Dims,
+    axes_of,
+    dtype_in,
+    function_in,
+    line_shape,
+    mode_of,
+    require_dim,
+    run,
+    run_several,
+)
 
 # The codes of gk_reduction.
 SUM, PROD, AMAX, AMIN, ARGMAX, ARGMIN, ANY, ALL, MEAN, VAR, STD, NORM, LOGSUMEXP = range(1, 14)
@@ -132,16 +141,10 @@ def _running_extreme(name: str, code: int) -> Callable[..., tuple[Tensor, Tensor
         input: Tensor, dim: int, *, out: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         require_dim(dim)
-        arguments = input, mode_of(code), dim
-        if out is None:
-            values, indices = call(_SCAN_WITH_INDICES, arguments)
-            return values, indices
-        if not isinstance(out, (tuple, list)) or len(out) != 2:
-            raise TypeError(f"out has type {type(out).__name__}, but must be (values, indices)")
-        values = run(_SCAN_WITH_INDICES, (out[1], *arguments), out[0])
-        if not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(out[1])
-        return values, out[1]
+        values, indices = run_several(
+            _SCAN_WITH_INDICES, (input, mode_of(code), dim), out, "(values, indices)"
+        )
+        return values, indices
 
     return _named(name, function)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Union
 
 import torch
 from torch import Tensor
 
 from .._base import modes
-from .._base.calls import call, call_into
+from .._base.calls import any_requires_grad, call, call_into, without_backward
 from .._base.op import Op
 
 Dims = Union[int, Sequence[int], None]
@@ -79,3 +79,43 @@ def run(op: Op, arguments: tuple[Any, ...], out: Tensor | None, dtype: object = 
     if dtype is not None and isinstance(out, Tensor) and out.dtype != dtype:
         raise TypeError(f"dtype is {dtype}, but out has dtype {out.dtype}; leave one out")
     return call_into(op, out, None, arguments)
+
+
+def run_several(op: Op, arguments: tuple[Any, ...], out: object, form: str) -> tuple[Tensor, ...]:
+    """Like `run`, for an op with several results, which `form` names."""
+    if out is None:
+        return tuple(call(op, arguments))
+    if not isinstance(out, (tuple, list)) or len(out) != op.outputs:
+        raise TypeError(f"out has type {type(out).__name__}, but must be {form}")
+    for each in out:
+        require_tensor("a part of out", each)
+    if torch.is_grad_enabled() and any([each.requires_grad for each in out[1:]]):
+        raise ValueError("a part of out requires grad; write to it under torch.no_grad()")
+    first = call_into(op, out[0], None, (*out[1:], *arguments))
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(out[1:])
+    if torch.is_grad_enabled() and any_requires_grad(arguments):
+        for each in out[1:]:
+            each.copy_(without_backward(each.detach(), arguments))
+    return first, *out[1:]
+
+
+def ints(name: str, value: object, count: int) -> list[int]:
+    """One for each of `count` axes, from that many or from one for all."""
+    values: list[Any] = list(value) if isinstance(value, (list, tuple)) else [value]
+    if not all([isinstance(each, (int, torch.SymInt)) for each in values]):
+        raise TypeError(f"{name} is {value!r}, but must be an int or a sequence of ints")
+    if len(values) not in (1, count):
+        raise ValueError(f"{name} is {values}, but must have one number or {count}")
+    return values * (count // len(values))
+
+
+def new_in_order(like: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """`order` lists its axes from the slowest in memory."""
+    return torch.empty_permuted(shape, list(order), dtype=like.dtype, device=like.device)
+
+
+def named(functions: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    for name, function in functions.items():
+        function.__name__ = function.__qualname__ = name
+    return functions

@@ -1,5 +1,4 @@
 #include <cuda_runtime.h>
-#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
@@ -7,28 +6,19 @@
 
 #include "core/error.h"
 #include "device/guard.h"
+#include "device/shared_library.h"
 #include "ops/gemm/cublaslt/library.h"
 #include "ops/gemm/problem.h"
 
 namespace gk::cublaslt {
 namespace {
 
-[[noreturn]] void throw_missing(const std::string& file) {
-  const char* reason = dlerror();
-  throw Error(Fault::unsupported,
-              "products of plain float32, float16 and bfloat16 on CUDA need cuBLASLt (" +
-                  std::string(reason ? reason : "it did not load") + "); install it, and put " +
-                  file + " on the library path");
-}
-
 Library open() {
-  // By its soname, which also finds the copy that torch has loaded.
-  const std::string file = "libcublasLt.so." + std::to_string(CUDART_VERSION / 1000);
-  void* handle = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  if (!handle) throw_missing(file);
+  const cuda::SharedLibrary file("cuBLASLt",
+                                 "libcublasLt.so." + std::to_string(CUDART_VERSION / 1000),
+                                 "products of plain float32, float16 and bfloat16 on CUDA");
   const auto find = [&]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(handle, name));
-    if (!function) throw_missing(file);
+    function = reinterpret_cast<Function>(file.address_of(name));
   };
   Library opened;
   find(opened.describe, "cublasLtGetStatusString");
@@ -68,13 +58,9 @@ Context* context(int device) {
 
   const auto create = library().create_context;
   const cuda::DeviceGuard guard(device);
-  // The first call may come while a graph is captured, which would forbid any allocation.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cuda::RelaxedCapture relaxed;
   Context* created = nullptr;
-  const Status status = create(&created);
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  check(status, "starting");
+  check(create(&created), "starting");
   return contexts[device] = created;
 }
 
