@@ -49,7 +49,7 @@ class Step(NamedTuple):
         return f"{self.kind} batch={self.batch} keys={self.keys}"
 
     def shrunk(self) -> Step:
-        return self._replace(batch=2, keys=3 * self.page_size)
+        return self._replace(batch=2, keys=3 * self.page_size, tokens=min(self.tokens, 16))
 
     def lengths(self) -> list[int]:
         if self.spread == "equal":

@@ -20,11 +20,13 @@ from tests.support.reference import E4M3, relative_error
 from ..checks import require, sample
 from ..results import OURS, Row
 from ..timing import Contender
+from .attention import Step, attention_check, operands
 from .base import Bench, Suite
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _TOLERANCE = 1e-2  # weights, their gradients and the result are each rounded to bf16
+_FP8_WEIGHTS_TOLERANCE = 2**-4  # the most that rounding to e4m3 moves a weight
 _TOKENS, _WIDTH = 16384, 2048  # of a batch, as in FlashAttention 3's paper
 _CALLS, _BLOCK = 2, 128
 
@@ -58,14 +60,16 @@ def _last_head(q: Tensor, k: Tensor, v: Tensor, causal: bool, mask: Tensor | Non
     return (logits if mask is None else logits.where(mask, -torch.inf)).softmax(1) @ v
 
 
-def _checked(run: Callable[[], Tensor], expected: Tensor) -> Contender:
+def _checked(
+    run: Callable[[], Tensor], expected: Tensor, tolerance: float = _TOLERANCE
+) -> Contender:
     rows = sample(len(expected), 64)
 
     def check(result: Tensor) -> float:
         own = result.flatten(0, -3)[-len(expected) :, -1]
         error = relative_error(own[rows], expected[rows])
         result.fill_(torch.nan)  # or the next contender could inherit the memory, and the answer
-        return require(error, _TOLERANCE)
+        return require(error, tolerance)
 
     return Contender(lambda call: run(), check)
 
@@ -158,9 +162,32 @@ def in_fp8(bench: Bench, case: Prompt) -> Iterator[Row]:
     narrow = [each.to(E4M3) for each in case.inputs(bench)]
     q, k, v = (each.bfloat16() for each in narrow)
     attend = functools.partial(bench.gk.attention, causal=case.causal)
-    runs = {OURS: lambda: attend(*narrow), "our bf16": lambda: attend(q, k, v)}
     expected = _last_head(q, k, v, case.causal)
-    yield _row(bench, case, {name: _checked(run, expected) for name, run in runs.items()})
+    contenders = {
+        OURS: _checked(
+            lambda: attend(*narrow, compute_dtype=E4M3), expected, _FP8_WEIGHTS_TOLERANCE
+        ),
+        "with fp16 weights": _checked(lambda: attend(*narrow), expected),
+        "our bf16": _checked(lambda: attend(q, k, v), expected),
+    }
+    yield Row(
+        str(case), f"size={case.size}", case.length, bench.race(contenders, _CALLS), ["our bf16"]
+    )
+
+
+def paged(bench: Bench, case: Step) -> Iterator[Row]:
+    step, _ = operands(bench, case)
+
+    def contender(plan: str | None) -> Contender:
+        def run(call: int) -> Tensor:
+            given = step.q, *step.cache(call), step.page_table, step.lengths
+            with bench.gk._tuning.forced(plan):
+                return bench.gk.paged_attention(*given, k_scale=step.k_scale)
+
+        return Contender(run, attention_check(step))
+
+    times = bench.race({OURS: contender("tiled"), "decoding": contender(None)}, _CALLS)
+    yield Row(f"{case} tokens={case.tokens}", case.kind, case.tokens, times, ["decoding"])
 
 
 def sparse(bench: Bench, case: Prompt) -> Iterator[Row]:
@@ -205,7 +232,21 @@ SUITES: dict[str, Suite[Any]] = {
         _prompts(1024, 4096),
         packed,
     ),
-    "prefill-fp8": Suite("e4m3 inputs, against our bf16.", _prompts(4096, 16384), in_fp8),
+    "prefill-fp8": Suite(
+        "e4m3 inputs and weights, against our bf16.", _prompts(4096, 16384), in_fp8
+    ),
+    "prefill-paged": Suite(
+        "Chunks of a prompt through `attention`'s loop, against the kernels for decoding.",
+        [
+            Step(
+                batch, 8192, f"{name}, pages of {page}", tokens=tokens, page_size=page, dtype=dtype
+            )
+            for name, dtype in (("bf16", torch.bfloat16), ("FP8", E4M3))
+            for page in (16, 256)
+            for batch, tokens in ((16, 16), (16, 64), (4, 256), (1, 2048))
+        ],
+        paged,
+    ),
     "prefill-sparse": Suite(
         "Random blocks of 128 and the diagonal, against compiled `flex_attention`.",
         [Prompt(8192, size, False, share) for size in (64, 128) for share in (0.1, 0.25, 0.5)],

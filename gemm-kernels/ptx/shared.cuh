@@ -71,6 +71,13 @@ GK_DEVICE void copy_vector_or_zeros(uint32_t address, const void* source, bool z
       "l"(source), "r"(int{zeros}));
 }
 
+GK_DEVICE void copy_half_vector_or_zeros(uint32_t address, const void* source, bool zeros) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p; }" ::"r"(
+          address),
+      "l"(source), "r"(int{zeros}));
+}
+
 // For a row that is read from start to end: L2 fetches the rest of the line as well.
 GK_DEVICE void stream_vector_async(uint32_t address, const void* source, uint64_t policy) {
   asm volatile(

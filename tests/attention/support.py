@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from ..support.data import BF16
+from ..support.checks import assert_close
+from ..support.data import BF16, F32
 
 
 def paged_inputs(data, lengths, tokens=1, *, heads=(4, 2), sizes=(64, 64), page_size=16, **types):
@@ -78,3 +79,9 @@ def attention(q, k_cache, v_cache, page_table, lengths, **options):
             lse[row] = torch.cat([logits, sinks[None]]).logsumexp(0)
             out[row] = torch.einsum("kh,khd->hd", (logits - lse[row]).exp(), values[at])
     return out.view(*shape, values.shape[-1]), lse.view(shape)
+
+
+def assert_matches(results, expected):
+    assert_close(results[0], expected[0])
+    assert results[1].dtype == F32
+    torch.testing.assert_close(results[1].cpu().double(), expected[1], rtol=1e-5, atol=1e-5)

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..support.checks import assert_close, assert_same_bits
 from ..support.data import BF16, F16, F32, LAYOUTS
-from ..support.reference import E4M3, E5M2
+from ..support.reference import E4M3
 from . import formula
 from .formula import assert_as_good_as_the_formula, check, inputs_of, results_of
 from .support import paged_inputs, slots
@@ -180,53 +180,36 @@ def test_dropout_is_repeated_by_checkpointing(gk, data):
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
-@pytest.mark.parametrize("sizes", [(24, 24), (64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
-def test_fp8(gk, data, dtype, sizes):
-    inputs = inputs_of(data, [130, 20], [140, 130], heads=(2, 2), sizes=sizes, dtype=dtype)
-    scales = {
-        "q": data.put(torch.tensor([0.5, 2.0])),
-        "k": 0.25,
-        "v": data.put(torch.tensor([4.0, 0.5])),
-    }
-    given = {f"{name}_scale": scale for name, scale in scales.items()}
-    out, lse = gk.attention(**inputs, **given, causal=True, return_lse=True)
-    assert out.dtype == BF16
-    for name, scale in scales.items():  # powers of two, so that bf16 holds the products
-        inputs[name] = inputs[name].cpu().float() * torch.as_tensor(scale).cpu().reshape(-1, 1)
-    arguments = inputs | {"causal": True}
-    assert_as_good_as_the_formula({"out": out, "lse": lse}, arguments, dtype=BF16, in_fp8=True)
-
-
-@pytest.mark.memcheck
 @pytest.mark.parametrize("page_size", [1, 24, 256])
 @pytest.mark.parametrize("tokens", [70, [130, 0, 1, 70]], ids=str)
 @pytest.mark.parametrize("options", [{}, {"causal": True, "window": (150, 0)}], ids=str)
-def test_pages(gk, data, page_size, tokens, options):
+@pytest.mark.parametrize("cache", [BF16, E4M3], ids=str)
+def test_pages(gk, data, page_size, tokens, options, cache):
     lengths = [600, 5, 0, 256]
-    paged = paged_inputs(data, lengths, tokens, heads=(2, 1), page_size=page_size)
+    paged = paged_inputs(data, lengths, tokens, heads=(2, 1), page_size=page_size, cache=cache)
     q, caches = paged.pop("q"), [paged.pop(name) for name in ("k_cache", "v_cache")]
     rows = zip(paged["page_table"].cpu(), lengths, strict=True)
     places = [slot for row, length in rows for slot in slots(caches[0], row, range(length))]
     at = torch.tensor(places).unbind(1)
     counts = tokens if isinstance(tokens, list) else [tokens] * 4
     packed = inputs_of(data, counts, lengths) | options
-    packed |= {"q": q.flatten(0, -3), "k": caches[0][at], "v": caches[1][at]}
+    packed |= {"q": q.flatten(0, -3), "k": caches[0].float()[at], "v": caches[1].float()[at]}
     if options:  # pages before the window may have been given away
-        caches[1][tuple(index[: 600 - counts[0] - 150] for index in at)] = math.nan
+        values = caches[1].float()
+        values[tuple(index[: 600 - counts[0] - 150] for index in at)] = math.nan
+        caches[1] = values.to(cache)
     out, lse = gk.attention(q, *caches, **paged, **options, return_lse=True)
     assert_as_good_as_the_formula({"out": out.flatten(0, -3), "lse": lse.flatten(0, -2)}, packed)
 
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("page", [-1, 2, 2**33])
-def test_a_missing_page_reads_as_zeros(gk, data, page):
+def test_keys_without_a_page_are_not_seen(gk, data, page):
     inputs = inputs_of(data, 5, 256, batch=1)
     caches = [inputs[name].view(2, 128, 2, 64).clone() for name in "kv"]
     table, lengths = data.indices([[0, page]], torch.int64), data.indices([999])
     out = gk.attention(inputs["q"], *caches, page_table=table, lengths=lengths)
-    inputs["k"][:, 128:] = inputs["v"][:, 128:] = 0
-    assert_as_good_as_the_formula({"out": out}, inputs)
+    assert_as_good_as_the_formula({"out": out}, inputs | {n: inputs[n][:, :128] for n in "kv"})
 
 
 @pytest.mark.memcheck

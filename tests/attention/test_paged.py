@@ -1,22 +1,23 @@
-"""`paged_attention` and `merge_attention` against float64."""
+"""`paged_attention` against float64."""
 
 import math
 
 import pytest
 import torch
 
-from ..support.checks import assert_close, assert_same_bits, kernels_of
+from ..support.checks import assert_same_bits, kernels_of
 from ..support.data import BF16, F16, F32, FLOATS, LAYOUTS
 from ..support.reference import E4M3
-from .support import attention, paged_inputs
+from .support import assert_matches, attention, paged_inputs
 
 LENGTHS = [37, 0, 1, 300, 16]
 
 
-def assert_matches(results, expected):
-    assert_close(results[0], expected[0])
-    assert results[1].dtype == F32
-    torch.testing.assert_close(results[1].cpu().double(), expected[1], rtol=1e-5, atol=1e-5)
+@pytest.fixture(autouse=True, params=["decoding", "tiled"])
+def loop(request, gk):
+    """`attention`'s loop serves these calls too, wherever it can."""
+    with gk._tuning.forced("tiled" if request.param == "tiled" else None):
+        yield request.param
 
 
 def check(gk, inputs, **options):
@@ -96,11 +97,11 @@ def test_few_and_many_rows_of_each_size(gk, data, cache, size, heads, tokens):
 @pytest.mark.raw_memory
 @pytest.mark.parametrize("cache", [BF16, E4M3], ids=str)
 @pytest.mark.parametrize("size", [64, 96, 128, 256, 576])
-def test_the_usual_heads_run_on_tensor_cores(gk, data, cache, size):
+def test_the_usual_heads_run_on_tensor_cores(gk, data, cache, size, loop):
     inputs = paged_inputs(data, [70], heads=(16, 1), sizes=(size, size), cache=cache)
     inputs |= {"v_cache": inputs["k_cache"][..., :512]} if size == 576 else {}
     (kernel,) = kernels_of(lambda: gk.paged_attention(**inputs))
-    assert "attend_in_teams" in kernel
+    assert ("tiles_in_warp" if loop == "tiled" and size <= 256 else "attend_in_teams") in kernel
 
 
 @pytest.mark.memcheck
@@ -199,24 +200,3 @@ def test_a_cache_past_2_to_the_31_elements(gk, data):
     for each in (small, large):
         gk.append_kv(new, None, each["k_cache"], None, each["page_table"], each["lengths"])
     assert_same_bits(gk.paged_attention(**large), check(gk, small)[0])
-
-
-@pytest.mark.memcheck
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("shape", [(3, 2, 5, 7, 40), (1, 5, 3, 128), (4, 33), (0, 2, 8)], ids=str)
-def test_merging(gk, data, dtype, shape):
-    outputs = data.put(torch.randn(shape).to(dtype), "misaligned")
-    lses = data.put(100 + 3 * torch.randn(shape[:-1]), "stepped")
-    exact = lses.cpu().double()
-    expected = (exact.softmax(0)[..., None] * outputs.cpu().double()).sum(0), exact.logsumexp(0)
-    assert_matches(gk.merge_attention(outputs, lses), expected)
-
-
-def test_merged_parts_are_attention_over_all_keys(gk, data):
-    inputs = paged_inputs(data, LENGTHS, 2, dtype=F32)
-    table, parts = inputs["page_table"], []
-    for remainder in range(3):
-        own = table.where(table % 3 == remainder, -1)
-        out, lse = gk.paged_attention(**inputs | {"page_table": own}, return_lse=True)
-        parts.append((out.where(lse.isfinite()[..., None], math.nan), lse))
-    assert_matches(gk.merge_attention(*zip(*parts, strict=True)), attention(**inputs))

@@ -16,7 +16,10 @@ from ._quantize.operand import Operand, parts_of
 
 
 def forced(text: str | None) -> AbstractContextManager[Any]:
-    """Makes products in the whole process use this plan, worded as `candidates` words it."""
+    """Makes products in the whole process use this plan, worded as `candidates` words it.
+
+    `"tiled"` sends `paged_attention` through `attention`'s loop, if that takes such heads.
+    """
     return changed((ops.exchange_forced_plan, text or ""))
 
 

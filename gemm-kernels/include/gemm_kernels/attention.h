@@ -19,8 +19,8 @@ typedef struct gk_attention_args {
   const gk_tensor* lse; /* q's sizes without the last, float32, optional */
   const gk_tensor* cu_seqlens_q; /* [B + 1], for packed tokens: where each sequence's start */
   const gk_tensor* cu_seqlens_k;
-  const gk_tensor* page_table; /* optional, like the next: k and v are then 16-bit caches, */
-  const gk_tensor* lengths;    /* as in gk_paged_attention, but a missing page reads as zeros */
+  const gk_tensor* page_table; /* optional, like the next: k and v are then caches, as in */
+  const gk_tensor* lengths;    /* gk_paged_attention, of a 16-bit q's type or in FP8 */
   const gk_tensor* q_scale;    /* one element or [its heads], optional: multiplies FP8 values */
   const gk_tensor* k_scale;
   const gk_tensor* v_scale;
@@ -34,6 +34,7 @@ typedef struct gk_attention_args {
   int64_t block_size;          /* of block_mask, a multiple of 64; 0 for 128 */
   float softcap;               /* a logit x becomes softcap * tanh(x / softcap); 0 for none */
   float dropout;               /* the share of weights that are dropped */
+  gk_dtype compute_dtype;      /* 0, or GK_FLOAT8_E4M3: weights of e4m3 values may round to that */
 } gk_attention_args;
 
 GK_API gk_status gk_attention_workspace_size(const gk_attention_args* args,

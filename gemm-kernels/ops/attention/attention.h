@@ -59,6 +59,7 @@ struct AttentionProblem {
   int32_t left = kNoWindow, right = kNoWindow;  // keys seen on each side of a query's own
   uint32_t drop_threshold = 0;
   float scale = 1.0f, softcap = 0.0f, kept_factor = 1.0f;
+  bool may_weigh_in_fp8 = false;  // whether the weights may be rounded to e4m3
 
   GK_HOST_DEVICE int64_t group() const { return q.heads() / k.heads(); }
 
@@ -82,7 +83,14 @@ struct AttentionProblem {
     return {0, 0, smaller(larger<int64_t>(length, 0), page_table.cols * k.first.batches)};
   }
 
-  // -1 for one that does not exist, which reads as zeros.
+  // Like those of a page that does not exist, these keys keep their positions and are not seen.
+  GK_HOST_DEVICE int64_t keys_past_table(int64_t sequence) const {
+    if (!page_table.present() || !is_real(sequence)) return 0;
+    const int64_t capacity = page_table.cols * k.first.batches;
+    return larger(smaller(load_index(lengths, 0, sequence), kNoWindow), capacity) - capacity;
+  }
+
+  // -1 for one that does not exist.
   GK_HOST_DEVICE int64_t page_of(int64_t sequence, int64_t entry) const {
     const int64_t page = load_index(page_table, sequence, entry);
     return page >= 0 && page < k.outer ? page : -1;

@@ -3,9 +3,11 @@
 #include <numbers>
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "device/layout.h"
 #include "device/runtime.h"
+#include "ops/attention/attention.h"
 #include "ops/attention/cuda/kernels.h"
 
 namespace gk::cuda {
@@ -221,9 +223,39 @@ void decode(const PagedAttentionProblem& problem, const Choice& choice, Call& ca
   if (cuts) join_parts(p, call);
 }
 
+// Strides have no say, as they must change no bit. Heads of other sizes would always be copied.
+bool suits_the_tiled_loop(const PagedAttentionProblem& p) {
+  const Tokens &k = p.k.values, &v = p.v.values;
+  const DType q = p.q.first.type, cache = k.first.type;
+  return size_of(q) == 2 && (cache == q || is_fp8(cache)) && v.first.type == cache &&
+         k.size() * size_of(cache) % 16 == 0 && v.size() * size_of(cache) % 16 == 0 &&
+         larger(k.size(), v.size()) <= AttentionProblem::kLargestSize &&
+         larger(p.q.first.batches, p.sequences.capacity()) <= AttentionProblem::kMostTokens;
+}
+
+AttentionProblem as_causal_attention(const PagedAttentionProblem& paged) {
+  AttentionProblem p;
+  p.q = paged.q, p.k = paged.k.values, p.v = paged.v.values, p.out = paged.out, p.lse = paged.lse;
+  p.batch = paged.sequences.lengths.cols, p.q_starts = paged.sequences.starts;
+  p.page_table = paged.sequences.page_table, p.lengths = paged.sequences.lengths;
+  p.k_scales = paged.k.scales, p.v_scales = paged.v.scales, p.sinks = paged.sinks;
+  p.block_size = AttentionProblem::kMaskCell;
+  if (paged.window > 0) p.left = smaller(paged.window - 1, AttentionProblem::kNoWindow);
+  p.right = 0, p.scale = paged.scale, p.softcap = paged.softcap;
+  return p;
+}
+
+// It has not run on a GPU, and only a measurement can say from how many tokens on it is faster.
+bool prefers_the_tiled_loop(const Call& call) {
+  return call.options.forced_plan != nullptr &&
+         call.options.forced_plan == std::string_view("tiled");
+}
+
 }  // namespace
 
 void paged_attention(const PagedAttentionProblem& problem, Call& call) {
+  if (prefers_the_tiled_loop(call) && suits_the_tiled_loop(problem))
+    return attention(as_causal_attention(problem), call);
   const std::optional<Choice> choice = choose(problem, device_facts(call.device));
   choice ? decode(problem, *choice, call) : attend_without_tensor_cores(problem, call);
 }

@@ -33,6 +33,9 @@ inline void copy_vector_of_line(uint32_t address, const void* source, int bytes)
 inline void copy_vector_or_zeros(uint32_t address, const void* source, bool zeros) {
   copy_vector_async(address, source, zeros ? 0 : 16);
 }
+inline void copy_half_vector_or_zeros(uint32_t address, const void* source, bool zeros) {
+  emulator::start_copy(address, source, 8, zeros ? 0 : 8);
+}
 inline void stream_vector_async(uint32_t address, const void* source, uint64_t) {
   copy_vector_async(address, source, 16);
 }

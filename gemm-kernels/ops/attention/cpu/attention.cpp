@@ -60,13 +60,14 @@ struct Context {
   template <class Visit>
   void for_each_key(const Values& q, int64_t query, int64_t head, Visit visit) const {
     if (!p.is_real(sequence)) return;
-    const int64_t own = query + span.count - queries.count;
+    const int64_t own = query + span.count + p.keys_past_table(sequence) - queries.count;
     const double scale =
         double(p.scale) * number(p.q_scales, head, 1.0f) * number(p.k_scales, kv_head, 1.0f);
     float slope = 0.0f;
     if (p.slopes.present()) load(p.slopes, {0, sequence, head, 1}, &slope);
     const int64_t end = smaller(own + p.right + 1, span.count);
     for (int64_t key = larger<int64_t>(own - p.left, 0); key < end; ++key) {
+      if (p.page_table.present() && p.page_of(sequence, key / p.k.first.batches) < 0) continue;
       if (p.block_mask.present() &&
           !p.shows_block(sequence, head, query / p.block_size, key / p.block_size)) {
         continue;

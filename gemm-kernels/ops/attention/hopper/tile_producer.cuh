@@ -117,24 +117,27 @@ class TileProducer {
   }
 
   // The step's first token and its outer index, which is negative if the engine would bring rows
-  // that must be zeros.
+  // that must be zeros, or that must be widened.
   GK_DEVICE int2 box_of(const Job& job, const Step& step) const {
     const AttentionProblem& problem = p_.problem;
     const bool is_inside = step.first_col + T::kStep <= job.cols;
-    if (T::kPass != Pass::forward || !problem.page_table.present()) {
+    if (!T::kTakesPages || !problem.page_table.present()) {
       return {job.streamed_first + step.first_col,
               is_inside || !problem.k_starts.present() ? job.streamed_outer : -1};
     }
     const int slot = p_.by_page_size.remainder(step.first_col);
-    if (!is_inside || step.first_col < job.first_col() || slot + T::kStep > problem.k.first.batches)
+    if (!is_inside || step.first_col < job.first_col() ||
+        slot + T::kStep > problem.k.first.batches || is_fp8(problem.k.first.type)) {
       return {0, -1};
+    }
     return {slot, int(problem.page_of(job.sequence, p_.by_page_size.quotient(step.first_col)))};
   }
 
   template <int kOperand, class Stages>
   GK_DEVICE void load(Stages& ring, const Job& job, const Step& step, int2 box) {
     constexpr int kTermBytes = kOperand == 0 ? T::kTermBytes : 0;
-    const bool by_engine = box.y >= 0;
+    constexpr bool kIsValueTile = T::kWeighsInFp8 && kOperand == 1;
+    const bool by_engine = kIsValueTile || box.y >= 0;
     if (leads()) ring.wait_until_empty();
     if (!by_engine) {
       meet();
@@ -146,9 +149,14 @@ class TileProducer {
       ptx::shared_at<Step>(ring.scales()) = step;
       ptx::arrive_expecting(ring.filled(),
                             by_engine * T::tile_bytes(kOperand, T::kStep) + kTermBytes);
-      if (by_engine)
+      if constexpr (kIsValueTile) {
+        const int tile = job.first_value_tile + step.first_col / T::kStep;
+        ptx::load_bytes(ring.operands(), ring.filled(), p_.value_tiles.at(step.streamed_head, tile),
+                        T::tile_bytes(1, T::kStep));
+      } else if (by_engine) {
         load_lines<kOperand, T::kStep>(ring.operands(), ring.filled(), p_.streamed_maps[kOperand],
                                        box.x, step.streamed_head, box.y);
+      }
       if constexpr (kTermBytes > 0)
         ptx::load_bytes(rings_.terms_place(), ring.filled(),
                         terms_of(p_, job, step.query_head, step.first_col), kTermBytes);

@@ -64,6 +64,21 @@ class WarpgroupBlock {
     }
   }
 
+  // d = fours @ that part of the values' columns.
+  template <int kCount>
+  GK_DEVICE void along_fp8(float (&d)[1][kCount], uint32_t (&fours)[1][T::kStep / 8],
+                           int part) const {
+    const uint32_t keys = streamed(1) + part * T::kStep / 16;
+    settle(fours);
+    ptx::begin_products();
+#pragma unroll
+    for (int key = 0; key < T::kStep; key += 32) {
+      const uint32_t* four = fours[0] + key / 8;
+      ptx::multiply_from_registers<T::kMath>(d[0], {four[0], four[1], four[2], four[3]},
+                                             ptx::describe_operand(keys + key / 16), key > 0);
+    }
+  }
+
   GK_DEVICE void commit() const { ptx::commit_products(); }
   GK_DEVICE void await_all() const { ptx::wait_for_products(0); }
   GK_DEVICE void await_all_but_last() const { ptx::wait_for_products(1); }
@@ -119,15 +134,19 @@ __global__ void __launch_bounds__(kConsumers + kCopyingThreads, 1)
   }
 }
 
-template <DType kType, Pass kPass, int kSize, int kValueSize>
-struct WarpgroupInstance {
+template <DType kType, Pass kPass, int kSize, int kValueSize, DType kMath>
+struct MixedInstance {
   static constexpr int kStep = (kPass == Pass::forward ? 128 : 64) / (kValueSize > 128 ? 2 : 1);
-  using T = Traits<kType, kPass, kSize, kValueSize, 128, kStep>;
+  using T = Traits<kType, kPass, kSize, kValueSize, 128, kStep, kMath>;
 
   static Kernel kernel() {
-    return {tiles_in_warpgroups<T>, kPass, T::kRows, kStep, kConsumers + kCopyingThreads,
-            Rings<T>::kSharedBytes};
+    return {
+        tiles_in_warpgroups<T>, kPass, T::kRows, kStep, kValueSize, kConsumers + kCopyingThreads,
+        Rings<T>::kSharedBytes};
   }
 };
+
+template <DType kType, Pass kPass, int kSize, int kValueSize>
+using WarpgroupInstance = MixedInstance<kType, kPass, kSize, kValueSize, kType>;
 
 }  // namespace gk::cuda::tiled

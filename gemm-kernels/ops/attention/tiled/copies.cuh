@@ -26,19 +26,52 @@ class TileCopy {
       copy_row(down, from, row_ + down < count);
   }
 
-  // Keys before the window may have been given to another sequence.
   GK_DEVICE void of_pages(const Params& p, const Job& job, const Step& step) const {
 #pragma unroll 2
     for (int down = 0; down < kRows; down += kRowsAtOnce) {
-      const int key = step.first_col + row_ + down;
-      const int page = key >= job.first_col() && key < job.cols
-                           ? p.problem.page_of(job.sequence, p.by_page_size.quotient(key))
-                           : -1;
+      const int key = step.first_col + row_ + down, page = page_of_key(p, job, key);
       copy_row(down, address(page, p.by_page_size.remainder(key), step.streamed_head), page >= 0);
     }
   }
 
+  // Each piece's codes land in its first half, and the thread that asked for them widens them
+  // there.
+  GK_DEVICE void of_fp8_pages(const Params& p, const Job& job, const Step& step) const {
+    constexpr int kLineValues = kLineBytes / kBytes;
+    const int col = byte_ / kBytes;
+#pragma unroll 2
+    for (int down = 0; down < kRows; down += kRowsAtOnce) {
+      const int key = step.first_col + row_ + down, page = page_of_key(p, job, key);
+      const char* from = static_cast<const char*>(source_.first.data) + col +
+                         source_.offset(page, p.by_page_size.remainder(key), step.streamed_head);
+#pragma unroll
+      for (int line = 0; line < T::lines(kOperand); ++line) {
+        ptx::copy_half_vector_or_zeros(to_ + (line * kRows + down) * kLineBytes,
+                                       from + line * kLineValues,
+                                       page < 0 || col + line * kLineValues >= int(source_.size()));
+      }
+    }
+    ptx::wait_for_copies();
+    source_.first.type == DType::e4m3 ? widen<DType::e4m3>() : widen<DType::e5m2>();
+  }
+
  private:
+  template <DType kFrom>
+  GK_DEVICE void widen() const {
+    const auto pair_of = [](uint32_t four, int pair) {
+      const uint32_t halves = fp8_pair_to_f16(kFrom, four, pair);
+      if constexpr (T::kType == DType::f16) return halves;
+      return pack_16bit(T::kType, factor_of(DType::f16, halves & 0xffff),
+                        factor_of(DType::f16, halves >> 16));
+    };
+#pragma unroll 2
+    for (int row = 0; row < T::lines(kOperand) * kRows; row += kRowsAtOnce) {
+      uint4& piece = ptx::shared_at<uint4>(to_ + row * kLineBytes);
+      const uint32_t low = piece.x, high = piece.y;
+      piece = {pair_of(low, 0), pair_of(low, 1), pair_of(high, 0), pair_of(high, 1)};
+    }
+  }
+
   GK_DEVICE const char* address(int outer, int token, int head) const {
     return static_cast<const char*>(source_.first.data) +
            kBytes * source_.offset(outer, token, head) + byte_;
@@ -67,8 +100,10 @@ GK_DEVICE void copy_own(const Params& p, const Job& job, uint32_t to) {
 template <class T, int kOperand>
 GK_DEVICE void copy_streamed(const Params& p, const Job& job, const Step& step, uint32_t to) {
   const TileCopy<T, kOperand, T::kStep> copy(p.streamed[kOperand], to);
-  if (T::kPass == Pass::forward && p.problem.page_table.present())
-    return copy.of_pages(p, job, step);
+  if constexpr (T::kTakesPages) {
+    if (is_fp8(p.streamed[kOperand].first.type)) return copy.of_fp8_pages(p, job, step);
+    if (p.problem.page_table.present()) return copy.of_pages(p, job, step);
+  }
   copy.of_tokens(job.streamed_outer, job.streamed_first + step.first_col, step.streamed_head,
                  job.cols - step.first_col);
 }

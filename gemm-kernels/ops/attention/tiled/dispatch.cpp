@@ -58,11 +58,17 @@ CUtensorMap map_of(const Tokens& all, int rows) {
                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
+bool weighs_in_fp8(const Params& p) {
+  return is_fp8(p.own[0].first.type) && is_fp8(p.streamed[1].first.type);
+}
+
 Kernel choose(const Params& p, Pass pass, bool on_hopper) {
   const DType type = p.own[0].first.type;
   const auto in_bf16 = on_hopper ? warpgroup_kernel_in_bf16 : warp_kernel_in_bf16;
   const auto in_f16 = on_hopper ? warpgroup_kernel_in_f16 : warp_kernel_in_f16;
-  return (type == DType::e4m3  ? warpgroup_kernel_in_e4m3
+  const auto in_e4m3 =
+      weighs_in_fp8(p) ? warpgroup_kernel_in_e4m3 : warpgroup_kernel_in_e4m3_and_f16;
+  return (type == DType::e4m3  ? in_e4m3
           : type == DType::f16 ? in_f16
                                : in_bf16)(pass, p.problem.q.size(), p.problem.v.size());
 }
@@ -95,6 +101,16 @@ void number_jobs(Params& p, const Kernel& kernel) {
   p.by_page_size = Divisor(larger<int64_t>(problem.k.first.batches, 1));
 }
 
+ValueTiles take_value_tiles(const Params& p, const Kernel& kernel, Call& call) {
+  const Tokens& values = p.streamed[1];
+  ValueTiles tiles{nullptr, Tiles{p.problem, true, kernel.step}.total(), kernel.step,
+                   kernel.value_size};
+  require_countable(double(tiles.of_a_head) * values.heads());
+  tiles.data = static_cast<char*>(call.take(values.heads() * tiles.of_a_head * tiles.bytes()));
+  tile_values({p.problem, values, tiles}, call);
+  return tiles;
+}
+
 // Returns the pass that ran.
 Pass run(const Params& tensors, Pass pass, Call& call) {
   Params p = tensors;
@@ -103,6 +119,7 @@ Pass run(const Params& tensors, Pass pass, Call& call) {
   number_jobs(p, kernel);
   int blocks = p.jobs;
   if (blocks == 0) return kernel.pass;
+  if (weighs_in_fp8(p)) p.value_tiles = take_value_tiles(p, kernel, call);
   if (facts.runs_hopper_kernels) {
     const int most = call.options.max_sms;
     blocks = smaller(blocks, most > 0 ? smaller(most, facts.sms) : facts.sms);
@@ -121,17 +138,19 @@ Pass run(const Params& tensors, Pass pass, Call& call) {
 
 using namespace tiled;
 
-// Weights in e4m3 would keep three bits, so the values are widened even on Hopper.
 void attention(const AttentionProblem& problem, Call& call) {
-  const DType given = problem.q.first.type, math = is_fp8(given) ? DType::f16 : given;
-  const DType type =
-      given == DType::e4m3 && device_facts(call.device).runs_hopper_kernels ? given : math;
+  const DType given = problem.q.first.type;
+  const bool has_kernel =
+      !is_fp8(given) || (given == DType::e4m3 && device_facts(call.device).runs_hopper_kernels);
+  const DType type = has_kernel ? given : DType::f16;
+  const DType math = is_fp8(type) && !problem.may_weigh_in_fp8 ? DType::f16 : type;
+  const bool is_paged = problem.page_table.present();
   const Result out(problem.out, call);
   Params p{};
   p.problem = problem;
   p.own[0] = readable(problem.q, type, call);
-  p.streamed[0] = readable(problem.k, type, call);
-  p.streamed[1] = readable(problem.v, math, call);
+  p.streamed[0] = readable(problem.k, is_paged ? problem.k.first.type : type, call);
+  p.streamed[1] = readable(problem.v, is_paged ? problem.v.first.type : math, call);
   p.results[0] = out.written;
   run(p, Pass::forward, call);
   out.deliver(call);

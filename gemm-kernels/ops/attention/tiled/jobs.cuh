@@ -8,26 +8,28 @@
 
 namespace gk::cuda::tiled {
 
-inline constexpr int kLineBytes = 128;
-
-template <DType kType, Pass kThePass, int kTheSize, int kTheValueSize, int kTheRows, int kTheStep>
+template <DType kTheType, Pass kThePass, int kTheSize, int kTheValueSize, int kTheRows,
+          int kTheStep, DType kTheMath = kTheType>
 struct Traits {
+  static constexpr DType kType = kTheType, kMath = kTheMath;  // of the logits' product; the others'
   static constexpr Pass kPass = kThePass;
   static constexpr int kSize = kTheSize, kValueSize = kTheValueSize;
   static constexpr int kRows = kTheRows, kStep = kTheStep;
   static constexpr bool kOwnsKeys = owns_keys(kPass);
   static constexpr bool kOwnsTwo = kPass != Pass::forward && kPass != Pass::values;
-  static constexpr DType kMath = is_fp8(kType) ? DType::f16 : kType;
+  static constexpr bool kWeighsInFp8 = is_fp8(kMath);
+  static constexpr bool kTakesPages = kPass == Pass::forward && !is_fp8(kType);
 
   // Operand 0 is q and k, and operand 1 v and d_out. In shared memory a tile has a line of 128
   // bytes of each row, then the next line, with 16-byte pieces swizzled by the row's number.
+  // FP8 values lie as `ValueTiles` has them.
   static constexpr DType type(int operand) { return operand ? kMath : kType; }
   static constexpr int bytes(int operand) {
     return (operand ? kValueSize : kSize) * size_of(type(operand));
   }
   static constexpr int lines(int operand) { return ceil_div(bytes(operand), kLineBytes); }
   static constexpr int tile_bytes(int operand, int rows) {
-    return lines(operand) * kLineBytes * rows;
+    return (kWeighsInFp8 && operand ? kValueSize : lines(operand) * kLineBytes) * rows;
   }
   static constexpr int kOwnBytes = tile_bytes(0, kRows) + kOwnsTwo * tile_bytes(1, kRows);
   static constexpr int kStepBytes = tile_bytes(0, kStep) + tile_bytes(1, kStep);
@@ -39,7 +41,7 @@ struct alignas(16) Job {
   int first_row, rows, cols;  // the last two count the sequence's
   int own_outer, own_first, streamed_outer, streamed_first;  // as in TokenSpan
   int diagonal, low, high;  // row r stands at column r + diagonal, and sees r + low to r + high
-  int first_term;           // the sequence's, within a head
+  int first_term, first_value_tile;  // the sequence's, within a head
   int has_steps;
   float factor;        // from a product to a logit in powers of two
   float value_factor;  // of the weighted mean
@@ -71,6 +73,7 @@ GK_DEVICE Job job_of(const Params& p, int number) {
   job.own_outer = own.outer, job.own_first = own.first;
   job.streamed_outer = streamed.outer, job.streamed_first = streamed.first;
   job.diagonal = job.cols - job.rows;
+  if constexpr (T::kTakesPages) job.diagonal += problem.keys_past_table(job.sequence);
   job.low = job.diagonal - (T::kOwnsKeys ? problem.right : problem.left);
   job.high = job.diagonal + (T::kOwnsKeys ? problem.left : problem.right);
   job.factor = problem.scale * kLog2E, job.value_factor = problem.kept_factor;
@@ -79,6 +82,8 @@ GK_DEVICE Job job_of(const Params& p, int number) {
     job.factor *=
         element_or(problem.q_scales, job.head, 1.0f) * element_or(problem.k_scales, kv_head, 1.0f);
     job.value_factor *= element_or(problem.v_scales, kv_head, 1.0f);
+    if constexpr (T::kWeighsInFp8)
+      job.first_value_tile = Tiles{problem, true, T::kStep}.first_of(job.sequence);
   } else {
     job.first_term = Tiles{problem, false, kTermRows}.first_of(job.sequence) * kTermRows;
   }
@@ -87,6 +92,7 @@ GK_DEVICE Job job_of(const Params& p, int number) {
 
 struct alignas(16) Step {
   static constexpr uint32_t kAllCells = 15, kIsWhole = 16, kIsLast = 32, kThreadsCopied = 64;
+  static constexpr uint32_t kLacksPages = 128;
 
   int first_col;
   int query_head, streamed_head;
@@ -114,8 +120,10 @@ class Walk {
 
   GK_DEVICE Step take(const Params& p, const Job& job) {
     Step step{col_, head_, T::kOwnsKeys ? head_ : head_ / p.group, cells_};
-    if (cells_ == Step::kAllCells && col_ >= job.first_row + T::kRows - 1 + job.low &&
-        col_ + T::kStep <= smaller(job.first_row + job.high + 1, job.cols)) {
+    if (T::kTakesPages && lacks_pages(p, job)) {
+      step.flags |= Step::kLacksPages;
+    } else if (cells_ == Step::kAllCells && col_ >= job.first_row + T::kRows - 1 + job.low &&
+               col_ + T::kStep <= smaller(job.first_row + job.high + 1, job.cols)) {
       step.flags |= Step::kIsWhole;
     }
     col_ += T::kStep;
@@ -126,6 +134,17 @@ class Walk {
 
  private:
   GK_DEVICE static int first_of(const Job& job) { return job.first_col() & -T::kStep; }
+
+  GK_DEVICE bool lacks_pages(const Params& p, const Job& job) const {
+    if (!p.problem.page_table.present()) return false;
+    const int first = p.by_page_size.quotient(larger(col_, job.first_col()));
+    const int last = p.by_page_size.quotient(smaller(col_ + T::kStep, job.cols) - 1);
+    bool lacks = false;
+#pragma unroll 1
+    for (int entry = first + threadIdx.x % 32; entry <= last; entry += 32)
+      lacks |= p.problem.page_of(job.sequence, entry) < 0;
+    return __any_sync(kAllLanes, lacks);
+  }
 
   GK_DEVICE uint32_t cells_at(const Params& p, const Job& job, int col) const {
     constexpr int kCell = AttentionProblem::kMaskCell;
@@ -165,6 +184,13 @@ class Walk {
   int head_, col_, end_;
   uint32_t cells_;
 };
+
+// Or -1. Keys before the window may have been given to another sequence.
+GK_DEVICE int page_of_key(const Params& p, const Job& job, int key) {
+  return key >= job.first_col() && key < job.cols
+             ? p.problem.page_of(job.sequence, p.by_page_size.quotient(key))
+             : -1;
+}
 
 GK_DEVICE const Terms* terms_of(const Params& p, const Job& job, int head, int query) {
   return p.terms + head * p.terms_of_a_head + job.first_term + query;

@@ -29,6 +29,16 @@ GK_DEVICE void pack_weights(DType type, const float (&values)[kCount],
     pairs[i] = pack_16bit(type, values[2 * i], values[2 * i + 1]);
 }
 
+// Four of one row to a word. wgmma takes them for neighbours, and `ValueTiles` follows suit.
+template <int kCount>
+GK_DEVICE void pack_fp8_weights(const float (&values)[kCount], uint32_t (&fours)[kCount / 4]) {
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i) {
+    const float* own = values + i / 2 * 8 + i % 2 * 2;
+    fours[i] = pack_fp8(DType::e4m3, own[0], own[1]) | pack_fp8(DType::e4m3, own[4], own[5]) << 16;
+  }
+}
+
 template <class T>
 class Logits {
  public:
@@ -37,7 +47,7 @@ class Logits {
 
   // `row` is the first of the thread's two, within the tile.
   GK_DEVICE Logits(const Params& p, const Job& job, const Step& step, int row)
-      : problem_(p.problem), job_(job), step_(step), row_(row) {}
+      : p_(p), job_(job), step_(step), row_(row) {}
 
   // Whether logits are more than the products times a positive factor.
   GK_DEVICE bool are_shaped() const {
@@ -72,6 +82,7 @@ class Logits {
   // Every mask leaves a row one range of a step's columns.
   GK_DEVICE void hide(Values& x) const {
     if (step_.is_whole()) return;
+    if (T::kTakesPages && step_.flags & Step::kLacksPages) hide_missing_pages(x);
     constexpr int kCell = AttentionProblem::kMaskCell;
     const uint32_t cells = step_.flags >> row_ / kCell * 2;
     const int own = first_col_of_thread(), from_first = first_row() - step_.first_col;
@@ -117,10 +128,22 @@ class Logits {
   }
 
  private:
+  GK_DEVICE void hide_missing_pages(Values& x) const {
+    uint32_t missing = 0;  // a bit for each of the thread's columns
+#pragma unroll 1
+    for (int i = 0; i < kCount / 2; ++i)
+      missing |= uint32_t{page_of_key(p_, job_, first_col() + i / 2 * 8 + i % 2) < 0} << i;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (missing >> (i / 4 * 2 + i % 2) & 1) x[i] = -INFINITY;
+    }
+  }
+
   GK_DEVICE int first_row() const { return job_.first_row + row_; }
   GK_DEVICE int first_col() const { return step_.first_col + first_col_of_thread(); }
 
-  const AttentionProblem& problem_;
+  const Params& p_;
+  const AttentionProblem& problem_ = p_.problem;
   const Job& job_;
   const Step& step_;
   const int row_;

@@ -42,6 +42,45 @@ __global__ void __launch_bounds__(kThreads) copy_heads(const CopyParams p) {
   }
 }
 
+// A block has one tile of one head, and a thread 8 columns of 16 keys.
+__global__ void __launch_bounds__(kThreads)
+    write_value_tiles(const __grid_constant__ TileValuesParams p) {
+  ptx::admit_successor();
+  ptx::wait_for_predecessor();
+  const ValueTiles& to = p.tiles;
+  const int head = blockIdx.x % int(p.values.heads()), tile = blockIdx.x / int(p.values.heads());
+  const Tiles tiles{p.problem, true, to.keys};
+  const int sequence = tiles.sequence_of(tile), pieces = to.keys / 16;
+  const TokenSpan span = p.problem.keys_of(sequence);
+  const int piece = threadIdx.x % pieces, first_col = threadIdx.x / pieces * kChunk;
+  const int64_t first = int64_t{tile - tiles.first_of(sequence)} * to.keys;
+  if (first >= span.count) return;
+
+  const int64_t own = first + 16 * piece;
+  const int keys = first_col < p.values.size() ? smaller<int64_t>(span.count - own, 16) : 0;
+  const char* from = static_cast<const char*>(p.values.first.data) +
+                     p.values.offset(span.outer, span.first + own, head) + first_col;
+  uint2 rows[16] = {};
+#pragma unroll
+  for (int key = 0; key < 16; ++key) {
+    if (key < keys)
+      rows[key] = *reinterpret_cast<const uint2*>(from + key * p.values.first.batch_stride);
+  }
+  const int first_line = first_col % to.lines(), place = first_col / to.lines() * pieces + piece;
+  uint4* lines = reinterpret_cast<uint4*>(to.at(head, tile) + first_line * kLineBytes);
+#pragma unroll
+  for (int col = 0; col < kChunk; ++col) {
+    const auto pair = [&](int key) {  // of this column and its neighbour
+      const uint2 a = rows[key], b = rows[key + 1];
+      return __byte_perm(col < 4 ? a.x : a.y, col < 4 ? b.x : b.y, col & 2 ? 0x7362 : 0x5140);
+    };
+    const auto four = [&](int key) {
+      return __byte_perm(pair(key), pair(key + 8), col & 1 ? 0x7632 : 0x5410);
+    };
+    lines[8 * col + (place ^ col)] = {four(0), four(2), four(4), four(6)};
+  }
+}
+
 __global__ void clear_counter(uint32_t* counter) {
   ptx::admit_successor();
   ptx::wait_for_predecessor();
@@ -113,6 +152,12 @@ void copy_tokens(const Tokens& from, const Tokens& to, const Call& call) {
                       from.size() == to.size() && is_whole(from) && is_whole(to);
   launch_kernel(copy_heads, {tiling.blocks(), kThreads}, CopyParams{from, to, tiling, widens},
                 call);
+}
+
+void tile_values(const TileValuesParams& params, const Call& call) {
+  const unsigned blocks = params.tiles.of_a_head * params.values.heads();
+  const unsigned threads = params.tiles.bytes() / (16 * kChunk);
+  if (blocks > 0) launch_kernel(write_value_tiles, {blocks, threads}, params, call);
 }
 
 void clear(uint32_t* counter, const Call& call) {

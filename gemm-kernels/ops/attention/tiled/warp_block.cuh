@@ -157,8 +157,8 @@ struct WarpInstance {
                    kIsForward && kIsWide ? 32 : 4096 / kPadded>;
 
   static Kernel kernel() {
-    return {tiles_in_warps<T>, kPass,           T::kRows,
-            T::kStep,          kCopyingThreads, WarpBlock<T>::kSharedBytes};
+    return {tiles_in_warps<T>,         kPass, T::kRows, T::kStep, kPadded, kCopyingThreads,
+            WarpBlock<T>::kSharedBytes};
   }
 };
 
