@@ -71,12 +71,18 @@ inline void apply_gate(const LinearProblem& p, const Matrix& sums, Call& call) {
       {half_of_columns(sums, 0), half_of_columns(sums, 1), {p.product.out, {}}, *p.gating}, call);
 }
 
+// Each step is a pass of its own, around `multiply(product)`.
+template <class Multiply>
+void linear_in_passes(const LinearProblem& p, Call& call, Multiply multiply) {
+  prepare_input(p, call);
+  const GemmProblem product = p.gating ? before_gate(p, call) : p.product;
+  multiply(product);
+  if (p.gating) apply_gate(p, product.out, call);
+}
+
 namespace cpu {
 inline void linear(const LinearProblem& problem, Call& call) {
-  prepare_input(problem, call);
-  const GemmProblem product = problem.gating ? before_gate(problem, call) : problem.product;
-  gemm(product, call);
-  if (problem.gating) apply_gate(problem, product.out, call);
+  linear_in_passes(problem, call, [&](const GemmProblem& product) { gemm(product, call); });
 }
 }  // namespace cpu
 

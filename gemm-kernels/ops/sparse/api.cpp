@@ -2,7 +2,7 @@
 #include "abi/entry.h"
 #include "abi/overlap.h"
 #include "abi/slices.h"
-#include "ops/gemm/linear.h"
+#include "ops/gemm/api/linear_steps.h"
 #include "ops/sparse/problem.h"
 
 namespace gk::api {
@@ -51,12 +51,6 @@ struct SparseWeight : OperandView {
   }
 };
 
-// `added` is a product's `c`, or a layer's residual.
-void require_addend(const View& added, const View& out) {
-  require_shape(added, out.shape, "[..., N]", {&out});
-  if (added.present() && !same_view(added, out)) require_writable(out, {&added});
-}
-
 class SparseGemm final : public Operation {
  public:
   explicit SparseGemm(const gk_sparse_gemm_args& args)
@@ -74,7 +68,8 @@ class SparseGemm final : public Operation {
     a_.find_block();
     require_wide_blocks(a_);
     require_writable(out_, {&a_.scale});
-    require_addend(c_, out_);
+    require_shape(c_, out_.shape, "[..., N]", {&out_});
+    if (c_.present() && !same_view(c_, out_)) require_writable(out_, {&c_});
     if (float(beta_) == 0.0f) c_ = View();
   }
 
@@ -110,87 +105,24 @@ class SparseLinear final : public Operation {
   explicit SparseLinear(const gk_sparse_linear_args& args)
       : x_(reader_.required("x", args.x, kPlainFloats)),
         weight_(reader_, {"weight", "weight.scale"}, args.weight, args.indices),
-        bias_(reader_.optional("bias", args.bias, kPlainFloats)),
-        input_scale_(reader_.optional("input_scale", args.input_scale, kScaleTypes)),
-        residual_(reader_.optional("residual", args.residual, kPlainFloats)),
-        out_(reader_.required("out", args.out, args.gated ? kPlainFloats : kFloats)),
-        activation_(read_activation(args.activation)) {
-    require_unused(args.reserved);
-    const View norm_weight = reader_.optional("norm_weight", args.norm_weight, kPlainFloats);
-    require_input_type();
-    weight_.require_product(x_, bias_, out_, args.gated);
-    require_shape(norm_weight, {weight_.k}, "[K]", {&x_});
-    if (residual_.present() && (args.gated || activation_ != Activation::none))
-      bad_value("residual is given beside a gate or an activation; add it in a step of its own");
-    if (args.norm_offset != 0.0f && !norm_weight.present())
-      bad_value("norm_offset is given, but no norm_weight");
-    require_writable(out_, {&input_scale_, &norm_weight});
-    require_addend(residual_, out_);
-    norm_ = {norm_weight.matrix(), read_eps("norm_eps", args.norm_eps),
-             read_finite("norm_offset", args.norm_offset)};
-    if (!args.gated) return;
-    gating_ = Gate{.activation = activation_ == Activation::none ? Activation::silu : activation_};
-    activation_ = Activation::none;
+        steps_(reader_, args) {
+    steps_.require_input_type(x_, weight_.data);
+    weight_.require_product(x_, steps_.bias(), steps_.out(), args.gated);
+    steps_.read_steps(args, x_, weight_);
   }
 
   void solve(Call& call) const override {
-    if (out_.elements == 0) return;
-    const Slices slices({&out_, &x_, &residual_}, nullptr);
-    slices.for_each(call, [&](int64_t slice) {
-      LinearProblem layer = {slices.matrix(x_, slice), norm_, {}, {}, gating_};
-      if (input_scale_.present()) layer.fixed_scale = {input_scale_.at(0), input_scale_.type};
-      layer.product = {.a = room_for_input(layer, call),
-                       .b = weight_.operand(),
-                       .out = slices.matrix(out_, slice),
-                       .c = slices.matrix(residual_, slice),
-                       .bias = bias_.matrix(),
-                       .activation = activation_,
-                       .groups = {}};
-      prepare_input(layer, call);
-      const GemmProblem product = gating_ ? before_gate(layer, call) : layer.product;
-      GK_BACKEND(call, sparse_gemm)({product, weight_.indices.matrix()}, call);
-      if (gating_) apply_gate(layer, product.out, call);
+    steps_.for_each_layer(x_, weight_, call, [&](const LinearProblem& layer) {
+      linear_in_passes(layer, call, [&](const GemmProblem& product) {
+        GK_BACKEND(call, sparse_gemm)({product, weight_.indices.matrix()}, call);
+      });
     });
   }
 
  private:
-  void require_input_type() const {
-    const bool quantizes = is_quantized(weight_.data.type);
-    if (!quantizes) require_same_type(weight_.data, x_);
-    if (!input_scale_.present()) return;
-    if (!quantizes) {
-      bad_value("input_scale is given, but x is quantised only for an FP8 or int8 weight, ",
-                "and weight is ", name_of(weight_.data.type));
-    }
-    if (input_scale_.elements != 1)
-      bad_value("input_scale has shape ", input_scale_.shape.text(), ", but must be one element");
-  }
-
-  // As `prepare_input` fills it.
-  Operand room_for_input(const LinearProblem& layer, Call& call) const {
-    const Matrix& x = layer.x;
-    const DType type = weight_.data.type;
-    if (!is_quantized(type) && !norm_.weight.present()) return {x, {}};
-    const Matrix rows = take_rows(type, x.rows, x.cols, call);
-    if (!is_quantized(type) || x.cols == 0) return {rows, {}};
-    if (input_scale_.present() && is_fp8(type)) return {rows, layer.fixed_scale};
-    const int shift = input_scale_.present() ? kWholeAxis : weight_.col_shift;
-    const int64_t blocks = ((x.cols - 1) >> shift) + 1, run = round_up<int64_t>(x.rows, 4);
-    return {rows,
-            {.data = call.take(blocks * run * sizeof(float)),
-             .type = DType::f32,
-             .row_shift = x.rows > 1 ? 0 : kWholeAxis,
-             .col_shift = shift,
-             .row_stride = x.rows > 1 ? 1 : 0,
-             .col_stride = blocks > 1 ? run : 0}};
-  }
-
   View x_;
   SparseWeight weight_;
-  View bias_, input_scale_, residual_, out_;
-  Activation activation_;
-  InputNorm norm_;
-  std::optional<Gate> gating_;
+  LinearSteps steps_;
 };
 
 class SparseDequantize final : public Operation {
