@@ -29,6 +29,10 @@ def wgmma(sums, a, b, transposes=""):
     return f"{sums} d[16] = {{}}; ptx::multiply<DType::{a}, DType::{b}{transposes}>(d, 0, 0, 1);"
 
 
+def sparse_wgmma(sums, a, b):
+    return f"{sums} d[64] = {{}}; ptx::multiply_sparse<DType::{a}, DType::{b}, 0>(d, 0, 0, 0, 1);"
+
+
 def mma(sums, a, b):
     return f"{sums} d[4] = {{}}; ptx::multiply_fragments<DType::{a}, DType::{b}>(d, {{}}, {{}});"
 
@@ -36,7 +40,7 @@ def mma(sums, a, b):
 def compile_to_ptx(folder, bodies, fails=False):
     """A kernel for each body. Returns what nvcc printed."""
     need_programs("nvcc")
-    lines = ['#include "ptx/mma.cuh"', '#include "ptx/wgmma.cuh"', "using namespace gk;"]
+    lines = ['#include "ptx/mma.cuh"', '#include "ptx/wgmma_sparse.cuh"', "using namespace gk;"]
     lines += [f"__global__ void kernel_{i}() {{ {body} }}" for i, body in enumerate(bodies)]
     (folder / "forms.cu").write_text("\n".join(lines))
     flags = ["-std=c++20", "--expt-relaxed-constexpr", "-arch=sm_90a", f"-I{ROOT}/gemm-kernels"]
@@ -49,11 +53,19 @@ def test_each_wgmma_form_becomes_its_own_instruction(tmp_path):
     assert re.findall(r"wgmma\.mma_async\.sync\.aligned\.m64n32k\d+\.(\S+)", ptx) == list(FORMS)
 
 
+def test_each_sparse_wgmma_form_becomes_its_own_instruction(tmp_path):
+    forms = {name: form for name, form in FORMS.items() if "u8" not in name}
+    compile_to_ptx(tmp_path, [sparse_wgmma(*form) for form in forms.values()])
+    ptx = (tmp_path / "forms.ptx").read_text()
+    assert re.findall(r"mma_async\.sp\.sync\.aligned\.m64n128k\d+\.(\S+)", ptx) == list(forms)
+
+
 def test_an_unknown_form_does_not_compile(tmp_path):
-    bodies = [call(*form) for call in (wgmma, mma) for form in UNKNOWN]
+    bodies = [call(*form) for call in (wgmma, sparse_wgmma, mma) for form in UNKNOWN]
     bodies.append(wgmma("float", "e4m3", "e4m3", ", false, true"))
     printed = compile_to_ptx(tmp_path, bodies, fails=True)
     reasons = re.findall(
         r'error: static assertion failed with "(no wgmma|no mma|wgmma tr)', printed
     )
-    assert sorted(reasons) == ["no mma"] * len(UNKNOWN) + ["no wgmma"] * len(UNKNOWN) + ["wgmma tr"]
+    count = len(UNKNOWN)
+    assert sorted(reasons) == ["no mma"] * count + ["no wgmma"] * 2 * count + ["wgmma tr"]

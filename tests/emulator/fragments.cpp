@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "copies.h"
+#include "sparse_products.h"
 
 namespace gk::emulator {
 namespace {
@@ -130,8 +131,9 @@ void carry_out(const std::array<Product, 32>& lanes) {
     const Product& own = lanes[lane];
     if (own.a != first.a || own.b != first.b) fault("lanes disagree on a descriptor");
     if (first.a == 0) a_side.set_lane(lane, own.a_words, first.a_type);
-    sums[lane] = own.d;
+    sums[lane] = static_cast<float*>(own.d);
   }
+  if (first.metadata) return carry_out_sparse(lanes);
   if (first.a != 0)
     a_side.read(first.a, first.a_type, first.transposes_a, thread_number() % 128 / 32 * 16, 16);
   b_side.read(first.b, first.b_type, first.transposes_b, 0, first.width);

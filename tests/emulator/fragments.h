@@ -1,6 +1,8 @@
 // The instructions in which a warp moves or multiplies matrices.
 #pragma once
 
+#include <optional>
+
 #include "core/common.h"
 #include "machine.h"
 
@@ -11,14 +13,20 @@ void store_fragments(uint32_t address, uint4 words, int count, bool transposed);
 uint32_t transpose_fragment(uint32_t pair);
 void multiply_fragments(float* d, DType a_type, uint4 a, DType b_type, uint2 b);
 
+struct Metadata {
+  uint32_t bits;
+  int selector;
+};
+
 // A thread's part in a wgmma. It reads shared memory, and writes `d`, only when it is waited for.
 struct Product {
-  float* d;
+  void* d;  // floats, or int32 for int8
   int width;
   DType a_type, b_type;
   bool transposes_a, transposes_b, accumulates;
   uint64_t a, b;  // descriptors; `a` is 0 where registers hold that operand
   uint4 a_words = {};
+  std::optional<Metadata> metadata = {};  // of wgmma.sp
 };
 
 void start_product(Product product);

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from ..support import reference
+from ..support.checks import assert_exact, assert_gaps_untouched, expect, values_of
 from ..support.data import BF16, F16, F32, bits
 from ..support.reference import E4M3, E5M2
 
@@ -42,3 +44,11 @@ def exact_pair(gk, data, shape, dtype, blocks=((1, None), (1, None)), scale_type
     m, n, k = shape
     a = data.exact((m, k), blocks[0], dtype, scale_type)
     return a, *sparse_weight(gk, data, data.exact((n, k), blocks[1], dtype, scale_type))
+
+
+def check(gk, data, a, b, dense, dtype=F32, layout="contiguous", compare=assert_exact, **options):
+    out = data.nans((*values_of(a).shape[:-1], b.shape[0]), dtype, layout)
+    assert gk.gemm(a, b, out=out, **options) is out
+    compare(out, expect(reference.gemm, a, dense, **options))
+    if layout != "contiguous":
+        assert_gaps_untouched(out)

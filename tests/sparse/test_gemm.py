@@ -4,17 +4,10 @@ import pytest
 import torch
 
 from ..support import reference
-from ..support.checks import (
-    assert_close,
-    assert_exact,
-    assert_gaps_untouched,
-    assert_same_bits,
-    expect,
-    values_of,
-)
+from ..support.checks import assert_close, assert_exact, assert_same_bits, expect
 from ..support.data import BF16, E8M0, F16, F32, LAYOUTS
 from ..support.reference import E4M3, E5M2
-from .support import I8, TYPES, exact_pair, packed_places, sparse_weight
+from .support import I8, TYPES, check, exact_pair, packed_places, sparse_weight
 
 FEW, MANY = 19, 67
 SHAPES = {
@@ -30,14 +23,6 @@ BLOCKS = {
     "per row by 64x64": ((1, None), (64, 64)),
     "32x128 by per tensor": ((32, 128), (None, None)),
 }
-
-
-def check(gk, data, a, b, dense, dtype=F32, layout="contiguous", compare=assert_exact, **options):
-    out = data.nans((*values_of(a).shape[:-1], b.shape[0]), dtype, layout)
-    assert gk.gemm(a, b, out=out, **options) is out
-    compare(out, expect(reference.gemm, a, dense, **options))
-    if layout != "contiguous":
-        assert_gaps_untouched(out)
 
 
 @pytest.mark.memcheck
@@ -170,11 +155,12 @@ def test_batch_invariance_holds_across_the_tiles(gk, data, dtype):
 
 
 @pytest.mark.memcheck
+@pytest.mark.parametrize("m", [5, MANY])
 @pytest.mark.parametrize("dtype", [BF16, I8], ids=str)
-def test_places_that_do_not_rise_are_the_first_two(gk, data, dtype):
+def test_places_that_do_not_rise_are_the_first_two(gk, data, dtype, m):
     places = torch.randint(4, (20, 32, 2))
     meant = torch.where(places[..., :1] < places[..., 1:], places, torch.arange(2))
-    kept, a = data.integers((20, 64), dtype), data.integers((5, 128), dtype)
+    kept, a = data.integers((20, 64), dtype), data.integers((m, 128), dtype)
     dense = torch.zeros(20, 32, 4).scatter(2, meant, kept.cpu().float().view(20, 32, 2)).flatten(1)
     b = gk.Sparse24(kept, data.put(packed_places(places.flatten(1))))
     check(gk, data, a, b, dense)
@@ -183,11 +169,12 @@ def test_places_that_do_not_rise_are_the_first_two(gk, data, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.huge
-def test_a_weight_past_two_billion_elements(gk, data):
+@pytest.mark.parametrize("m", [2, MANY])
+def test_a_weight_past_two_billion_elements(gk, data, m):
     n, k = 2**19 + 8, 8192
     tail, dense = sparse_weight(gk, data, data.integers((8, k), I8))
     parts = (part.new_zeros(n, part.shape[1]) for part in (tail.data, tail.indices))
     b = gk.Sparse24(*parts)
     b.data[-8:], b.indices[-8:] = tail.data, tail.indices
-    a = data.integers((2, k), I8)
+    a = data.integers((m, k), I8)
     assert_exact(gk.gemm(a, b)[:, -8:], expect(reference.gemm, a, dense))

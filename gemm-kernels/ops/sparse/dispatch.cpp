@@ -1,4 +1,4 @@
-// Picks the sparse product's tile, and how many blocks share each sum.
+// Picks the sparse product's kernel, and how many blocks share each sum.
 #include <algorithm>
 
 #include "device/copy.h"
@@ -14,24 +14,63 @@ using namespace sparse;
 constexpr int64_t kMostFewRows = 64;
 constexpr int64_t kMostSplits = 16, kLeastStagesPerSplit = 4;
 constexpr int64_t kMostJobs = 2'000'000'000;
-constexpr int kLargestBlockShift = 7;
+constexpr int64_t kMostCoordinate = INT32_MAX - 1024;  // of a box, in rows or bytes
 
-Matrix readable(const Matrix& matrix, Call& call) {
-  return has_aligned_rows(matrix, 16) ? matrix : packed_copy(matrix, call);
+enum class Kernel { few_rows, many_rows, warpgroups };
+
+int scale_shift(const GemmProblem& product) {
+  return std::min({product.a.scales.col_shift, product.b.scales.col_shift, kLargestBlockShift});
 }
 
-// They are read in whole words, for which a copy has room.
-Matrix readable_indices(const Matrix& indices, Call& call) {
-  const bool has_words = indices.cols % 4 == 0 && has_aligned_rows(indices, 4);
-  return has_words ? indices : packed_copy(indices, call);
+Kernel kernel_for(const GemmProblem& product, const Call& call) {
+  const Matrix &a = product.a.values, &out = product.out;
+  if (out.rows <= kMostFewRows) return Kernel::few_rows;
+  // The mma.sp tiles add along K in the same order as each other, and wgmma.sp in its own.
+  const bool must_match_few_rows = call.options.batch_invariant && !sums_in_integers(product);
+  const bool has_maps =
+      a.cols > 0 && std::max({out.rows, out.cols, a.cols * size_of(a.type)}) <= kMostCoordinate;
+  return device_facts(call.device).runs_hopper_kernels && !must_match_few_rows && has_maps &&
+                 scale_shift(product) == kLargestBlockShift
+             ? Kernel::warpgroups
+             : Kernel::many_rows;
+}
+
+Tile tile_of(Kernel kernel) {
+  return kernel == Kernel::few_rows    ? kFewRows
+         : kernel == Kernel::many_rows ? kManyRows
+                                       : kWarpgroupTile;
+}
+
+Matrix readable(const Matrix& matrix, Kernel kernel, Call& call) {
+  const bool is_readable =
+      kernel == Kernel::warpgroups ? is_loadable(matrix) : has_aligned_rows(matrix, 16);
+  return is_readable ? matrix : packed_copy(matrix, call);
+}
+
+// For mma.sp they are read in whole words, for which a copy has room.
+Matrix readable_indices(const Matrix& indices, Kernel kernel, Call& call) {
+  if (kernel == Kernel::warpgroups) return readable(indices, kernel, call);
+  return has_whole_pieces(indices, 4) ? indices : packed_copy(indices, call);
 }
 
 // The blocks that can run at once.
-int64_t room_for_blocks(int in_registers, int shared_bytes, const Call& call) {
+int64_t room_for_blocks(Kernel kernel, const GemmProblem& product, const Call& call) {
   const DeviceFacts& facts = device_facts(call.device);
   if (call.options.max_sms > 0) return smaller(call.options.max_sms, facts.sms);
-  const int in_shared = facts.shared_bytes_per_sm / (shared_bytes + kReservedSharedBytes);
-  return facts.sms * smaller(in_registers, in_shared);
+  if (kernel == Kernel::warpgroups) return facts.sms;
+  const Tile tile = tile_of(kernel);
+  const bool in_loop = scales_in_loop(product);
+  const StageLayout stage(tile, size_of(product.a.values.type), in_loop);
+  const int in_shared =
+      facts.shared_bytes_per_sm / (tile.stages * stage.bytes + kReservedSharedBytes);
+  return facts.sms * smaller(blocks_in_registers(kernel == Kernel::few_rows, in_loop), in_shared);
+}
+
+// Whether the int32 sums are the result as they are, and can be stored there as a part.
+bool sums_are_result(const GemmProblem& product) {
+  return product.out.type == DType::i32 && has_aligned_fours(product.out) &&
+         product.alpha64 == 1.0 && !product.bias.present() && !product.c.present() &&
+         product.activation == Activation::none;
 }
 
 }  // namespace
@@ -39,17 +78,15 @@ int64_t room_for_blocks(int in_registers, int shared_bytes, const Call& call) {
 void sparse_gemm(const SparseProblem& problem, Call& call) {
   const GemmProblem& product = problem.product;
   const int64_t m = product.out.rows, n = product.out.cols, k = product.a.values.cols;
-  const bool is_few = m <= kMostFewRows, in_loop = scales_in_loop(product);
   const bool is_exact = sums_in_integers(product);
-  const Tile tile = is_few ? kFewRows : kManyRows;
-  const int bytes = size_of(product.a.values.type), depth = tile.depth(bytes);
+  const Kernel kernel = kernel_for(product, call);
+  const Tile tile = tile_of(kernel);
+  const int depth = tile.depth(size_of(product.a.values.type));
   const int64_t weight_tiles = ceil_div<int64_t>(n, tile.weights);
   const int64_t token_tiles = ceil_div<int64_t>(m, tile.tokens), tiles = weight_tiles * token_tiles;
   const int64_t stages = ceil_div<int64_t>(k, depth);
 
-  // Both tiles add along K in the same order, so only a split changes a row's bits.
-  const int shared_bytes = tile.stages * StageLayout(tile, bytes, in_loop).bytes;
-  const int64_t room = room_for_blocks(blocks_in_registers(is_few, in_loop), shared_bytes, call);
+  const int64_t room = room_for_blocks(kernel, product, call);
   const int64_t wanted =
       call.options.batch_invariant && !is_exact
           ? 1
@@ -65,31 +102,39 @@ void sparse_gemm(const SparseProblem& problem, Call& call) {
     throw Error(Fault::unsupported, "this product is too large for one launch; split the call");
 
   Params params = {.product = product,
-                   .indices = readable_indices(problem.indices, call),
+                   .indices = readable_indices(problem.indices, kernel, call),
                    .parts = {},
-                   .scales_in_loop = in_loop,
-                   .stores_fours = has_aligned_fours(product.out),
-                   .scale_shift = std::min({product.a.scales.col_shift, product.b.scales.col_shift,
-                                            kLargestBlockShift}),
+                   .scales_in_loop = scales_in_loop(product),
+                   .finishes_fours = finishes_fours(product),
+                   .scale_shift = scale_shift(product),
                    .weight_tiles = uint32_t(weight_tiles),
                    .token_tiles = uint32_t(token_tiles),
                    .splits = uint32_t(splits),
                    .stages = int32_t(stages),
                    .stages_per_split = int32_t(stages_per_split)};
-  params.product.a.values = readable(product.a.values, call);
-  params.product.b.values = readable(product.b.values, call);
-  // An int32 result is finished in fp64, which the tiles leave to the second kernel.
-  if (splits > 1 || product.out.type == DType::i32)
+  params.product.a.values = readable(product.a.values, kernel, call);
+  params.product.b.values = readable(product.b.values, kernel, call);
+  // The epilogue of an int32 result works in fp64, which the tiles leave to the second kernel.
+  const bool stores_sums = splits == 1 && sums_are_result(product);
+  const bool finishes_parts = !stores_sums && (splits > 1 || product.out.type == DType::i32);
+  if (stores_sums) params.parts = product.out;
+  if (finishes_parts)
     params.parts = take_matrix(is_exact ? DType::i32 : DType::f32, splits, m, n, call);
 
+  const bool in_warpgroups = kernel == Kernel::warpgroups;
   for (std::string* lines : {call.report, call.candidates}) {
     if (lines == nullptr) continue;
-    *lines += "sparse " + std::to_string(tile.tokens) + "x" + std::to_string(tile.weights) +
-              " split " + std::to_string(splits) + "\n";
+    *lines += (in_warpgroups ? "sparse wgmma " : "sparse mma ") + std::to_string(tile.tokens) +
+              "x" + std::to_string(tile.weights) + " split " + std::to_string(splits) + "\n";
   }
-  const int64_t blocks = call.options.max_sms > 0 ? smaller(tiles * splits, room) : tiles * splits;
-  (is_few ? multiply_tiles<true> : multiply_tiles<false>)(params, blocks, call);
-  if (params.parts.present()) finish_parts(params, call);
+  // Hopper's blocks stay, so that one job's loads start while the job before it is finished.
+  const bool blocks_stay = in_warpgroups || call.options.max_sms > 0;
+  const int64_t blocks = blocks_stay ? smaller(tiles * splits, room) : tiles * splits;
+  const auto multiply = in_warpgroups                ? multiply_in_warpgroups
+                        : kernel == Kernel::few_rows ? multiply_tiles<true>
+                                                     : multiply_tiles<false>;
+  multiply(params, blocks, call);
+  if (finishes_parts) finish_parts(params, call);
 }
 
 }  // namespace gk::cuda

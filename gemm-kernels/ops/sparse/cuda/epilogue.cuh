@@ -2,7 +2,10 @@
 #pragma once
 
 #include "ops/gemm/cuda/epilogue.cuh"
-#include "ops/sparse/cuda/stage.cuh"
+#include "ops/sparse/cuda/jobs.cuh"
+#include "ptx/cache.cuh"
+#include "ptx/order.cuh"
+#include "ptx/shared.cuh"
 
 namespace gk::cuda::sparse {
 
@@ -16,16 +19,67 @@ GK_DEVICE float final_scale(const Params& p, const Scales& scales, int64_t row) 
   return load_factor(scales.data, scales.type, scales.offset(0, row, 0));
 }
 
+// Spares the epilogue a wait for memory: a thread asks for the terms of one weight and one token.
 template <class T>
-GK_DEVICE void finish_fours(const Params& p, Corner corner, int tokens, uint32_t sums) {
+GK_DEVICE void prefetch_terms(const Params& p, Corner corner) {
+  const GemmProblem& product = p.product;
+  const int64_t col =
+      smaller(corner.weight + ptx::thread_index() % T::kWeights, product.out.cols - 1);
+  const int64_t row =
+      smaller(corner.token + ptx::thread_index() % T::kTokens, product.out.rows - 1);
+  const auto prefetch = [](const auto& terms, int64_t offset) {
+    if (terms.present())
+      ptx::prefetch_to_l1(static_cast<const char*>(terms.data) + offset * size_of(terms.type));
+  };
+  prefetch(product.bias, product.bias.offset(0, 0, col));
+  if constexpr (T::kBytes == 1 && !T::kScalesInLoop) {
+    prefetch(product.a.scales, product.a.scales.offset(0, row, 0));
+    prefetch(product.b.scales, product.b.scales.offset(0, col, 0));
+  }
+}
+
+// A thread's share of the sums: four neighbouring weights, of every `kStep`th token.
+template <class T>
+struct Fours {
   struct alignas(16) Four {
     typename T::Sum sums[4];
   };
-  constexpr int kAcross = T::kWeights / 4;
+  static constexpr int kAcross = T::kWeights / 4, kStep = T::kThreads / kAcross;
+
+  uint32_t sums;
+  int weight = ptx::thread_index() % kAcross * 4, first_token = ptx::thread_index() / kAcross;
+
+  GK_DEVICE Four of(int token) const {
+    return ptx::shared_at<Four>(sums + token * kSumsPitch<T> + 4 * weight);
+  }
+};
+
+// Adds four columns of `c` from each `row(j)`. They have this `type`, whose size is that of `Bits`.
+template <class Bits, int kRows, class Row>
+GK_DEVICE void add_c(const GemmProblem& product, DType type, Row row, int64_t col,
+                     float (&values)[kRows][4]) {
+  struct alignas(4 * sizeof(Bits)) Four {
+    Bits bits[4];
+  } fours[kRows];
+#pragma unroll
+  for (int j = 0; j < kRows; ++j) {
+    const Bits* first = static_cast<const Bits*>(product.c.data) + product.c.offset(0, row(j), col);
+    fours[j] = *reinterpret_cast<const Four*>(first);
+  }
+#pragma unroll
+  for (int n = 0; n < 4 * kRows; ++n) {
+    float& value = values[n / 4][n % 4];
+    value = fmaf(product.beta, factor_of(type, fours[n / 4].bits[n % 4]), value);
+  }
+}
+
+// A thread takes `T::kTokensAtOnce` through each step together, so that their loads overlap.
+template <class T>
+GK_DEVICE void finish_fours(const Params& p, Corner corner, int tokens, Fours<T> fours) {
+  constexpr int kAtOnce = T::kTokensAtOnce, kStep = Fours<T>::kStep;
   const GemmProblem& product = p.product;
   const Matrix& out = product.out;
-  const int weight = threadIdx.x % kAcross * 4;
-  const int64_t col = corner.weight + weight;
+  const int64_t col = corner.weight + fours.weight;
   if (col >= out.cols) return;
   float scales[4], bias[4];
 #pragma unroll
@@ -34,44 +88,77 @@ GK_DEVICE void finish_fours(const Params& p, Corner corner, int tokens, uint32_t
     bias[i] = load_or_zero(product.bias, {0, 0, col + i});
   }
 #pragma unroll 1
-  for (int token = threadIdx.x / kAcross; token < tokens; token += T::kThreads / kAcross) {
-    const int64_t row = corner.token + token;
-    const Four four = ptx::shared_at<Four>(sums + token * kSumsPitch<T> + 4 * weight);
-    const float scale = T::kBytes == 1 ? final_scale(p, product.a.scales, row) : 1.0f;
-    float values[4];
+  for (int first = fours.first_token; first < tokens; first += kAtOnce * kStep) {
+    // Past the last token, the first is worked out again, and not stored.
+    const auto exists = [&](int j) { return first + j * kStep < tokens; };
+    const auto token = [&](int j) { return exists(j) ? first + j * kStep : first; };
+    const auto row = [&](int j) { return corner.token + token(j); };
+    float token_scales[kAtOnce], values[kAtOnce][4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      values[i] = fmaf(product.alpha, float(four.sums[i]) * scale * scales[i], bias[i]);
-      if (product.c.present())
-        values[i] = fmaf(product.beta, load_or_zero(product.c, {0, row, col + i}), values[i]);
-      values[i] = activate(product.activation, values[i]);
+    for (int j = 0; j < kAtOnce; ++j)
+      token_scales[j] = T::kBytes == 1 ? final_scale(p, product.a.scales, row(j)) : 1.0f;
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      const auto four = fours.of(token(j));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[j][i] =
+            fmaf(product.alpha, float(four.sums[i]) * token_scales[j] * scales[i], bias[i]);
+      }
     }
-    store_four<true>(static_cast<char*>(out.data) + out.offset(0, row, col) * size_of(out.type),
-                     out.type, values);
+    if (product.c.type == DType::f32) {
+      add_c<uint32_t>(product, DType::f32, row, col, values);
+    } else if (product.c.present()) {
+      add_c<uint16_t>(product, product.c.type == DType::bf16 ? DType::bf16 : DType::f16, row, col,
+                      values);
+    }
+    with_activation(product.activation, [&](Activation activation) {
+#pragma unroll
+      for (int n = 0; n < 4 * kAtOnce; ++n)
+        values[n / 4][n % 4] = activate(activation, values[n / 4][n % 4]);
+    });
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      const int64_t offset = out.offset(0, corner.token + first + j * kStep, col);
+      if (exists(j)) {
+        store_four<true>(static_cast<char*>(out.data) + offset * size_of(out.type), out.type,
+                         values[j]);
+      }
+    }
   }
 }
 
 template <class T>
-GK_DEVICE void finish_tile(const Params& p, Corner corner, int split, uint32_t sums) {
-  using Sum = typename T::Sum;
-  const GemmProblem& product = p.product;
-  const int tokens = smaller<int64_t>(product.out.rows - corner.token, T::kTokens);
-  if (p.stores_fours && !p.parts.present()) return finish_fours<T>(p, corner, tokens, sums);
+GK_DEVICE void store_part(const Matrix& parts, Corner corner, int split, int tokens,
+                          Fours<T> fours) {
+  using Four = typename Fours<T>::Four;
+  const int64_t col = corner.weight + fours.weight;
+  if (col >= parts.cols) return;
+#pragma unroll T::kTokensAtOnce
+  for (int token = fours.first_token; token < tokens; token += Fours<T>::kStep)
+    static_cast<Four*>(parts.data)[parts.offset(split, corner.token + token, col) / 4] =
+        fours.of(token);
+}
 
-  const int weight = threadIdx.x % T::kWeights;
+// `sums` holds `kTokens` rows, from `corner` on.
+template <class T, int kTokens>
+GK_DEVICE void finish_tile(const Params& p, Corner corner, int split, uint32_t sums) {
+  const GemmProblem& product = p.product;
+  const int tokens = smaller<int64_t>(product.out.rows - corner.token, kTokens);
+  if (p.parts.present()) return store_part<T>(p.parts, corner, split, tokens, {sums});
+  if (p.finishes_fours) return finish_fours<T>(p, corner, tokens, {sums});
+
+  const int weight = ptx::thread_index() % T::kWeights;
   const int64_t col = corner.weight + weight;
   if (col >= product.out.cols) return;
 #pragma unroll 1
-  for (int token = threadIdx.x / T::kWeights; token < tokens; token += T::kThreads / T::kWeights) {
+  for (int token = ptx::thread_index() / T::kWeights; token < tokens;
+       token += T::kThreads / T::kWeights) {
     const int64_t row = corner.token + token;
-    const Sum sum = ptx::shared_at<Sum>(sums + token * kSumsPitch<T> + 4 * weight);
-    if (p.parts.present()) {
-      static_cast<Sum*>(p.parts.data)[p.parts.offset(split, row, col)] = sum;
-    } else {
-      const float scaled = float(sum) * final_scale(p, product.a.scales, row) *
-                           final_scale(p, product.b.scales, col);
-      finish_element(product, {0, row, col}, scaled, load_or_zero(product.bias, {0, 0, col}));
-    }
+    const float sum = ptx::shared_at<typename T::Sum>(sums + token * kSumsPitch<T> + 4 * weight);
+    const float scaled =
+        sum * final_scale(p, product.a.scales, row) * final_scale(p, product.b.scales, col);
+    finish_element(product, {0, row, col}, scaled, load_or_zero(product.bias, {0, 0, col}));
   }
 }
 

@@ -18,8 +18,13 @@ struct Tile {
 
 inline constexpr Tile kFewRows = {64, 16, 16, 16, 128, 4};
 inline constexpr Tile kManyRows = {128, 128, 64, 32, 64, 3};
+// Hopper's. Weights are half as heavy as tokens, so this shape takes the least from L2.
+inline constexpr Tile kWarpgroupTile = {256, 128, 32, 128, 128, 3};
 
-// Where the parts of a stage lie in shared memory. To put eight rows on different banks, those of
+// log2 of the most columns between two scalings in the loop.
+inline constexpr int kLargestBlockShift = 7;
+
+// Where the parts of a stage lie for mma.sp. To put eight rows on different banks, those of
 // values are 16 bytes longer than their contents, and those of tokens are swizzled.
 struct StageLayout {
   int value_pitch, token_pitch, index_pitch;
@@ -48,12 +53,20 @@ inline bool has_aligned_fours(const Matrix& out) {
   return out.cols % 4 == 0 && has_aligned_rows(out, 4 * size_of(out.type));
 }
 
+// Whether the epilogue can read and write four columns at a time.
+inline bool finishes_fours(const GemmProblem& p) {
+  const bool c_is_plain = p.c.type == DType::f32 || size_of(p.c.type) == 2;
+  return has_aligned_fours(p.out) && (!p.c.present() || (c_is_plain && has_aligned_fours(p.c)));
+}
+
 struct Params {
   GemmProblem product;  // its operands have rows that 16-byte copies can read
-  Matrix indices;       // likewise for 4-byte copies
-  Matrix parts;         // [splits, M, N], f32 or i32; if absent, the tiles finish the result
+  Matrix indices;       // likewise for 4-byte copies; for wgmma.sp, all three are loadable
+  // [splits, M, N], f32 or i32, with room for whole aligned fours. If absent, the tiles finish the
+  // result.
+  Matrix parts;
   bool scales_in_loop;
-  bool stores_fours;
+  bool finishes_fours;
   int scale_shift;  // log2 of the columns between two scalings in the loop
   uint32_t weight_tiles, token_tiles, splits;
   int32_t stages, stages_per_split;
@@ -67,6 +80,9 @@ constexpr int blocks_in_registers(bool is_few, bool scales_in_loop) {
 // With `kFewRows`, or else `kManyRows`.
 template <bool kFew>
 void multiply_tiles(const Params& params, uint32_t blocks, Call& call);
+
+// With `kWarpgroupTile`. K is not 0, and any scales in the loop have the largest blocks.
+void multiply_in_warpgroups(const Params& params, uint32_t blocks, Call& call);
 
 void finish_parts(const Params& params, Call& call);
 

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "device/convert.cuh"
-#include "ops/sparse/cuda/params.h"
+#include "ops/sparse/cuda/jobs.cuh"
+#include "ops/sparse/cuda/scales.cuh"
 #include "ptx/shared.cuh"
 
 namespace gk::cuda::sparse {
@@ -21,14 +21,10 @@ struct Traits {
   static constexpr StageLayout kStage{kTile, kBytes, kHasScales};
   static_assert(kStages * kStage.bytes <= 99 << 10, "the ring must fit every GPU");
   static constexpr int kBlocks = blocks_in_registers(kFew, kHasScales);
+  static constexpr int kTokensAtOnce = 1;  // in the epilogue, which other blocks work beside
 
   using Product = std::conditional_t<kType == DType::i8, int32_t, float>;
   using Sum = std::conditional_t<kHasScales, float, Product>;
-};
-
-// Where a block's tile begins.
-struct Corner {
-  int64_t weight, token;
 };
 
 // Where a byte of a token's row lies within that row.
@@ -77,14 +73,7 @@ GK_DEVICE void copy_scales(uint32_t target, int shift, const Scales& scales, int
   int64_t col = int64_t{stage} * T::kDepth;
 #pragma unroll 1
   for (int left = T::kDepth >> shift; left > 0; --left) {
-    const int64_t offset = scales.offset(0, row, col);
-    if (!scales.present() || row >= rows || col >= depth) {
-      ptx::shared_at<float>(target) = 1.0f;
-    } else if (scales.type == DType::f32) {
-      ptx::copy_word_async(target, static_cast<const float*>(scales.data) + offset);
-    } else {
-      ptx::shared_at<float>(target) = load_factor(scales.data, scales.type, offset);
-    }
+    copy_scale(target, scales, scales.offset(0, row, col), row < rows && col < depth);
     col += 1 << shift;
     target += 4 * (T::kWeights + T::kTokens);
   }

@@ -2,6 +2,7 @@
 // tokens across it. FP8 is widened to f16, which is exact, and which every GPU multiplies.
 #pragma once
 
+#include "ops/sparse/cuda/places.cuh"
 #include "ops/sparse/cuda/stage.cuh"
 #include "ptx/mma_sparse.cuh"
 
@@ -16,7 +17,7 @@ class WarpTile {
     for (int col = 0; col < T::kDepth; col += kStep) {
       uint32_t places[kDown];
 #pragma unroll
-      for (int i = 0; i < kDown; ++i) places[i] = load_places(stage, 16 * i, col);
+      for (int i = 0; i < kDown; ++i) places[i] = read_places(stage, 16 * i, col);
       if constexpr (T::kType == DType::i8) {
         const bool in_halves = T::kScalesInLoop && p.scale_shift == kLeastSparseShift;
         if (in_halves) {
@@ -47,7 +48,7 @@ class WarpTile {
  private:
   static constexpr int kDown = T::kTile.warp_weights / 16, kAcross = T::kTile.warp_tokens / 8;
   static constexpr int kWarpsDown = T::kWeights / T::kTile.warp_weights;
-  static constexpr int kStep = 64;  // the columns for which a lane holds one word of places
+  static constexpr int kStep = kColumnsPerPlaces;
   static constexpr int kValuePitch = T::kStage.value_pitch, kTokenPitch = T::kStage.token_pitch;
   static constexpr int kIndexPitch = T::kStage.index_pitch;
   static constexpr int kTokensAt = T::kStage.tokens, kIndicesAt = T::kStage.indices;
@@ -59,17 +60,10 @@ class WarpTile {
     for (int n = 0; n < kDown * kAcross * 4; ++n) visit(n / 4 / kAcross, n / 4 % kAcross, n % 4);
   }
 
-  GK_DEVICE uint32_t load_places(uint32_t stage, int weight, int col) const {
-    const uint32_t at =
-        stage + kIndicesAt + (first_weight_ + weight + row_) * kIndexPitch + col / 8;
-    if constexpr (T::kType == DType::i8) {
-      return rising_places(
-          ptx::shared_at<uint32_t>(at + quarter_ % 2 * 8 * kIndexPitch + quarter_ / 2 * 4));
-    } else {
-      const uint32_t upper = ptx::shared_at<uint16_t>(at + 2 * quarter_);
-      const uint32_t lower = ptx::shared_at<uint16_t>(at + 2 * quarter_ + 8 * kIndexPitch);
-      return rising_places(upper | lower << 16);
-    }
+  GK_DEVICE uint32_t read_places(uint32_t stage, int weight, int col) const {
+    using Own = Places<T::kType == DType::i8 ? 1 : 2, kIndexPitch>;
+    return Own::load(stage + kIndicesAt + (first_weight_ + weight) * kIndexPitch + col / 8 +
+                     Own::offset_of(lane_));
   }
 
   GK_DEVICE static uint32_t widened_pair(DType given, uint32_t address) {
