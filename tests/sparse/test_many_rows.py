@@ -86,7 +86,8 @@ def test_one_block_takes_tile_after_tile(gk, data, k, dtype, blocks):
         (((1, 128), (1, 128)), BF16),
         (((1, None), (128, 128)), E8M0),
         (((32, 128), (None, None)), F16),
-        (((None, None), (1, None)), BF16),
+        *((PER_ROW, scale_type) for scale_type in (BF16, F16, E8M0)),
+        (((None, None), (None, None)), F32),
     ],
     ids=str,
 )
@@ -140,6 +141,17 @@ def test_each_type_of_c(gk, data, c_type, layout):
     c, bias = data.put(data.integers((101, 260), c_type), layout), data.integers((260,))
     operands = exact_pair(gk, data, (101, 260, 64), E4M3)
     check(gk, data, *operands, BF16, c=c, bias=bias, alpha=0.5, beta=-2.0, activation="relu")
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("dtype", "out", "bias_type"),
+    [(BF16, BF16, F32), (BF16, F16, BF16), (E4M3, E4M3, F16), (I8, I8, torch.int32)],
+    ids=str,
+)
+def test_each_type_of_result_and_bias(gk, data, dtype, out, bias_type):
+    operands = exact_pair(gk, data, (101, 24, 64), dtype)
+    check(gk, data, *operands, out, "padded", bias=data.integers((24,), bias_type))
 
 
 def test_c_may_be_out(gk, data):

@@ -73,19 +73,47 @@ GK_DEVICE void add_c(const GemmProblem& product, DType type, Row row, int64_t co
   }
 }
 
+// Runs `body` with a constant for the common types, which keeps the choice out of its loops. That
+// is worth the code only where tokens are taken together.
+template <class T, class Body>
+GK_DEVICE void with_type(DType type, Body body) {
+  if constexpr (T::kTokensAtOnce > 1) {
+    if (type == DType::bf16) return body(DType::bf16);
+    if (type == DType::f32) return body(DType::f32);
+    if (type == DType::f16) return body(DType::f16);
+  }
+  body(type);
+}
+
+// The `final_scale` of each `row(i)`.
+template <class T, int kRows, class Row>
+GK_DEVICE void load_final_scales(const Scales& scales, Row row, float (&factors)[kRows]) {
+#pragma unroll
+  for (float& factor : factors) factor = 1.0f;
+  if (T::kBytes > 1 || T::kScalesInLoop || !scales.present()) return;
+  with_type<T>(scales.type, [&](DType type) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      factors[i] = load_factor(scales.data, type, scales.offset(0, row(i), 0));
+  });
+}
+
 // A thread takes `T::kTokensAtOnce` through each step together, so that their loads overlap.
 template <class T>
 GK_DEVICE void finish_fours(const Params& p, Corner corner, int tokens, Fours<T> fours) {
   constexpr int kAtOnce = T::kTokensAtOnce, kStep = Fours<T>::kStep;
   const GemmProblem& product = p.product;
-  const Matrix& out = product.out;
+  const Matrix &out = product.out, &c = product.c;
   const int64_t col = corner.weight + fours.weight;
   if (col >= out.cols) return;
-  float scales[4], bias[4];
+  float scales[4], bias[4] = {};
+  load_final_scales<T>(product.b.scales, [&](int i) { return col + i; }, scales);
+  if (product.bias.present()) {
+    with_type<T>(product.bias.type, [&](DType type) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    scales[i] = T::kBytes == 1 ? final_scale(p, product.b.scales, col + i) : 1.0f;
-    bias[i] = load_or_zero(product.bias, {0, 0, col + i});
+      for (int i = 0; i < 4; ++i)
+        bias[i] = load_float<true>(product.bias.data, type, product.bias.offset(0, 0, col + i));
+    });
   }
 #pragma unroll 1
   for (int first = fours.first_token; first < tokens; first += kAtOnce * kStep) {
@@ -94,9 +122,7 @@ GK_DEVICE void finish_fours(const Params& p, Corner corner, int tokens, Fours<T>
     const auto token = [&](int j) { return exists(j) ? first + j * kStep : first; };
     const auto row = [&](int j) { return corner.token + token(j); };
     float token_scales[kAtOnce], values[kAtOnce][4];
-#pragma unroll
-    for (int j = 0; j < kAtOnce; ++j)
-      token_scales[j] = T::kBytes == 1 ? final_scale(p, product.a.scales, row(j)) : 1.0f;
+    load_final_scales<T>(product.a.scales, row, token_scales);
 #pragma unroll
     for (int j = 0; j < kAtOnce; ++j) {
       const auto four = fours.of(token(j));
@@ -106,25 +132,23 @@ GK_DEVICE void finish_fours(const Params& p, Corner corner, int tokens, Fours<T>
             fmaf(product.alpha, float(four.sums[i]) * token_scales[j] * scales[i], bias[i]);
       }
     }
-    if (product.c.type == DType::f32) {
+    if (c.type == DType::f32) {
       add_c<uint32_t>(product, DType::f32, row, col, values);
-    } else if (product.c.present()) {
-      add_c<uint16_t>(product, product.c.type == DType::bf16 ? DType::bf16 : DType::f16, row, col,
-                      values);
+    } else if (c.present()) {
+      add_c<uint16_t>(product, c.type == DType::bf16 ? DType::bf16 : DType::f16, row, col, values);
     }
     with_activation(product.activation, [&](Activation activation) {
 #pragma unroll
       for (int n = 0; n < 4 * kAtOnce; ++n)
         values[n / 4][n % 4] = activate(activation, values[n / 4][n % 4]);
     });
+    with_type<T>(out.type, [&](DType type) {
+      char* address = static_cast<char*>(out.data) + out.offset(0, row(0), col) * size_of(type);
 #pragma unroll
-    for (int j = 0; j < kAtOnce; ++j) {
-      const int64_t offset = out.offset(0, corner.token + first + j * kStep, col);
-      if (exists(j)) {
-        store_four<true>(static_cast<char*>(out.data) + offset * size_of(out.type), out.type,
-                         values[j]);
+      for (int j = 0; j < kAtOnce; ++j, address += kStep * out.row_stride * size_of(type)) {
+        if (exists(j)) store_four<true>(address, type, values[j]);
       }
-    }
+    });
   }
 }
 
