@@ -53,6 +53,19 @@ GK_DEVICE uint32_t load_or_zero(const void* address, bool wanted) {
   return bits;
 }
 
+// For words that blocks pass to each other while they run. These order no other access.
+GK_DEVICE void store_relaxed(float* address, float value) {
+  asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(address), "f"(value));
+}
+
+GK_DEVICE uint32_t load_relaxed_or_zero(const void* address, bool wanted) {
+  uint32_t bits = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.b32 %0, [%1]; }"
+               : "+r"(bits)
+               : "l"(address), "r"(int{wanted}));
+  return bits;
+}
+
 // A kernel's argument is cold in the constant cache, and code that branches on it would take its
 // misses one after the other. Here each of the first `kWarps` warps touches other lines. The result
 // must seem to be needed.

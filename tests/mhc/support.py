@@ -50,6 +50,7 @@ def check_values(gk, name, inputs, **options):
     for result, wanted, dtype in zip(results, expected, types, strict=True):
         assert result.dtype == dtype
         assert_close(result, wanted, TOLERANCES[dtype])
+    return results
 
 
 def gradients_of(function, inputs, of_results, **options):

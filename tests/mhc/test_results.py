@@ -1,7 +1,5 @@
 """A C caller chooses where results lie. The binding's ops let Python do the same."""
 
-import importlib
-
 import pytest
 
 from ..support.checks import assert_gaps_untouched, assert_same_bits, assert_untouched
@@ -9,11 +7,6 @@ from ..support.data import BF16, F32, LAYOUTS
 from .support import as_tuple, post_inputs, pre_inputs
 
 OPS = ["mhc_pre_saving", "mhc_post", "mhc_pre_backward", "mhc_post_backward"]
-
-
-@pytest.fixture
-def ops(gk):
-    return importlib.import_module(f"{gk.__name__}._ops").ops
 
 
 def arguments_of(ops, data, name, dtype):

@@ -18,7 +18,7 @@ struct GateWeights {
 
   GK_HOST_DEVICE float scale(int mix) const { return values[kMixes + group_of(mix)]; }
   GK_HOST_DEVICE float logit(int mix, float value) const {
-    return value * scale(mix) + values[mix];
+    return fmaf(value, scale(mix), values[mix]);
   }
 };
 

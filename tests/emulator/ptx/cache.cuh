@@ -19,6 +19,11 @@ uint32_t load_or_zero(const void* address, bool wanted) {
   return wanted ? load_as_word<Bits>(address) : 0;
 }
 
+inline void store_relaxed(float* address, float value) { *address = value; }
+inline uint32_t load_relaxed_or_zero(const void* address, bool wanted) {
+  return load_or_zero<uint32_t>(address, wanted);
+}
+
 template <int kBytes, int kWarps>
 bool touch_argument(const void*, int) {
   return true;

@@ -1,8 +1,7 @@
-// A panel is 512 columns of one stream. A block keeps a panel's part of `fn` in registers, so `fn`
-// is not read again for each token, and tiles of tokens pass through a ring in shared memory.
+// For the backward pass. A panel is 512 columns of one stream. A block keeps a panel's part of `fn`
+// in registers, and tiles of tokens pass through a ring in shared memory.
 #pragma once
 
-#include "device/copy.h"
 #include "ops/mhc/cuda/tokens.cuh"
 #include "ptx/shared.cuh"
 
@@ -19,13 +18,10 @@ inline constexpr int kPanelStages = kBytes == 2 ? 4 : 2;
 struct Panels {
   int64_t count, tiles, walkers;
 
-  Panels(const Matrix& streams, int tile_tokens, size_t shared_bytes, int most_blocks_per_sm,
-         const Call& call)
+  Panels(const Matrix& streams, int tile_tokens, const Call& call)
       : count(kStreams * ceil_div<int64_t>(streams.cols, kPanelCols)),
         tiles(ceil_div<int64_t>(streams.batches, tile_tokens)) {
-    const DeviceFacts& facts = device_facts(call.device);
-    const int fitting = facts.shared_bytes_per_sm / (shared_bytes + kReservedSharedBytes);
-    const int64_t resident = facts.sms * smaller(fitting, most_blocks_per_sm);
+    const int64_t resident = device_facts(call.device).sms;
     walkers = count == 0 ? 0 : smaller(larger<int64_t>(resident / count, 1), tiles);
   }
 
@@ -36,11 +32,6 @@ struct Panels {
   GK_DEVICE int stream() const { return panel() % kStreams; }
   GK_DEVICE int64_t first_col() const { return int64_t{panel() / kStreams} * kPanelCols; }
 };
-
-// The matrix, or a copy whose rows `PanelLoader` can read.
-inline Matrix with_aligned_rows(const Matrix& matrix, Call& call) {
-  return has_aligned_rows(matrix, 16) ? matrix : packed_copy(matrix, call);
-}
 
 // Copies a panel's columns of one row of `kTokens` tokens, with zeros for what does not exist.
 template <int kBytes, int kTokens, int kRowBytes>

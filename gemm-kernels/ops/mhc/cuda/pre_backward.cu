@@ -211,7 +211,7 @@ void pre_backward_as(PreBackwardProblem problem, Call& call) {
   const int64_t tokens = problem.streams.batches, cols = problem.streams.cols;
   problem.streams = with_aligned_rows(problem.streams, call);
   problem.grad_x = with_aligned_rows(problem.grad_x, call);
-  const Panels panels(problem.streams, kTokens, kSharedBytes, 1, call);
+  const Panels panels(problem.streams, kTokens, call);
   const Params p{problem,
                  panels,
                  has_whole_pieces(problem.grad_streams, 2 * S::kBytes),

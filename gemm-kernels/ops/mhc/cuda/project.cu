@@ -1,220 +1,218 @@
-// Tensor cores multiply bf16 pieces whose sum is each value, which is as accurate as fp32.
-#include "ops/mhc/cuda/panels.cuh"
-#include "ops/mhc/cuda/project.h"
-#include "ptx/cache.cuh"
-#include "ptx/mma.cuh"
+// A block keeps one band's part of `fn`, and tiles of tokens pass through its ring in shared
+// memory. With many tokens it holds each tile for a few turns more, and then collapses it.
+#include "ops/mhc/cuda/band_collapse.cuh"
 
 namespace gk::cuda {
 namespace {
 
-constexpr int kTokens = 16;  // of a tile
-// A warp has two strips of 32 columns. A lane has one chunk of a strip's row, which it feeds to two
-// multiplications: any order of the columns serves, if both sides share it.
-constexpr int kStrips = 2, kStripCols = 4 * kChunk;
-constexpr int kMixTiles = kMixes / 8;
-constexpr int kMostPieces = 3;
-constexpr int kTileSums = kTokens * kSaved;
-static_assert(kPanelWarps * kStrips * kStripCols == kPanelCols);
+constexpr int kMostStages = 6;
+// A tile's sums are written in the turn after its product, and get a turn to reach other blocks.
+constexpr int kLeastLag = 2;
+// Up to here the streams are 128 KB for each SM, which a second read finds in L2.
+constexpr int kMostTurnsInL2 = 4;
 
-template <DType kType>
-struct Layout {
-  static constexpr int kBytes = size_of(kType);
-  // The padding puts the chunks that two neighbouring rows give to 8 lanes in different banks.
-  static constexpr int kRowBytes = kPanelCols * kBytes + (kBytes == 2 ? 64 : 16);
-  static constexpr int kStages = kPanelStages<kBytes>, kStageBytes = kTokens * kRowBytes;
-  static constexpr int kRingBytes = kStages * kStageBytes;
-  static constexpr int kBlocksPerSm = kType == DType::bf16 ? 2 : 1;
+// The blocks of one band are its walkers. They take its tiles in turn.
+struct Walk {
+  Divisor bands, stages;
+  uint32_t walkers;
+  int64_t tiles;
+  int lead;  // in turns, of a tile's copy over its product: 1 or 2
+  int lag;   // of its collapse; 0 for none
+
+  GK_DEVICE uint32_t walker() const { return bands.quotient(blockIdx.x); }
+  // Rotated, so that where blocks run one after another, each band is sometimes the last.
+  GK_DEVICE uint32_t band() const { return bands.remainder(blockIdx.x + walker()); }
+  GK_DEVICE int turns() const { return ceil_div<int64_t>(tiles - walker(), walkers); }
+  GK_DEVICE int64_t first_token(int turn) const {
+    return (int64_t{turn} * walkers + walker()) * kTileTokens;
+  }
 };
-
-// One is written while the other is added up.
-using WarpSums = float[2][kPanelWarps][kTileSums];
 
 struct ProjectParams {
-  Matrix streams, fn;
+  PreProblem problem;
   bool fn_has_whole_chunks;
-  Panels panels;
-  float* sums;
+  Walk walk;
+  Projection out;
 };
 
-// A chunk as bf16 pieces, from the largest. Three hold any fp32 value, and two any fp16 value.
-template <int kPieces>
-struct Pieces {
-  uint32_t words[kPieces][kChunk / 2];
-
-  GK_DEVICE static Pieces of(Chunk rest) {
-    Pieces pieces;
-#pragma unroll
-    for (auto& piece : pieces.words) {
-#pragma unroll
-      for (int i = 0; i < kChunk / 2; ++i) {
-        piece[i] = pack_16bit(DType::bf16, rest.values[2 * i], rest.values[2 * i + 1]);
-        rest.values[2 * i] -= __uint_as_float(piece[i] << 16);
-        rest.values[2 * i + 1] -= __uint_as_float(piece[i] & 0xffff0000u);
-      }
-    }
-    return pieces;
-  }
+// The ring follows it.
+template <class Product>
+struct alignas(128) Shared {
+  typename Product::Sums of_warps[2][kBandWarps];  // one is written while the other is added up
+  GateWeights gate_weights;
 };
 
-using Weights = Pieces<kMostPieces>[kStrips][kMixTiles];
-
-// This lane's row in a fragment, and the place of its first chunk in the panel.
-GK_DEVICE int lane_row() { return threadIdx.x % 32 / 4; }
-GK_DEVICE int lane_col() {
-  return threadIdx.x / 32 * kStrips * kStripCols + threadIdx.x % 4 * kChunk;
-}
-
-GK_DEVICE Place weight_place(const Panels& panels, int strip, int tile) {
-  return {panels.stream(), 8 * tile + lane_row(),
-          panels.first_col() + lane_col() + strip * kStripCols};
-}
-
-template <class Source>
-GK_DEVICE void load_weights(const Source& fn, const Panels& panels, Weights& weights) {
-  typename Source::Fetched fetched[kStrips * kMixTiles];
-#pragma unroll
-  for (int i = 0; i < kStrips * kMixTiles; ++i)
-    fetched[i] = fn.fetch(weight_place(panels, i / kMixTiles, i % kMixTiles));
-#pragma unroll
-  for (int i = 0; i < kStrips * kMixTiles; ++i)
-    weights[i / kMixTiles][i % kMixTiles] = Pieces<kMostPieces>::of(fn.unpack(fetched[i]));
-}
-
-// With few tokens `fn` is nearly all that is read, and it can be on its way before they are ready.
-GK_DEVICE void prefetch_weights(const Matrix& fn, const Panels& panels) {
-#pragma unroll
-  for (int i = 0; i < kStrips * kMixTiles; ++i) {
-    const Place at = weight_place(panels, i / kMixTiles, i % kMixTiles);
-    const int64_t bytes = fn.offset(at.batch, at.row, at.col) * size_of(fn.type);
-    if (at.col < fn.cols) ptx::prefetch_to_l2(static_cast<const char*>(fn.data) + bytes);
+// Copies a band of a tile's tokens, with zeros for what does not exist.
+template <class Tile>
+class BandLoader {
+ public:
+  GK_DEVICE BandLoader(const Matrix& streams, int64_t first_col) : streams_(streams) {
+    const int byte = threadIdx.x % kVectors * 16;
+    const int64_t col = first_col + byte % kBandBytes / Tile::kElementBytes;
+    bytes_ = larger<int64_t>(smaller<int64_t>((streams.cols - col) * Tile::kElementBytes, 16), 0);
+    first_ = static_cast<const char*>(streams.data) +
+             streams.offset(0, byte / kBandBytes, bytes_ ? col : 0) * Tile::kElementBytes;
   }
-}
 
-template <DType kType>
-GK_DEVICE auto read_chunk(uint32_t address, float& squares) {
-  const auto packed = ptx::shared_at<PackedChunk<Layout<kType>::kBytes>>(address);
-  const Chunk chunk = packed.unpack(kType);
-  add_products(squares, chunk, chunk);
-  if constexpr (kType == DType::bf16) {
-    return Pieces<1>{{{packed.words[0], packed.words[1], packed.words[2], packed.words[3]}}};
-  } else {
-    return Pieces < kType == DType::f16 ? 2 : kMostPieces > ::of(chunk);
-  }
-}
-
-// Leaves out the products of pieces that lie below fp32's last bit, and starts with the smallest.
-template <int kPieces>
-GK_DEVICE void multiply(float (&products)[kMixTiles][4], const Pieces<kPieces>& upper,
-                        const Pieces<kPieces>& lower,
-                        const Pieces<kMostPieces> (&weights)[kMixTiles]) {
+  GK_DEVICE void copy(uint32_t address, int64_t first_token) const {
+    const int row = threadIdx.x / kVectors;
+    const int rows = smaller<int64_t>(streams_.batches - first_token, kTileTokens);
+    const int64_t pitch = streams_.batch_stride * Tile::kElementBytes;
+    const char* source = first_ + (first_token + row) * pitch;
+    address += row * Tile::kRowBytes + threadIdx.x % kVectors * 16;
 #pragma unroll
-  for (int depth = kMostPieces - 1; depth >= 0; --depth) {
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      if (piece > depth) continue;
-#pragma unroll
-      for (int word = 0; word < kChunk / 2; word += 2) {
-        const uint4 a = {upper.words[piece][word], lower.words[piece][word],
-                         upper.words[piece][word + 1], lower.words[piece][word + 1]};
-#pragma unroll
-        for (int tile = 0; tile < kMixTiles; ++tile) {
-          const auto& b = weights[tile].words[depth - piece];
-          ptx::multiply_fragments<DType::bf16, DType::bf16>(products[tile], a,
-                                                            uint2{b[word], b[word + 1]});
-        }
-      }
+    for (int down = 0; down < kTileTokens; down += kRowsAtOnce, source += kRowsAtOnce * pitch) {
+      const bool exists = row + down < rows;
+      ptx::copy_vector_async(address + down * Tile::kRowBytes, exists ? source : first_,
+                             exists ? bytes_ : 0);
     }
   }
-}
 
-// A warp's sums for the tile at `address`.
-template <DType kType>
-GK_DEVICE void sum_tile(uint32_t address, const Weights& weights, float (&sums)[kTileSums]) {
-  using L = Layout<kType>;
-  float products[kMixTiles][4] = {}, squares[2] = {};
-  address += lane_row() * L::kRowBytes + lane_col() * L::kBytes;
-#pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip, address += kStripCols * L::kBytes) {
-    const auto upper = read_chunk<kType>(address, squares[0]);
-    const auto lower = read_chunk<kType>(address + 8 * L::kRowBytes, squares[1]);
-    multiply(products, upper, lower, weights[strip]);
-  }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float* of_token = sums + (lane_row() + 8 * half) * kSaved;
-    squares[half] += __shfl_xor_sync(kAllLanes, squares[half], 1);
-    squares[half] += __shfl_xor_sync(kAllLanes, squares[half], 2);
-    if (threadIdx.x % 4 == 0) of_token[0] = squares[half];
-#pragma unroll
-    for (int i = 0; i < 2 * kMixTiles; ++i)
-      of_token[1 + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2] = products[i / 2][2 * half + i % 2];
-  }
-}
+ private:
+  static constexpr int kVectors = kStreams * kBandBytes / 16, kRowsAtOnce = kBandThreads / kVectors;
 
-GK_DEVICE void write_tile(const ProjectParams& p, int64_t tile,
-                          const float (&of_warps)[kPanelWarps][kTileSums]) {
-  const int64_t tokens = p.streams.batches, first = tile * kTokens;
-  const int count = smaller<int64_t>(tokens - first, kTokens) * kSaved;
-  float* sums = p.sums + (p.panels.panel() * tokens + first) * kSaved;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < count; i += kPanelThreads) {
+  const Matrix& streams_;
+  const char* first_;
+  int bytes_;
+};
+
+template <int kSums>
+GK_DEVICE void write_sums(const ProjectParams& p, int turn, int first_mix,
+                          const float (&of_warps)[kBandWarps][kTileTokens * kSums]) {
+#pragma unroll 1  // or both steps' addresses take registers throughout
+  for (uint32_t i = threadIdx.x; i < kTileTokens * kSums; i += kBandThreads) {
+    const uint32_t own = i % kSums;
+    const int64_t token = p.walk.first_token(turn) + i / kSums;
+    if (token >= p.out.sums.tokens) break;
+    if (own == 0 && first_mix > 0) continue;  // another block has the squares
     float sum = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < kPanelWarps; ++warp) sum += of_warps[warp][i];
-    sums[i] = sum;
+    for (int warp = 0; warp < kBandWarps; ++warp) sum += of_warps[warp][i];
+    ptx::store_relaxed(p.out.sums.at(token, p.walk.band(), first_mix + own), sum);
   }
 }
 
-template <DType kType>
-__global__ void __launch_bounds__(kPanelThreads, Layout<kType>::kBlocksPerSm)
-    project_panels(const __grid_constant__ ProjectParams p) {
-  using L = Layout<kType>;
+template <DType kType, int kMixTiles>
+__global__ void __launch_bounds__(kBandThreads, 1)
+    project_bands(const __grid_constant__ ProjectParams p) {
+  using Tile = BandTile<kType>;
+  using Product = BandProduct<kType, kMixTiles>;
+  const Walk& walk = p.walk;
+  const int64_t first_col = int64_t{walk.band()} * Tile::kCols;
+  const int first_mix = kMixTiles == kAllMixTiles ? 0 : blockIdx.y * kMixTiles * kMixesInTile;
+  const int turns = walk.turns(), lag = kMixTiles == kAllMixTiles ? walk.lag : 0;
+  Product product(first_col, first_mix);
   ptx::admit_successor();
-  if (p.panels.walker() == 0) prefetch_weights(p.fn, p.panels);
+  if (walk.walker() == 0) product.prefetch(p.problem.fn);
   ptx::wait_for_predecessor();
 
-  const PanelLoader<L::kBytes, kTokens, L::kRowBytes> loader(p.streams, p.panels.stream(),
-                                                             p.panels.first_col());
-  auto& warp_sums = ptx::shared_at<WarpSums>(ptx::dynamic_shared() + L::kRingBytes);
-  Weights weights;
-  int64_t last_tile = -1;
-  int side = 0;
-  walk_tiles<L::kStages, L::kStageBytes>(
-      p.panels, [&](uint32_t address, int64_t tile) { loader.copy(address, tile); },
-      [&] {
-        if (!p.fn_has_whole_chunks) return load_weights(StridedSource{p.fn}, p.panels, weights);
-        if (p.fn.type == DType::f32) return load_weights(WholeSource<4>{p.fn}, p.panels, weights);
-        load_weights(WholeSource<2>{p.fn}, p.panels, weights);
-      },
-      [&](uint32_t address, int64_t tile) {
-        // Writing a tile one turn late lets the ring's barrier serve for the warps' sums too.
-        if (last_tile >= 0) write_tile(p, last_tile, warp_sums[side]);
-        side ^= 1, last_tile = tile;
-        sum_tile<kType>(address, weights, warp_sums[side][threadIdx.x / 32]);
-      });
-  __syncthreads();
-  write_tile(p, last_tile, warp_sums[side]);
+  auto& shared = ptx::shared_at<Shared<Product>>(ptx::dynamic_shared());
+  const auto stage = [&](int turn) -> uint32_t {
+    return ptx::dynamic_shared() + sizeof shared + walk.stages.remainder(turn) * Tile::kBytes;
+  };
+  const BandLoader<Tile> loader(p.problem.streams, first_col);
+  const auto start_copy = [&](int turn) {
+    if (turn < turns) loader.copy(stage(turn), walk.first_token(turn));
+    ptx::commit_copies();
+  };
+#pragma unroll 1
+  for (int turn = 0; turn < walk.lead; ++turn) start_copy(turn);
+  product.load(p.problem.fn, p.fn_has_whole_chunks);
+  if (lag > 0) load_gate_weight(shared.gate_weights, p.problem.gating, threadIdx.x);
+
+  // The product hides the sums' latency, but that of fp16 leaves no registers for them.
+  constexpr bool kAsksEarly = kType != DType::f16;
+  const int token_in_tile = BandCollapse<kType>::token_in_tile();
+  int collapsed = 0;  // turns. A warp that has waited in vain leaves the rest to `finish_tokens`.
+#pragma unroll 1
+  for (int turn = 0; turn < turns + larger(lag, 1); ++turn) {
+    walk.lead == 1 ? ptx::wait_for_copies_but<0>() : ptx::wait_for_copies_but<1>();
+    __syncthreads();
+    // A turn late, so that the ring's barrier serves for the warps' sums too.
+    if (turn > 0 && turn <= turns)
+      write_sums<Product::kSums>(p, turn - 1, first_mix, shared.of_warps[(turn - 1) & 1]);
+    start_copy(turn + walk.lead);
+    const bool collapses = lag > 0 && collapsed == turn - lag;
+    const int64_t token = walk.first_token(collapsed) + token_in_tile;
+    BandCollapse<kType> collapse;
+    if (collapses && kAsksEarly) collapse.ask(p.out.sums, token);
+    if (turn < turns) product.sum(stage(turn), shared.of_warps[turn & 1][threadIdx.x / 32]);
+    if (collapses && !kAsksEarly) collapse.ask(p.out.sums, token);
+    if (collapses && collapse.await(p.out.sums, token))
+      collapse.write(p.problem, shared.gate_weights, stage(collapsed++), token, first_col);
+  }
+  if (lag > 0 && threadIdx.x % 32 == 0)
+    p.out.progress.of(walk.band(), walk.first_token(0) + token_in_tile) = collapsed;
+}
+
+struct MarkParams {
+  uint4* vectors;
+  int64_t count;
+};
+
+__global__ void __launch_bounds__(kBandThreads) mark_unwritten(const MarkParams p) {
+  ptx::admit_successor();
+  ptx::wait_for_predecessor();
+  const int64_t i = int64_t{blockIdx.x} * kBandThreads + threadIdx.x;
+  if (i < p.count) p.vectors[i] = {kUnwritten, kUnwritten, kUnwritten, kUnwritten};
+}
+
+void mark_unwritten_sums(const BandSums& sums, Call& call) {
+  static_assert(Call::kAlignment % sizeof(uint4) == 0, "scratch has room for the last vector");
+  const MarkParams p{reinterpret_cast<uint4*>(sums.early),
+                     ceil_div<int64_t>(sums.tokens * kEarlySums * sums.bands, 4)};
+  const uint32_t blocks = grid_of(ceil_div<int64_t>(p.count, kBandThreads));
+  launch_kernel(mark_unwritten, {blocks, kBandThreads, kRoomForSuccessor}, p, call);
+}
+
+template <DType kType, int kMixTiles>
+Projection project_with(PreProblem problem, int64_t bands, int64_t tiles, int sms, Call& call) {
+  constexpr int kFixedBytes = sizeof(Shared<BandProduct<kType, kMixTiles>>);
+  constexpr int kStageBytes = BandTile<kType>::kBytes;
+  const int room = device_facts(call.device).shared_bytes_per_sm - kReservedSharedBytes;
+  const int most_stages = smaller((room - kFixedBytes) / kStageBytes, kMostStages);
+  const int64_t walkers = smaller(larger<int64_t>(sms / bands, 1), tiles);
+  const int64_t turns = ceil_div(tiles, walkers), tokens = problem.streams.batches;
+  const int lead = most_stages > 2 + kLeastLag ? 2 : 1, spare_stages = most_stages - 1 - lead;
+  const bool collapses = turns > kMostTurnsInL2 && spare_stages >= kLeastLag && bands <= sms &&
+                         problem.streams.cols <= kMostHeldCols && has_whole_chunks(problem.x);
+  const int lag = collapses ? spare_stages : 0, stages = smaller<int64_t>(lead + 1 + lag, turns);
+
+  problem.streams = with_aligned_rows(problem.streams, call);
+  const uint32_t blocks = grid_of(bands * walkers), period = walkers * kTileTokens;
+  const Projection out{
+      {take_array<float>(call, tokens * kEarlySums * bands),
+       take_array<float>(call, bands * tokens * kLateSums), tokens, bands},
+      {collapses ? take_array<uint32_t>(call, bands * period / 2) : nullptr, period}};
+  if (collapses) mark_unwritten_sums(out.sums, call);
+  const Walk walk{Divisor(bands), Divisor(stages), uint32_t(walkers), tiles, lead, lag};
+  launch_kernel(project_bands<kType, kMixTiles>,
+                {{blocks, kAllMixTiles / kMixTiles},
+                 kBandThreads,
+                 size_t(kFixedBytes + stages * kStageBytes)},
+                ProjectParams{problem, has_whole_chunks(problem.fn), walk, out}, call);
+  return out;
 }
 
 template <DType kType>
-PanelSums project_as(const Matrix& streams, const Matrix& fn, Call& call) {
-  constexpr size_t kSharedBytes = Layout<kType>::kRingBytes + sizeof(WarpSums);
-  const Panels panels(streams, kTokens, kSharedBytes, Layout<kType>::kBlocksPerSm, call);
-  float* sums = take_array<float>(call, panels.count * streams.batches * kSaved);
-  launch_kernel(
-      project_panels<kType>, {panels.blocks(), kPanelThreads, kSharedBytes},
-      ProjectParams{with_aligned_rows(streams, call), fn, has_whole_chunks(fn), panels, sums},
-      call);
-  return {sums, panels.count};
+Projection project_as(const PreProblem& problem, Call& call) {
+  const int64_t bands = ceil_div<int64_t>(problem.streams.cols, BandTile<kType>::kCols);
+  const int64_t tiles = ceil_div<int64_t>(problem.streams.batches, kTileTokens);
+  const int all = device_facts(call.device).sms, most = call.options.max_sms;
+  const int sms = most > 0 ? smaller(most, all) : all;
+  // With few tokens, three blocks share the reading of a band's part of `fn`.
+  if (bands * tiles * kAllMixTiles <= sms)
+    return project_with<kType, 1>(problem, bands, tiles, sms, call);
+  return project_with<kType, kAllMixTiles>(problem, bands, tiles, sms, call);
 }
 
 }  // namespace
 
-PanelSums project(const Matrix& streams, const Matrix& fn, Call& call) {
-  if (streams.cols == 0) return {};
-  if (streams.type == DType::bf16) return project_as<DType::bf16>(streams, fn, call);
-  if (streams.type == DType::f16) return project_as<DType::f16>(streams, fn, call);
-  return project_as<DType::f32>(streams, fn, call);
+Projection project(const PreProblem& problem, Call& call) {
+  if (problem.streams.cols == 0) return {};
+  if (problem.streams.type == DType::bf16) return project_as<DType::bf16>(problem, call);
+  if (problem.streams.type == DType::f16) return project_as<DType::f16>(problem, call);
+  return project_as<DType::f32>(problem, call);
 }
 
 }  // namespace gk::cuda

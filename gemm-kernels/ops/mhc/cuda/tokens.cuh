@@ -3,6 +3,7 @@
 
 #include "device/chunk.cuh"
 #include "device/collective.cuh"
+#include "device/copy.h"
 #include "device/runtime.h"
 #include "ops/mhc/gates.h"
 #include "ptx/grid.cuh"
@@ -17,6 +18,11 @@ inline constexpr int kTokenCols = kTokenThreads * kChunk;  // that a block cover
 template <class T>
 T* take_array(Call& call, int64_t count) {
   return static_cast<T*>(call.take(count * sizeof(T)));
+}
+
+// The matrix, or a copy whose rows can be read in vectors.
+inline Matrix with_aligned_rows(const Matrix& matrix, Call& call) {
+  return has_aligned_rows(matrix, 16) ? matrix : packed_copy(matrix, call);
 }
 
 // `count` blocks, if one launch can have so many.
@@ -73,11 +79,14 @@ GK_DEVICE float sum_over_block(float (&values)[kCount]) {
   return total;
 }
 
+GK_DEVICE float gate_weight(const Gating& gating, int index) {
+  const Matrix& from = index < kMixes ? gating.base : gating.scale;
+  return load_factor(from.data, from.type, index % kMixes * from.col_stride);
+}
+
 // Each thread of a block calls this with another index, and a barrier follows.
 GK_DEVICE void load_gate_weight(GateWeights& weights, const Gating& gating, int index) {
-  if (index >= GateWeights::kCount) return;
-  const Matrix& from = index < kMixes ? gating.base : gating.scale;
-  weights.values[index] = load_factor(from.data, from.type, index % kMixes * from.col_stride);
+  if (index < GateWeights::kCount) weights.values[index] = gate_weight(gating, index);
 }
 
 }  // namespace gk::cuda
