@@ -38,6 +38,9 @@ def _pairs(t: Any, device: str, size: int) -> dict[str, tuple[_Call, _Call]]:
     linalg = torch.linalg
     factor, lu, qr = linalg.cholesky(a), linalg.lu_factor(a), torch.geqrf(a)
     driver = "gesvd" if device == "cuda" else None
+    sides = torch.randn(size, 16, 16, device=device)
+    stack = sides @ sides.mT / 16 + torch.eye(16, device=device)
+    factors, lus = linalg.cholesky(stack), linalg.lu_factor(stack)
     return {
         "conv2d": (lambda: t.conv2d(x, w), lambda: F.conv2d(x, w)),
         "conv2d_input": (
@@ -57,6 +60,23 @@ def _pairs(t: Any, device: str, size: int) -> dict[str, tuple[_Call, _Call]]:
         "ormqr": (lambda: t.ormqr(*qr, b), lambda: torch.ormqr(qr[0], qr[1], b)),
         "svd_ex": (lambda: t.svd_ex(a)[1], lambda: linalg.svd(a, driver=driver)[1]),
         "eigh_ex": (lambda: t.eigh_ex(a)[0], lambda: linalg.eigh(a)[0]),
+        "stacked cholesky_ex": (
+            lambda: t.cholesky_ex(stack)[0],
+            lambda: linalg.cholesky_ex(stack)[0],
+        ),
+        "stacked cholesky_solve": (
+            lambda: t.cholesky_solve(sides, factors),
+            lambda: sides.cholesky_solve(factors),
+        ),
+        "stacked lu_factor_ex": (
+            lambda: t.lu_factor_ex(stack)[0],
+            lambda: linalg.lu_factor_ex(stack)[0],
+        ),
+        "stacked lu_solve": (lambda: t.lu_solve(*lus, sides), lambda: linalg.lu_solve(*lus, sides)),
+        # The last reflection has one element, and libraries may differ in its sign.
+        "stacked geqrf": (lambda: t.geqrf(stack)[1][:, :-1], lambda: torch.geqrf(stack)[1][:, :-1]),
+        "stacked svd_ex": (lambda: t.svd_ex(stack)[1], lambda: linalg.svd(stack)[1]),
+        "stacked eigh_ex": (lambda: t.eigh_ex(stack)[0], lambda: linalg.eigh(stack)[0]),
         "rfft": (lambda: t.rfft(b), lambda: torch.fft.rfft(b)),
         "ifftn": (lambda: t.ifftn(b), lambda: torch.fft.ifftn(b)),
         # The sequences differ, so these have a mean that dwarfs their spread.
@@ -93,7 +113,9 @@ def rows(gk: Any, device: str, size: int, rounds: int = 5) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.libraries", description=__doc__)
-    parser.add_argument("sizes", nargs="*", type=int, default=[128, 1024], help="of a matrix")
+    parser.add_argument(
+        "sizes", nargs="*", type=int, default=[128, 1024], help="of a matrix or a stack"
+    )
     sizes = parser.parse_args().sizes
     if not torch.cuda.is_available():
         parser.error("these calls need a GPU")

@@ -37,6 +37,14 @@ void SharedLibrary::throw_missing() const {
                                       "); install it, and put " + soname_ + " on the library path");
 }
 
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status;
+  if (cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status) == cudaSuccess)
+    return status != cudaStreamCaptureStatusNone;
+  cudaGetLastError();  // or the caller's next launch would report it
+  return true;
+}
+
 RelaxedCapture::RelaxedCapture() : previous_(exchange_capture_mode(cudaStreamCaptureModeRelaxed)) {}
 
 RelaxedCapture::~RelaxedCapture() { exchange_capture_mode(previous_); }

@@ -21,6 +21,9 @@ class SharedLibrary {
   void* handle_;
 };
 
+// Also where CUDA cannot tell, as for the default stream while another is captured.
+bool is_capturing(void* stream);
+
 // While it lives, this thread may allocate for a library's handle although a graph is captured.
 class RelaxedCapture {
  public:

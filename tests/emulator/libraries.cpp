@@ -19,6 +19,8 @@ void* SharedLibrary::address_of(const std::string& function) const {
   return address;
 }
 
+bool is_capturing(void*) { return std::getenv("GEMM_KERNELS_AS_IF_CAPTURING") != nullptr; }
+
 RelaxedCapture::RelaxedCapture() = default;
 RelaxedCapture::~RelaxedCapture() = default;
 DeviceGuard::DeviceGuard(int) {}

@@ -89,7 +89,7 @@ void apply_factors(const Tensor& out, const Tensor& factors, const MaybeTensor& 
           .out = View("out", out),
           .transpose = mode.has(1),
           .from_the_right = mode.has(2)},
-         {}, a);
+         mode, a);
 }
 
 // The shapes of `u` and `vh` already say whether they are full.

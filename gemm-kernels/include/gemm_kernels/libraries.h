@@ -99,7 +99,7 @@ GK_API gk_status gk_apply_factors_workspace_size(const gk_apply_factors_args* ar
 GK_API gk_status gk_apply_factors(const gk_apply_factors_args* args, const gk_options* options,
                                   void* workspace, size_t workspace_size, void* stream);
 
-/* gesvd: a = u @ diag(values) @ vh. */
+/* gesvd, or gesvdj for a stack of small matrices: a = u @ diag(values) @ vh. */
 typedef struct gk_svd_args {
   size_t struct_size;
   const gk_tensor* a;      /* [..., M, N] */

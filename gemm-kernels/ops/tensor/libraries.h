@@ -57,9 +57,10 @@ struct Matrices {
   }
 };
 
-enum class Routine { potrf, getrf, geqrf, potrs, getrs, ormqr, gesvd, syevd };
+enum class Routine { potrf, getrf, geqrf, potrs, getrs, ormqr, gesvd, gesvdj, syevd };
 
-// As LAPACK names them. gesvd's `a` is not wide.
+// As LAPACK names them. gesvd's `a` is not wide. gesvdj's `u` is square, and its `vh` is
+// row-major.
 struct SolverProblem {
   Routine routine;
   DType type;
@@ -67,7 +68,7 @@ struct SolverProblem {
   Matrices a, b = {}, u = {}, vh = {};
   Matrices values = {};  // or tau
   Matrices pivots = {};
-  int* status = nullptr;  // optional
+  int* status = nullptr;  // for the routines that can fail
   bool upper = false, transposes = false, with_vectors = false;
 };
 

@@ -31,8 +31,9 @@ struct Plain<Result(Arguments...)> {
 #ifdef CUDNN_VERSION
 #define SAME_FIELD(NAME) (offsetof(Suggestion, NAME) == offsetof(Theirs, NAME))
 template <class Theirs>
-constexpr bool kIsSuggestion = sizeof(Suggestion) == sizeof(Theirs) && SAME_FIELD(algo) &&
-                               SAME_FIELD(status) && SAME_FIELD(determinism);
+constexpr bool kIsSuggestion =
+    sizeof(Suggestion) == sizeof(Theirs) && SAME_FIELD(algo) && SAME_FIELD(status) &&
+    SAME_FIELD(determinism) && SAME_FIELD(mathType);
 static_assert(kIsSuggestion<cudnnConvolutionFwdAlgoPerf_t> &&
               kIsSuggestion<cudnnConvolutionBwdDataAlgoPerf_t> &&
               kIsSuggestion<cudnnConvolutionBwdFilterAlgoPerf_t>);

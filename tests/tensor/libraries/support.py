@@ -2,7 +2,7 @@ import torch
 
 from ...support.checks import assert_same_bits, tensors_in
 from ...support.data import BF16, F16, F32
-from ..support import F64, exact
+from ..support import F64, exact, values
 
 # Relative to the result's norm. TF32 would be off by 3e-4.
 TOLERANCE = {F64: 1e-12, F32: 2e-5, F16: 2e-3, BF16: 1.6e-2}
@@ -26,3 +26,13 @@ def run_twice(function, *arguments, **options):
 
 def exactly(function, *arguments, **options):
     return function(*map(exact, arguments), **options)
+
+
+def definite(stack, size, dtype):
+    root = values([*stack, size, size], F64)
+    return (root @ root.mT / max(size, 1) + torch.eye(size)).to(dtype)
+
+
+def assert_orthonormal_columns(matrix):
+    gram = exact(matrix).mT @ exact(matrix)
+    assert_near(gram, torch.eye(gram.shape[-1], dtype=F64).expand_as(gram), matrix.dtype)

@@ -27,6 +27,10 @@ LIBRARIES = {
         "cusolverDn.h",
         {"kUpper": ("r = 1", "r = 2"), "cusolverDnDgesvd": ("signed char", "int")},
     ),
+    "cublas": (
+        "cublas_v2.h",
+        {"kTransposed": ("ed = 1", "ed = 2"), "cublasDtrsmBatched": ("const Real*,", "Real,")},
+    ),
     "cufft": (
         "cufftXt.h",
         {"kToReals": ("0x2c", "0x2b"), "cufftMakePlanMany64": ("= long long", "= int")},
@@ -47,9 +51,10 @@ def checks_of(source):
         f"SAME_FUNCTION({api}::{name}, {name});"
         for name in re.findall(r"GK_IMPORT\(\s*(\w+)", source)
     ]
+    prefix = "cusolverDn" if "cusolverDn" in source else "cublas"
     for name in re.findall(r"^ +GK_IMPORT_REAL\(\s*(\w+)", source, re.M):
-        lines += [f"SAME_FUNCTION(Api<float>::{name}, cusolverDnS{name});"]
-        lines += [f"SAME_FUNCTION(Api<double>::{name}, cusolverDnD{name});"]
+        lines += [f"SAME_FUNCTION(Api<float>::{name}, {prefix}S{name});"]
+        lines += [f"SAME_FUNCTION(Api<double>::{name}, {prefix}D{name});"]
     return "\n".join(lines)
 
 
@@ -58,7 +63,7 @@ def headers(made_once):
     """Half a megabyte from conda-forge."""
     need_programs("nvcc", "micromamba")
     cuda = find_cuda()
-    packages = [f"lib{name}-dev" for name in [*LIBRARIES, "cublas", "cusparse"]]
+    packages = [f"lib{name}-dev" for name in [*LIBRARIES, "cusparse"]]
     packages = ["--no-deps", *packages, "cuda-version={}.{}".format(*cuda.version)]
     made_once("nvidias-headers", lambda _: conda.install(packages))
     prefix = conda.install(packages)

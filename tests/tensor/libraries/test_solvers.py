@@ -7,7 +7,7 @@ import torch
 from ...support.checks import assert_same_bits
 from ...support.data import F32
 from ..support import F64, blank, draws, exact, laid_out, values
-from .support import assert_near, run_twice
+from .support import assert_near, assert_orthonormal_columns, definite, run_twice
 
 pytestmark = pytest.mark.cuda_only
 each_type = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
@@ -22,11 +22,6 @@ def cases(*seed):
             rng.choice([[], [], [3], [2, 2], [0]]),
             *rng.choices([0, 1, 2, 5, 17, 40, 140], k=2),
         )
-
-
-def definite(stack, size, dtype):
-    root = values([*stack, size, size], F64)
-    return (root @ root.mT / max(size, 1) + torch.eye(size)).to(dtype)
 
 
 def one_triangle(a, upper):
@@ -113,11 +108,6 @@ def test_qr(gk, data, dtype, left, transpose):
             data, rng, gk.tensor.ormqr, factors, tau, laid_out(data, rng, b), left, transpose
         )
         assert_near(product, exact(expected))
-
-
-def assert_orthonormal_columns(matrix):
-    gram = exact(matrix).mT @ exact(matrix)
-    assert_near(gram, torch.eye(gram.shape[-1], dtype=F64).expand_as(gram), matrix.dtype)
 
 
 @each_type

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/tensor/api/staging.h"
+#include "ops/tensor/batches.h"
 
 namespace gk::api::toolkit {
 namespace {
@@ -101,7 +102,12 @@ class Factorize final : public Solver {
     constexpr Routine kRoutines[] = {Routine::potrf, Routine::getrf, Routine::geqrf};
     SolverProblem p = problem(kRoutines[kind_ - 1], factors);
     p.pivots = vectors_of(pivots), p.values = vectors_of(tau);
-    p.status = static_cast<int*>(status.at(0)), p.upper = upper_;
+    p.upper = upper_;
+    if (kind_ == GK_QR) {
+      rows.fill(status, 0);
+    } else {
+      p.status = static_cast<int*>(status.at(0));
+    }
     library.solve(p, call);
     columns.copy(factors, factors_);
     rows.copy(pivots, pivots_), rows.copy(tau, tau_), rows.copy(status, status_);
@@ -181,17 +187,28 @@ class Svd final : public Solver {
     const Cusolver& library = GK_BACKEND(call, cusolver)();
     const Staging columns(Order::column_major, call), rows(Order::row_major, call);
     if (a_.elements == 0) return rows.fill(status_, 0), write_identity(u_, rows);
-    const View u = columns.to_write(u_), vh = columns.to_write(vh_);
+    const bool is_jacobi = suits_gesvdj(a_.elements / (rows_ * cols_), rows_, cols_, call.options);
+    const bool widens_u = is_jacobi && u_.shape.last() < u_.shape.last(1);
+    const View u =
+        widens_u ? columns.scratch_like(with_columns(u_, u_.shape.last(1))) : columns.to_write(u_);
+    const View vh = (is_jacobi ? rows : columns).to_write(vh_);
     const View values = rows.to_write(values_), status = rows.to_write(status_);
-    SolverProblem p = problem(Routine::gesvd, columns.copy_of(a_));
+    SolverProblem p = problem(is_jacobi ? Routine::gesvdj : Routine::gesvd, columns.copy_of(a_));
     p.u = matrices_of(u), p.vh = matrices_of(vh), p.values = vectors_of(values);
     p.status = static_cast<int*>(status.at(0)), p.with_vectors = u_.present();
     library.solve(p, call);
-    columns.copy(u, u_), columns.copy(vh, vh_);
+    columns.copy(widens_u ? with_columns(u, u_.shape.last()) : u, u_), columns.copy(vh, vh_);
     rows.copy(values, values_), rows.copy(status, status_);
   }
 
  private:
+  static View with_columns(View view, int64_t count) {
+    view.elements = view.elements / view.shape.last() * count;
+    view.shape = view.shape.with_last(count);
+    if (count == 1) view.strides[view.shape.rank - 1] = 0;
+    return view;
+  }
+
   static void write_identity(View square, const Staging& staging) {
     if (square.elements == 0) return;
     staging.fill(square, 0);

@@ -17,6 +17,7 @@ constexpr int kBfloat16 = 9;               // CUDNN_DATA_BFLOAT16
 constexpr int kChannelsFirst = 0;          // CUDNN_TENSOR_NCHW
 constexpr int kChannelsLast = 1;           // CUDNN_TENSOR_NHWC
 constexpr int kCrossCorrelation = 1;       // CUDNN_CROSS_CORRELATION
+constexpr int kUsualMath = 0;              // CUDNN_DEFAULT_MATH
 constexpr int kTensorCores = 1;            // CUDNN_TENSOR_OP_MATH
 constexpr int kNoTensorCores = 3;          // CUDNN_FMA_MATH
 constexpr int kRepeatable = 1;             // CUDNN_DETERMINISTIC
@@ -104,8 +105,8 @@ struct Direction {
 
 // Kept for each convolution, which spares later calls the descriptors and the choice.
 struct Plan {
-  Handle tensors[3];  // by gk_convolution_result
-  Handle convolution;
+  Descriptor tensors[3];  // by gk_convolution_result
+  Descriptor convolution;
   int algorithm;
   size_t workspace_bytes;
 };
@@ -114,17 +115,17 @@ class Library final : public Cudnn {
  public:
   void convolve(const Convolution& p, void* x, void* weight, void* y, Call& call) const override {
     const auto handle = handle_for(call);
-    const Lease<Convolution, Plan> lease(call.device, p, [&] { return plan_for(p, *handle); });
+    const Lease<Convolution, Plan, kMostPlans> lease(call, p, [&] { return plan_for(p, *handle); });
     const Plan& plan = *lease;
     void* workspace = call.take(plan.workspace_bytes);
     if (call.dry_run) return;
     check(api_.cudnnSetStream(*handle, call.stream), "taking the stream");
     const Direction& way = directions_[p.result];
     void* const data[] = {y, x, weight};
-    check(way.run(*handle, factor<1>(p.type), plan.tensors[way.first], data[way.first],
-                  plan.tensors[way.second], data[way.second], plan.convolution, plan.algorithm,
-                  workspace, plan.workspace_bytes, factor<0>(p.type), plan.tensors[p.result],
-                  data[p.result]),
+    check(way.run(*handle, factor<1>(p.type), plan.tensors[way.first].get(), data[way.first],
+                  plan.tensors[way.second].get(), data[way.second], plan.convolution.get(),
+                  plan.algorithm, workspace, plan.workspace_bytes, factor<0>(p.type),
+                  plan.tensors[p.result].get(), data[p.result]),
           "convolving");
   }
 
@@ -149,7 +150,7 @@ class Library final : public Cudnn {
  private:
   // For any stream, so that a graph's capture finds the one that its warm-up made.
   Lease<const Cudnn*, Handle> handle_for(const Call& call) const {
-    return {call.device, this, [&] {
+    return {call, this, [&] {
               Handle handle;
               check(api_.cudnnCreate(&handle), "starting");
               return handle;
@@ -190,9 +191,6 @@ class Library final : public Cudnn {
               windows.dilation.data(), kCrossCorrelation, p.type == DType::f64 ? kDouble : kFloat),
           doing);
     check(api_.cudnnSetConvolutionGroupCount(made.get(), p.groups), doing);
-    const bool is_exact = p.type == DType::f64 || (p.type == DType::f32 && !p.allows_tf32);
-    check(api_.cudnnSetConvolutionMathType(made.get(), is_exact ? kNoTensorCores : kTensorCores),
-          doing);
     return made;
   }
 
@@ -205,21 +203,30 @@ class Library final : public Cudnn {
       return function(handle, tensors[way.first], tensors[way.second], how.get(), tensors[p.result],
                       more...);
     };
-    Suggestion suggestions[16];
+    const auto use_math = [&](int math) {
+      check(api_.cudnnSetConvolutionMathType(how.get(), math), "choosing the arithmetic");
+    };
+    // A suggestion is an algorithm with its own arithmetic, and cuDNN's usual one allows TF32.
+    const bool bars_tf32 = p.type == DType::f32 && !p.allows_tf32;
+    use_math(bars_tf32 ? kNoTensorCores : p.type == DType::f64 ? kUsualMath : kTensorCores);
+    Suggestion suggestions[16];  // 8 algorithms, each in two kinds of arithmetic
     int found;
     check(ask(way.suggest, int(std::size(suggestions)), &found, suggestions),
           "choosing an algorithm");
-    std::optional<std::pair<size_t, int>> best;
-    for (const Suggestion& each : std::span(suggestions, found)) {
-      size_t bytes;
+    std::optional<Suggestion> best;
+    for (Suggestion& each : std::span(suggestions, found)) {
       if (each.status != 0 || each.determinism != kRepeatable) continue;
-      if (ask(way.measure, each.algo, &bytes) != 0) continue;
-      if (!best || bytes < best->first) best = {bytes, each.algo};
-      if (bytes <= kUsualWorkspaceBytes) break;
+      if (bars_tf32) each.mathType = kNoTensorCores;
+      use_math(each.mathType);
+      if (ask(way.measure, each.algo, &each.memory) != 0) continue;
+      if (!best || each.memory < best->memory) best = each;
+      if (each.memory <= kUsualWorkspaceBytes) break;
     }
     if (!best)
       throw Error(Fault::unsupported, "cuDNN has no repeatable algorithm for this convolution");
-    return {{y.release(), x.release(), weight.release()}, how.release(), best->second, best->first};
+    use_math(best->mathType);
+    return {
+        {std::move(y), std::move(x), std::move(weight)}, std::move(how), best->algo, best->memory};
   }
 
   Api api_;

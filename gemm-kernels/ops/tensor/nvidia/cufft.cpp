@@ -1,4 +1,6 @@
 // Fourier transforms, through cuFFT's plans, with our workspace as their work area.
+#include <utility>
+
 #include "ops/tensor/nvidia/imports.h"
 
 namespace gk::cuda {
@@ -32,15 +34,30 @@ struct Api {
 
 void check(int status, const char* doing) { check_status("cuFFT", status, doing); }
 
-struct Plan {
+class Plan {
+ public:
+  explicit Plan(const Api& api) : destroy_(api.cufftDestroy) {
+    check(api.cufftCreate(&handle), "starting");
+  }
+  Plan(Plan&& other)
+      : handle(other.handle),
+        workspace_bytes(other.workspace_bytes),
+        destroy_(std::exchange(other.destroy_, nullptr)) {}
+  ~Plan() {
+    if (destroy_) destroy_(handle);
+  }
+
   int handle;
-  size_t workspace_bytes;
+  size_t workspace_bytes = 0;
+
+ private:
+  int (*destroy_)(int);
 };
 
 class Library final : public Cufft {
  public:
   void transform(const Fft& p, void* x, void* out, Call& call) const override {
-    const Lease<Fft, Plan> lease(call.device, p, [&] { return plan_for(p); });
+    const Lease<Fft, Plan, kMostPlans> lease(call, p, [&] { return plan_for(p); });
     const Plan& plan = *lease;
     void* workspace = call.take(plan.workspace_bytes);
     if (call.dry_run) return;
@@ -55,16 +72,12 @@ class Library final : public Cufft {
     constexpr int kTypes[2][4] = {
         {kComplex, kComplex, kOfReals, kToReals},
         {kComplexDoubles, kComplexDoubles, kOfRealDoubles, kToRealDoubles}};
-    Plan plan;
-    check(api_.cufftCreate(&plan.handle), "starting");
-    int status = api_.cufftSetAutoAllocation(plan.handle, false);
-    if (status == 0) {
-      status = api_.cufftMakePlanMany64(plan.handle, p.axes, p.sizes.data(), nullptr, 1, 1, nullptr,
-                                        1, 1, kTypes[p.type == DType::f64][p.transform], p.count,
-                                        &plan.workspace_bytes);
-    }
-    if (status != 0) api_.cufftDestroy(plan.handle);
-    check(status, "planning");
+    Plan plan(api_);
+    check(api_.cufftSetAutoAllocation(plan.handle, false), "planning");
+    check(api_.cufftMakePlanMany64(plan.handle, p.axes, p.sizes.data(), nullptr, 1, 1, nullptr, 1,
+                                   1, kTypes[p.type == DType::f64][p.transform], p.count,
+                                   &plan.workspace_bytes),
+          "planning");
     return plan;
   }
 

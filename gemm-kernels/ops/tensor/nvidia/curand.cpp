@@ -24,7 +24,7 @@ class Library final : public Curand {
  public:
   void generate(const Draw& draw, float* out, int64_t count, Call& call) const override {
     if (call.dry_run) return;
-    const Lease<OnStream<Curand>, Handle> generator(call.device, OnStream<Curand>(call), [&] {
+    const Lease<OnStream<Curand>, Handle> generator(call, OnStream<Curand>(call), [&] {
       Handle made;
       check(api_.curandCreateGenerator(&made, kPhilox), "starting");
       check(api_.curandSetStream(made, call.stream), "taking the stream");
