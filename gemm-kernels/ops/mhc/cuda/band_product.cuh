@@ -83,13 +83,15 @@ class BandProduct {
       weights_[i / kMixTiles][i % kMixTiles] = Pieces<kMostPieces>::of(chunks[i]);
   }
 
-  // This warp's sums for the tile at `address`.
-  GK_DEVICE void sum(uint32_t address, Sums& sums) const {
+  // This warp's sums for the tile at `address`, which has zeros from column `cols` on.
+  GK_DEVICE void sum(uint32_t address, int cols, Sums& sums) const {
     Products products = {};
     float squares[2] = {};
     address += lane_row() * Tile::kRowBytes + lane_col() * Tile::kElementBytes;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip, address += kStripCols * Tile::kElementBytes) {
+      // With this branch the compiler splits one strip at a time, and fp16's pieces fit registers.
+      if (kType == DType::f16 && warp_col() % Tile::kCols + strip * kStripCols >= cols) break;
       const auto upper = read_chunk(address, squares[0]);
       const auto lower = read_chunk(address + 8 * Tile::kRowBytes, squares[1]);
       multiply(products, upper, lower, weights_[strip]);
@@ -123,9 +125,8 @@ class BandProduct {
 
   // This lane's row in a fragment, and the place of its first chunk in the tile's row.
   GK_DEVICE static int lane_row() { return threadIdx.x % 32 / 4; }
-  GK_DEVICE static int lane_col() {
-    return threadIdx.x / 32 * kWarpCols + threadIdx.x % 4 * kChunk;
-  }
+  GK_DEVICE static int lane_col() { return warp_col() + threadIdx.x % 4 * kChunk; }
+  GK_DEVICE static int warp_col() { return threadIdx.x / 32 * kWarpCols; }
 
   GK_DEVICE Place place_of(int chunk) const {
     return {first_.batch, first_.row + chunk % kMixTiles * kMixesInTile,

@@ -42,7 +42,8 @@ struct alignas(128) Shared {
   GateWeights gate_weights;
 };
 
-// Copies a band of a tile's tokens, with zeros for what does not exist.
+// Copies a band of a tile's tokens, with zeros past the last column. Rows past the last token keep
+// what they held, which reaches no other row's sums.
 template <class Tile>
 class BandLoader {
  public:
@@ -60,12 +61,16 @@ class BandLoader {
     const int64_t pitch = streams_.batch_stride * Tile::kElementBytes;
     const char* source = first_ + (first_token + row) * pitch;
     address += row * Tile::kRowBytes + threadIdx.x % kVectors * 16;
+    // A copy whose size is not constant takes several times the instructions.
+    if (rows == kTileTokens && bytes_ == 16) {
 #pragma unroll
-    for (int down = 0; down < kTileTokens; down += kRowsAtOnce, source += kRowsAtOnce * pitch) {
-      const bool exists = row + down < rows;
-      ptx::copy_vector_async(address + down * Tile::kRowBytes, exists ? source : first_,
-                             exists ? bytes_ : 0);
+      for (int down = 0; down < kTileTokens; down += kRowsAtOnce, source += kRowsAtOnce * pitch)
+        ptx::copy_vector_async(address + down * Tile::kRowBytes, source, 16);
+      return;
     }
+#pragma unroll 1
+    for (int down = 0; row + down < rows; down += kRowsAtOnce, source += kRowsAtOnce * pitch)
+      ptx::copy_vector_async(address + down * Tile::kRowBytes, source, bytes_);
   }
 
  private:
@@ -120,8 +125,7 @@ __global__ void __launch_bounds__(kBandThreads, 1)
   product.load(p.problem.fn, p.fn_has_whole_chunks);
   if (lag > 0) load_gate_weight(shared.gate_weights, p.problem.gating, threadIdx.x);
 
-  // The product hides the sums' latency, but that of fp16 leaves no registers for them.
-  constexpr bool kAsksEarly = kType != DType::f16;
+  const int cols = smaller<int64_t>(p.problem.streams.cols - first_col, Tile::kCols);
   const int token_in_tile = BandCollapse<kType>::token_in_tile();
   int collapsed = 0;  // turns. A warp that has waited in vain leaves the rest to `finish_tokens`.
 #pragma unroll 1
@@ -135,9 +139,8 @@ __global__ void __launch_bounds__(kBandThreads, 1)
     const bool collapses = lag > 0 && collapsed == turn - lag;
     const int64_t token = walk.first_token(collapsed) + token_in_tile;
     BandCollapse<kType> collapse;
-    if (collapses && kAsksEarly) collapse.ask(p.out.sums, token);
-    if (turn < turns) product.sum(stage(turn), shared.of_warps[turn & 1][threadIdx.x / 32]);
-    if (collapses && !kAsksEarly) collapse.ask(p.out.sums, token);
+    if (collapses) collapse.ask(p.out.sums, token);
+    if (turn < turns) product.sum(stage(turn), cols, shared.of_warps[turn & 1][threadIdx.x / 32]);
     if (collapses && collapse.await(p.out.sums, token))
       collapse.write(p.problem, shared.gate_weights, stage(collapsed++), token, first_col);
   }
