@@ -161,7 +161,8 @@ def operands_in(node):
 def test_fused_steps_multiply_in_fp8(gk, device, kind):
     model = converted(gk, fusion.model_of(kind, device))
     fused, _ = fusion.fused_and_not(gk, model)
-    step = gk._models.fusion.planning.plan_for(fused, frozenset(), {}).step
+    architecture = gk._models.fusion.architectures.Transformer()
+    step = gk._models.fusion.planning.plan_for(fused, architecture, frozenset(), {}).step
     packed = [each for each in operands_in(step.layers) if isinstance(each, gk.Packed)]
     assert packed and all(each.compute_dtype == E4M3 for each in packed)
     for name, module in quantised(gk, model).items():

@@ -123,6 +123,24 @@ def mamba_forward(
     return out
 
 
+def update_heads(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    z: Tensor | None,
+    dt_bias: Tensor,
+) -> Tensor:
+    """One token of Mamba-2, whose `dt`, `A`, `D` and `dt_bias` have one number for each head."""
+    size, dstate = state.shape[2:]
+    dt, A = dt[:, :, None].expand(-1, -1, size), A[:, None, None].expand(-1, size, dstate)
+    D, dt_bias = D[:, None].expand(-1, size), dt_bias[:, None].expand(-1, size)
+    return selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus=True)
+
+
 def mamba2_forward(
     mixer: Any,
     hidden_states: Tensor,
@@ -152,18 +170,8 @@ def mamba2_forward(
     A = -mixer.A_log.float().exp()
 
     def step(state: Tensor) -> Tensor:
-        return selective_state_update(
-            state,
-            x[:, 0],
-            dt[:, 0, :, None].expand(-1, -1, size),
-            A[:, None, None].expand(-1, size, dstate),
-            B[:, 0],
-            C[:, 0],
-            mixer.D[:, None].expand(-1, size),
-            None if z is None else z[:, 0],
-            mixer.dt_bias[:, None].expand(-1, size),
-            dt_softplus=True,
-        )[:, None]
+        token = x[:, 0], dt[:, 0], A, B[:, 0], C[:, 0], mixer.D, None if z is None else z[:, 0]
+        return update_heads(state, *token, mixer.dt_bias)[:, None]
 
     def scan(span: slice, state: Any, is_decoding: bool) -> tuple[Tensor, Tensor]:
         result: tuple[Tensor, Tensor] = mamba_chunk_scan_combined(
@@ -189,7 +197,11 @@ def mamba2_forward(
     return out
 
 
-def gated_norm_forward(norm: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+def gated_norm_settings(norm: Any) -> tuple[float, int, bool]:
+    """The last arguments of `rmsnorm_fn`."""
     size = getattr(norm, "group_size", None) or len(norm.weight) // getattr(norm, "n_groups", 1)
-    before = getattr(norm, "norm_before_gate", False)
-    return rmsnorm_fn(hidden_states, norm.weight, None, gate, norm.variance_epsilon, size, before)
+    return norm.variance_epsilon, size, getattr(norm, "norm_before_gate", False)
+
+
+def gated_norm_forward(norm: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+    return rmsnorm_fn(hidden_states, norm.weight, None, gate, *gated_norm_settings(norm))

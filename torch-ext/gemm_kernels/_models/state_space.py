@@ -57,6 +57,13 @@ def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     vars(module)[survey.forward_slot(module)] = Override(module, forward)
 
 
+def has_our_forward(module: nn.Module) -> bool:
+    """Whether it is a mixer or a gated norm that `install` has changed, and nobody since."""
+    forward = module.__dict__.get("forward")
+    ours = mamba_forward, mamba2_forward, gated_norm_forward
+    return isinstance(forward, Override) and forward.function in ours
+
+
 def install(model: nn.Module, skipped: Set[nn.Module] = frozenset()) -> list[str]:
     """Replaces the forward pass of each mixer that it knows, and returns their names."""
     changed = []

@@ -39,15 +39,21 @@ class GroupedAttention(NamedTuple):
     sinks: Tensor | None
     scale: float
     window: int | None
+    key_factor: float = 1.0
 
-    def __call__(self, x: Tensor, norm: Norm | None, pages: Pages, angles: Angles) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None, pages: Pages, angles: Angles | None) -> Tensor:
         q, k, v = self.qkv(x, norm).unflatten(-1, (-1, self.size)).split(self.heads, -2)  # type: ignore[no-untyped-call]
         norms: dict[str, Any] = {}
         if self.q_norm and self.k_norm:
             norms = dict(
                 zip(("q_weight", "eps", "weight_offset"), self.q_norm), k_weight=self.k_norm.weight
             )
-        q = rope_append(q, k, v, angles.cos, angles.sin, *pages, positions=angles.rows, **norms)
+        if self.key_factor != 1:
+            k = k * self.key_factor
+        if angles is None:
+            append_kv(k, v, *pages)
+        else:
+            q = rope_append(q, k, v, angles.cos, angles.sin, *pages, positions=angles.rows, **norms)
         return _attend(
             q, pages, pages.values, self.window, scale=self.scale, sinks=self.sinks
         ).flatten(-2)
@@ -86,7 +92,7 @@ class LatentAttention(NamedTuple):
         return torch.einsum("bthr,hsr->bths", means, self.to_values).flatten(-2)
 
 
-def _read_grouped(reader: Reader, module: Any, window: int | None) -> GroupedAttention:
+def read_grouped(reader: Reader, module: Any, window: int | None) -> GroupedAttention:
     linears = [part(module, f"{name}_proj") for name in "qkv"]
     qkv, size = read_projection(reader, *linears), part(module, "head_dim")
     q, k, v = (each.out_features // size for each in linears)
@@ -149,4 +155,4 @@ def read_attention(
     reader: Reader, module: Any, window: int | None
 ) -> GroupedAttention | LatentAttention:
     is_latent = optional(module, "kv_a_proj_with_mqa") is not None
-    return (_read_latent if is_latent else _read_grouped)(reader, module, window)
+    return (_read_latent if is_latent else read_grouped)(reader, module, window)

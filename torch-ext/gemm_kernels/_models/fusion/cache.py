@@ -13,6 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .states import States
+
+
+class Contents(NamedTuple):
+    """What fused layers keep from step to step, by their indices."""
+
+    is_latent: dict[int, bool]  # for each that has keys and values
+    recurrent: tuple[int, ...]  # those with a state-space mixer
+
 
 class Pages(NamedTuple):
     keys: Tensor
@@ -54,21 +63,19 @@ class _Layer:
 
 
 class Cache:
-    """For the layers that `is_latent` names by their index."""
-
-    def __init__(self, given: Any, is_latent: dict[int, bool], capacity: int) -> None:
-        self.is_latent, self.capacity = is_latent, capacity
-        self.form = self.form_of(given, is_latent)
-        keys = given.layers[next(iter(is_latent))].keys
-        self.lengths = keys.new_empty(len(keys), dtype=torch.int32)
+    def __init__(self, contents: Contents, is_seen: Tensor, capacity: int) -> None:
+        self.is_latent, self.capacity = contents.is_latent, capacity
+        self.states = States(contents.recurrent)
+        self.lengths = is_seen.new_empty(len(is_seen), dtype=torch.int32)
         self.length = 0
         self._layers: dict[int, _Layer] = {}
         self._tables: dict[int, Tensor] = {}
 
     @staticmethod
-    def form_of(given: Any, is_latent: dict[int, bool]) -> list[Any]:
+    def form_of(given: Any, contents: Contents) -> list[Any]:
+        is_latent = contents.is_latent
         layers = ((index, given.layers[index]) for index in is_latent)
-        return [
+        return States.form_of(given, contents.recurrent) + [
             (
                 index,
                 is_latent[index],
@@ -84,12 +91,14 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        return sum(store.nbytes for layer in self._layers.values() for store in layer.stores)
+        stores = (store for layer in self._layers.values() for store in layer.stores)
+        return self.states.nbytes + sum(store.nbytes for store in stores)
 
     def take(self, given: Any, is_seen: Tensor, frees: bool) -> None:
         """`is_seen` is `[batch, length]`. With `frees`, the given layers go one by one."""
         self._is_seen, self.length = is_seen, is_seen.shape[1]
         self.lengths.fill_(self.length)
+        self.states.take(given, frees)
         for index, is_latent in self.is_latent.items():
             source = given.layers[index]
             pair = source.keys, source.values
@@ -108,6 +117,8 @@ class Cache:
         self._write_tables()
 
     def give_back(self, given: Any, length: int) -> None:
+        """Keys past `length` are dropped, but the states must not have gone past it."""
+        self.states.give_back(given, length)
         for index, layer in self._layers.items():
             target = given.layers[index]
             first = max(length - (layer.window - 1), 0) if layer.window else 0
@@ -132,6 +143,8 @@ class Cache:
         self._write_tables()
 
     def _write_tables(self) -> None:
+        if not self._layers:
+            return
         batch, given = self._is_seen.shape
         device = self.lengths.device
         rows, positions = (torch.arange(n, device=device) for n in (batch, self.capacity))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from .cache import Cache
 from .layers import Given
 from .reading import is_watched
-from .step import Step, row_numbers
+from .step import Step, contents_of, row_numbers
 
 _SLOTS = 256  # a cache's length is a multiple of this
 _SPAN = 256  # steps whose angles are made at once
@@ -54,14 +55,15 @@ class Decoder:
         self.most_length = given.is_seen.shape[1] + most_steps
         self.rows, self.steps = row_numbers(given.is_seen), 0
         self.tables: Any = None
-        layers = step.fused_layers()
+        self.contents = contents = contents_of(enumerate(step.layers))
+        self.returns_states = bool(contents.recurrent) and not frees
         self.signature = step.signature() if self.rows.is_cuda else None
-        self.span = _SPAN if self.can_run_ahead and step.rotary.is_fixed else 1
+        self.span = _SPAN if self._is_unwatched and step.rotary.is_fixed else 1
         if self.signature is not None:
             self.signature += [
                 self.span,
                 torch.is_inference_mode_enabled(),
-                Cache.form_of(given.cache, layers),
+                Cache.form_of(given.cache, contents),
             ]
         if graph.finished is not None:
             graph.finished.wait()
@@ -72,17 +74,23 @@ class Decoder:
                 kept.copy_(fresh)
         else:
             graph.go_stale()
-            self.cache = Cache(given.cache, layers, capacity)
+            self.cache = Cache(contents, given.is_seen, capacity)
         self.cache.take(given.cache, given.is_seen, frees)
 
     @property
     def can_run_ahead(self) -> bool:
-        """Whether one step too many would go unnoticed."""
+        """Whether one step too many would go unnoticed. A state cannot give a token up again."""
+        return self._is_unwatched and not self.returns_states
+
+    @property
+    def _is_unwatched(self) -> bool:
         outside = (self.step.embedding, self.step.rotary.module)
         return self.signature is not None and not any(map(is_watched, outside))
 
     def _capacity_for(self, length: int) -> int:
         """A cache grows with the text, which often ends long before its limit."""
+        if not self.contents.is_latent:
+            return sys.maxsize  # states alone hold any length
         wanted = min(length + length // 4 + _SLOTS, self.most_length)
         return -(-wanted // _SLOTS) * _SLOTS
 

@@ -36,6 +36,7 @@ class Experts(NamedTuple):
     down_bias: Tensor | None
     activation: Gate
     interleaved: bool
+    gated: bool
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         options = dict(zip(self._fields[2:], self[2:]))
@@ -84,12 +85,16 @@ def _activation_of(function: nn.Module) -> str | None:
     return next(alike, None)
 
 
-def _read_dense(reader: Reader, module: Any) -> Dense:
-    linears = part(module, "gate_proj"), part(module, "up_proj")
-    function = part(module, "act_fn")
+def read_activation(reader: Reader, function: Any) -> str:
     activation = isinstance(function, nn.Module) and reader.once(_activation_of, function)
     if not activation:
         raise UnfitError("its activation is not one that linear offers")
+    return str(activation)
+
+
+def read_dense(reader: Reader, module: Any) -> Dense:
+    linears = part(module, "gate_proj"), part(module, "up_proj")
+    activation = read_activation(reader, part(module, "act_fn"))
     down = read_projection(reader, part(module, "down_proj"))
     return Dense(read_projection(reader, *linears), down, activation)
 
@@ -98,11 +103,12 @@ def _plain_gate(module: nn.Module) -> Gate | None:
     return None if becoming.obstacle(module) else matching_gate(module)
 
 
-def _read_experts(reader: Reader, module: Any) -> Experts | nn.Module:
+def read_experts(reader: Reader, module: Any, is_gated: bool = True) -> Experts | nn.Module:
     if not is_experts(module):
         raise UnfitError(f"{type(module).__name__} are no experts of transformers' common form")
-    weight = optional(module, "gate_up_proj")
-    biases = optional(module, "gate_up_proj_bias"), optional(module, "down_proj_bias")
+    name = "gate_up_proj" if is_gated else "up_proj"
+    weight = optional(module, name)
+    biases = optional(module, f"{name}_bias"), optional(module, "down_proj_bias")
     called: nn.Module = module
     if weight is None or not weight.is_cuda:
         return called
@@ -112,15 +118,15 @@ def _read_experts(reader: Reader, module: Any) -> Experts | nn.Module:
         ):
             return called
         first, second = (parts_of(name, module.operand(name)) for name in module.MATRICES)
-        return Experts(first, second, *biases, module.activation, module.interleaved)
+        return Experts(first, second, *biases, module.activation, module.interleaved, is_gated)
     gate = weight.itemsize == 2 and reader.once(_plain_gate, module)
     if not gate:
         return called
     first, second = (parts_of(*named) for named in becoming.plain_matrices(module).items())
-    return Experts(first, second, *biases, gate, not module.is_concatenated)
+    return Experts(first, second, *biases, gate, is_gated and not module.is_concatenated, is_gated)
 
 
-def _read_router(module: Any) -> Router:
+def read_router(module: Any) -> Router:
     return Router(
         part(module, "weight"),
         optional(module, "bias"),
@@ -135,10 +141,10 @@ def _read_router(module: Any) -> Router:
 
 def read_feed_forward(reader: Reader, module: Any) -> Dense | Sparse:
     if optional(module, "experts") is None:
-        return _read_dense(reader, module)
+        return read_dense(reader, module)
     shared = optional(module, "shared_experts")
     return Sparse(
-        _read_router(part(module, "gate", "router")),
-        _read_experts(reader, module.experts),
-        None if shared is None else _read_dense(reader, shared),
+        read_router(part(module, "gate", "router")),
+        read_experts(reader, module.experts),
+        None if shared is None else read_dense(reader, shared),
     )

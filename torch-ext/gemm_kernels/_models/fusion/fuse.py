@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import hosts, hyper_connections, pretrained, state_space, survey
 from ..survey import ModelReport
 from . import loop
+from .architectures import architecture_of
 from .choosing import Chooser
 from .decoding import Graph
 from .planning import plan_for
@@ -52,12 +53,14 @@ def _sample(
     **inputs: Any,
 ) -> Any:
     fusion, config, step = vars(model).get(MARK), generation_config, None
-    if fusion and not synced_gpus and loop.can_serve(model, input_ids, config, inputs):
+    if fusion and not synced_gpus:
+        architecture = architecture_of(model, fusion.preview)
         try:
-            step = plan_for(model, fusion.skipped, fusion.recognitions).step
+            if loop.can_serve(model, architecture, input_ids, config, inputs):
+                step = plan_for(model, architecture, fusion.skipped, fusion.recognitions).step
         except UnfitError:
             fusion.graphs.clear()
-    if fusion is None or step is None or not step.fused_layers():
+    if fusion is None or step is None or not step.has_fused_layers():
         return original(
             model,
             input_ids,
@@ -103,7 +106,8 @@ def _fuse(
     vars(model).pop(MARK, None)
     try:
         with torch.no_grad():
-            reasons = plan_for(model, fusion.skipped, fusion.recognitions).left_alone
+            architecture = architecture_of(model, preview)
+            reasons = plan_for(model, architecture, fusion.skipped, fusion.recognitions).left_alone
     except UnfitError as reason:
         report = ModelReport([], {names[model]: str(reason)})
     else:
@@ -123,6 +127,7 @@ def fuse_model(
     run as they are. The modules, their `forward` and the state dict stay as they were.
 
     `preview` adds the kernels that have not yet run on a GPU, some of which replace a `forward`.
+    Only with it do state-space and hybrid models decode this way.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}, but must be a torch.nn.Module")

@@ -6,6 +6,7 @@ next norm can do that.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -89,24 +90,30 @@ class Given(NamedTuple):
 class OriginalLayer(NamedTuple):
     module: nn.Module
     window: int | None
+    hidden_states: Callable[[Any], Tensor]  # picks them from the module's result
 
-    def __call__(self, state: State, index: int, given: Given, tables: Any) -> State:
-        hidden, past = summed(state), given.cache.layers[index]
+    def _mask(self, hidden: Tensor, past: Any, given: Given) -> Tensor | None:
+        if getattr(past, "keys", None) is None:  # it has no attention
+            return None
         length, held = past.get_seq_length() + 1, past.keys.shape[2] + 1
         is_seen = nn.functional.pad(given.is_seen, (0, length - given.is_seen.shape[1]), value=True)
         mask = torch.zeros_like(is_seen, dtype=hidden.dtype)
         mask.masked_fill_(~is_seen, torch.finfo(hidden.dtype).min)
         if self.window:
             mask[:, : -self.window] = torch.finfo(hidden.dtype).min
+        return mask[:, None, None, -held:].contiguous()
+
+    def __call__(self, state: State, index: int, given: Given, tables: Any) -> State:
+        hidden = summed(state)
         result = self.module(
             hidden,
-            attention_mask=mask[:, None, None, -held:].contiguous(),
+            attention_mask=self._mask(hidden, given.cache.layers[index], given),
             position_ids=given.positions,
             position_embeddings=tables,
             use_cache=True,
             **{given.cache_name: given.cache},
         )
-        return result, None
+        return self.hidden_states(result), None
 
 
 class Head(NamedTuple):
@@ -120,8 +127,8 @@ class Head(NamedTuple):
         return (logits / self.cap).tanh() * self.cap if self.cap else logits
 
 
-def read_head(reader: Reader, model: Any, decoder: Any, is_skipped: bool = False) -> Head:
+def read_head(reader: Reader, model: Any, norm: nn.Module, is_skipped: bool) -> Head:
     module = part(model, "lm_head")
     words = Projection((module,)) if is_skipped else read_projection(reader, module)
     cap = getattr(model.config, "final_logit_softcapping", None)
-    return Head(read_norm(reader, part(decoder, "norm")), words, cap)
+    return Head(read_norm(reader, norm), words, cap)

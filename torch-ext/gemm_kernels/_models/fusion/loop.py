@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .cache import window_of
+from .architectures import Transformer
 from .choosing import Chooser
 from .decoding import Decoder, Graph
 from .layers import Given
 from .prompt import PromptAttention
 from .reading import transformers
-from .step import Step, cache_layers
+from .step import Step
 from .stopping import Stopper
 
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -28,10 +27,12 @@ def _cache_name(inputs: dict[str, Any]) -> str:
     return next((name for name in _CACHE_NAMES if name in inputs), "")
 
 
-def can_serve(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> bool:
+def can_serve(
+    model: Any, architecture: Transformer, ids: Tensor, config: Any, inputs: dict[str, Any]
+) -> bool:
     """Whether a call asks for nothing that only transformers' own loop gives."""
     cache: Any = inputs.get(_cache_name(inputs))
-    positions = inputs.get("position_ids")
+    decoder, positions = model.get_decoder(), inputs.get("position_ids")
     if (
         type(cache) is not transformers().DynamicCache
         or cache.offloading
@@ -40,8 +41,7 @@ def can_serve(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> b
             name in _KNOWN_INPUTS or value is None or value is False
             for name, value in inputs.items()
         )
-        or positions is None
-        or positions.dim() != 2
+        or (architecture.has_rotary(decoder) if positions is None else positions.dim() != 2)
         or config.is_assistant
         or config.output_attentions
         or config.output_hidden_states
@@ -50,22 +50,19 @@ def can_serve(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> b
         or model.device.type not in ("cpu", "cuda")
     ):
         return False
-    kinds = sys.modules[type(cache).__module__]
-    for given, usual in zip(cache.layers, cache_layers(model.get_decoder())):
-        if type(given) not in (kinds.DynamicLayer, kinds.DynamicSlidingWindowLayer):
-            return False
-        if window_of(given) not in (None, window_of(usual)) or getattr(given, "record_past", False):
-            return False
-    return True
+    return architecture.takes(cache, decoder)
 
 
 def _given_after_prompt(inputs: dict[str, Any], logits: Tensor) -> Given:
     name, mask = _cache_name(inputs), inputs.get("attention_mask")
-    shape = len(logits), inputs[name].get_seq_length()
+    shape = len(logits), int(inputs[name].get_seq_length())
     is_seen = (
         logits.new_ones(shape, dtype=torch.bool) if mask is None else mask.to(logits.device).bool()
     )
-    positions = inputs["position_ids"][:, -1:].to(logits.device).expand(len(logits), 1)
+    positions = inputs.get("position_ids")
+    if positions is None:  # Mamba takes none
+        positions = torch.full((1, 1), shape[1] - 1, device=logits.device)
+    positions = positions[:, -1:].to(logits.device).expand(len(logits), 1)
     return Given(name, inputs[name], is_seen.expand(shape), positions)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..._base import modes
 from ..._gemm.linear import gate_halves, linear
+from ..._quantize.activations import activate
 from ..._quantize.norms import rms_norm
 from ..._quantize.operand import Parts, parts_of
 from ..modules import FP8Linear, QuantizedLinear
@@ -79,16 +80,18 @@ class Projection(NamedTuple):
         self,
         x: Tensor,
         norm: Norm | None = None,
-        gate: str | None = None,
+        activation: str | None = None,
         residual: Tensor | None = None,
+        is_gated: bool = True,
     ) -> Tensor:
         if len(self.parts) == 1 and isinstance(self.parts[0], Weights):
             before = dict(zip(("norm_weight", "norm_eps", "norm_offset"), norm or ()))
-            return self.parts[0](x, **before, activation=gate, gated=bool(gate), residual=residual)
+            gated = is_gated and bool(activation)
+            return self.parts[0](x, **before, activation=activation, gated=gated, residual=residual)
         x = norm(x) if norm else x
         sums = torch.cat([each(x) for each in self.parts], -1)
-        if gate:
-            return gate_halves(gate, sums)
+        if activation:
+            return (gate_halves if is_gated else activate)(activation, sums)
         return sums if residual is None else residual + sums
 
 

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from .. import survey
-from .cache import window_of
-from .layers import FusedLayer, OriginalLayer, read_head, read_layer
+from .architectures import Transformer
+from .hybrid_layers import HybridLayer
+from .layers import FusedLayer, OriginalLayer
 from .pieces import Reader
 from .reading import UnfitError, glue_of, is_ordinary, is_watched, part, traits_of
 from .recognition import Recognition, recognize
-from .step import Step, cache_layers, read_rotary
+from .step import Step, cache_layers
 
 _MASKED = ("eager", "sdpa")  # these take a mask of four axes
 _MOST_RECOGNITIONS = 4
@@ -32,13 +33,13 @@ def _holders(model: nn.Module, decoder: nn.Module) -> list[nn.Module] | None:
     return below and [model, *below]
 
 
-def _require_plain_surroundings(model: Any, decoder: Any) -> None:
+def _require_plain_surroundings(model: Any, decoder: Any, architecture: Transformer) -> None:
     hooks = torch.nn.modules.module
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         raise UnfitError("a global hook watches every module")
     if getattr(model, "_device_mesh", None) is not None:
         raise UnfitError("it is split over processes")
-    if any(map(is_watched, [*(_holders(model, decoder) or ()), part(decoder, "norm")])):
+    if any(map(is_watched, [*(_holders(model, decoder) or ()), architecture.last_norm(decoder)])):
         raise UnfitError(f"it has hooks, or {survey.WRAPPED}")
     for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation"):
         if not hasattr(type(model), name):
@@ -70,9 +71,12 @@ def _require_unwatched(modules: list[nn.Module]) -> None:
             raise UnfitError("its weights are sharded or offloaded")
 
 
-def _recognition(model: Any, decoder: Any, known: dict[Any, Recognition]) -> Recognition:
+def _recognition(
+    model: Any, decoder: Any, architecture: Transformer, known: dict[Any, Recognition]
+) -> Recognition:
     configs = (repr(vars(config)) for config in (model.config, decoder.config))
     key = (
+        architecture,
         type(model),
         type(model).forward,
         model.training,
@@ -82,27 +86,33 @@ def _recognition(model: Any, decoder: Any, known: dict[Any, Recognition]) -> Rec
     if (found := known.get(key)) is None:
         if len(known) >= _MOST_RECOGNITIONS:
             known.clear()
-        found = known[key] = recognize(model, decoder)
+        found = known[key] = recognize(model, decoder, architecture)
     return found
 
 
-def plan_for(model: Any, skipped: frozenset[str | int], known: dict[Any, Recognition]) -> Plan:
+def plan_for(
+    model: Any,
+    architecture: Transformer,
+    skipped: frozenset[str | int],
+    known: dict[Any, Recognition],
+) -> Plan:
     """`skipped` holds numbers of layers, and "head". Raises `UnfitError` if there is no step."""
     decoder = model.get_decoder()
     modules = part(decoder, "layers")
     part(model, "lm_head")
-    _require_plain_surroundings(model, decoder)
-    recognition = _recognition(model, decoder, known)
+    _require_plain_surroundings(model, decoder, architecture)
+    recognition = _recognition(model, decoder, architecture, known)
     if recognition.obstacle:
         raise UnfitError(recognition.obstacle)
     reader, reasons = Reader(recognition.found), {}
-    layers: list[FusedLayer | OriginalLayer] = []
+    layers: list[FusedLayer | HybridLayer | OriginalLayer] = []
     for index, (module, cached) in enumerate(zip(modules, cache_layers(decoder))):
+        window = architecture.window(cached)
         try:
             if index in skipped or index in recognition.unfit:
                 raise UnfitError(survey.SKIPPED if index in skipped else recognition.unfit[index])
             _require_unwatched([*glue_of(module)])
-            layers.append(read_layer(reader, module, window_of(cached)))
+            layers.append(architecture.layer(reader, module, window))
         except UnfitError as reason:
             if (
                 index in recognition.uncallable
@@ -112,9 +122,8 @@ def plan_for(model: Any, skipped: frozenset[str | int], known: dict[Any, Recogni
                     f"layer {index} must run in transformers' own loop: {reason}"
                 ) from None
             reasons[index] = str(reason)
-            layers.append(OriginalLayer(module, window_of(cached)))
-    head = read_head(reader, model, decoder, "head" in skipped)
-    return Plan(
-        Step(decoder.embed_tokens, read_rotary(decoder), tuple(layers), head, reader.copies),
-        reasons,
-    )
+            layers.append(architecture.original(module, window))
+    head = architecture.head(reader, model, decoder, "head" in skipped)
+    embedding = architecture.embedding(decoder), architecture.embedding_factor(decoder)
+    rotary = architecture.rotary(decoder)
+    return Plan(Step(*embedding, rotary, tuple(layers), head, reader.copies), reasons)

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..state_space import has_our_forward
+
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -46,8 +48,9 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether more than its class's `forward` runs in a call."""
-    if "forward" in module.__dict__ or module._forward_pre_hooks or module._compiled_call_impl:
+    """Whether more than its class's `forward` runs in a call, or ours in its place."""
+    is_replaced = "forward" in module.__dict__ and not has_our_forward(module)
+    if is_replaced or module._forward_pre_hooks or module._compiled_call_impl:
         return True
     # These stay after a call that returned hidden states, and do nothing in any other.
     idle = "transformers.utils.output_capturing"

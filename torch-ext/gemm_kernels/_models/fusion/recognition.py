@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import LatentAttention
-from .cache import Cache, window_of
-from .layers import Given, OriginalLayer, read_head, read_layer, summed
+from .architectures import Transformer
+from .cache import Cache
+from .layers import Given, summed
 from .pieces import Reader
 from .reading import UnfitError, part, transformers
-from .step import read_rotary, row_numbers
-from .twin import WINDOW, Weights, twin_of
+from .step import contents_of, row_numbers, run_fused
+from .twin import WINDOW, Weights
 
 MARK = "_fusion"  # the attribute of a fused model
 _GAINS = (1.0, 40.0)  # the larger one reaches any clamp or cap
@@ -50,7 +50,7 @@ class _Record:
         return self.given._replace(cache=cache)
 
 
-def _record(twin: Any, decoder: Any) -> _Record:
+def _record(twin: Any, decoder: Any, architecture: Transformer) -> _Record:
     ids = torch.tensor(_PROMPT)
     # Some formulas change only far into a text.
     last = getattr(decoder.config, "max_position_embeddings", None) or 4096
@@ -65,7 +65,8 @@ def _record(twin: Any, decoder: Any) -> _Record:
                 if type(value) is transformers().DynamicCache:
                     caches.append((name, copy.deepcopy(value)))
 
-    def after(layer: Any, arguments: Any, result: Tensor) -> None:
+    def after(layer: Any, arguments: Any, returned: Any) -> None:
+        result = architecture.hidden_states(returned)
         if result.shape[1] == 1:
             outputs.append(result.clone())
 
@@ -104,41 +105,45 @@ def _noting(note: Callable[[str], object]) -> Iterator[None]:
         note(f"it has another form ({type(error).__name__}: {str(error)[:100]})")
 
 
-def _compare(twin: Any, result: Recognition) -> None:
+def _compare(twin: Any, architecture: Transformer, result: Recognition) -> None:
     decoder, reader = twin.get_decoder(), Reader({})
-    record, rotary = _record(twin, decoder), read_rotary(decoder)
-    for ours, theirs in zip([decoder.embed_tokens(record.tokens), *record.outputs], record.inputs):
+    record, rotary = _record(twin, decoder, architecture), architecture.rotary(decoder)
+    first = architecture.embedding(decoder)(record.tokens) * architecture.embedding_factor(decoder)
+    for ours, theirs in zip([first, *record.outputs], record.inputs):
         _require_close(ours, theirs)
-    _require_close(read_head(reader, twin, decoder)((record.outputs[-1], None)), record.logits)
+    head = architecture.head(reader, twin, decoder)
+    _require_close(head((record.outputs[-1], None)), record.logits)
     tables = rotary.tables(record.inputs[0], record.given.positions)
     angles, given = rotary.angles(tables, row_numbers(record.tokens)), record.fresh()
 
     for index, (module, x, y) in enumerate(zip(decoder.layers, record.inputs, record.outputs)):
-        kind, window = rotary.kinds[index], window_of(given.cache.layers[index])
+        kind, window = rotary.kinds[index], architecture.window(given.cache.layers[index])
         with _noting(lambda reason: result.unfit.setdefault(index, reason)):  # noqa: B023
             if window not in (None, WINDOW):
                 raise UnfitError("its attention is neither full nor in a sliding window")
-            layer = read_layer(reader, module, window)
-            is_latent = {index: isinstance(layer.attention, LatentAttention)}
-            cache = Cache(given.cache, is_latent, len(_PROMPT[0]) + 1)
+            layer = architecture.layer(reader, module, window)
+            cache = Cache(contents_of([(index, layer)]), given.is_seen, len(_PROMPT[0]) + 1)
             cache.take(given.cache, given.is_seen, frees=False)
             cache.lengths += 1
-            _require_close(summed(layer((x, None), cache.pages(index), angles[kind])), y, x)
+            _require_close(
+                summed(run_fused(layer, (x, None), cache, index, angles.get(kind))), y, x
+            )
         with _noting(lambda _: result.uncallable.add(index)):  # noqa: B023
-            original = OriginalLayer(module, window)
-            _require_close(original((x, None), index, given, tables[kind])[0], y, x)
+            original = architecture.original(module, window)
+            _require_close(original((x, None), index, given, tables.get(kind))[0], y, x)
 
 
-def recognize(model: Any, decoder: Any) -> Recognition:
+def recognize(model: Any, decoder: Any, architecture: Transformer) -> Recognition:
     result, weights = Recognition(), Weights()
     quietly = torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu")
     with contextlib.ExitStack() as stack:
         for context in (*quietly, _noting(lambda reason: setattr(result, "obstacle", reason))):
             stack.enter_context(context)
-        for name in ("embed_tokens", "norm", "rotary_emb"):
-            part(decoder, name)
-        twin = twin_of(model, decoder, weights)
+        architecture.embedding(decoder)  # a missing part is a better reason than a failing twin
+        if architecture.has_rotary(decoder):
+            part(decoder, "rotary_emb")
+        twin = architecture.twin(model, decoder, weights)
         vars(twin).pop(MARK, None)
         for weights.gain in _GAINS:
-            _compare(twin, result)
+            _compare(twin, architecture, result)
     return result
