@@ -18,7 +18,7 @@ from ..checks import require
 from ..peers_mamba import torch_selective_scan, triton_function
 from ..peers_read import PLAIN_READ, plain_read
 from ..results import OURS, Row
-from ..timing import DENSE_CALLS, GROUPED_CALLS, Contender
+from ..timing import GROUPED_CALLS, Contender
 from .base import Bench, Suite
 
 PEER, BF16 = "mamba_ssm", torch.bfloat16
@@ -209,25 +209,40 @@ def _nemotron(bench: Bench, case: Layer) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=BF16).eval()
 
 
-@torch.no_grad()
+def _repeated(read: Contender, count: int) -> Contender:
+    """Waits for the device, as `generate` does."""
+
+    def run(call: int) -> Tensor:
+        return [read.run(call) for _ in range(count)][-1].cpu()
+
+    return Contender(run)
+
+
 def hybrid(bench: Bench, case: Layer) -> Iterator[Row]:
-    model = _nemotron(bench, case)
-    bench.gk.fuse_model(model, verbose=False, preview=True)
+    from ..models import whole  # it needs transformers
+
+    model, tokens = _nemotron(bench, case), 8 if bench.smoke else whole.NEW_TOKENS
+    model.generation_config.update(eos_token_id=None, pad_token_id=0)
+    report = bench.gk.fuse_model(model, verbose=False, preview=True)
+    if report.left_alone:
+        raise RuntimeError(str(report))
     bench.gk.convert_model(model, verbose=False)
-    ids = torch.randint(model.config.vocab_size, (1, case.tokens + 1), device=bench.device)
-    room = case.tokens + 32 * DENSE_CALLS * bench.runs  # each replayed step adds a token
-    cache = importlib.import_module("transformers").StaticCache(model.config, max_cache_len=room)
-    model(ids[:, :-1], cache=cache, use_cache=True, logits_to_keep=1)
-    whole = model(ids, use_cache=False, logits_to_keep=1).logits
-    step = Contender(
-        lambda call: model(ids[:, -1:], cache=cache, use_cache=True).logits,
-        _near(whole, lambda logits: logits, 0.3),  # FP8 inputs round differently, layer after layer
+    prompt = whole.prompt_for(model, case.batch, case.tokens)
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": tokens}
+    text = Contender(
+        lambda call: model.generate(prompt, **options).cpu(),
+        lambda _: whole.checked_error(model, prompt),
     )
     embedding = model.get_input_embeddings().weight
     size = sum(t.nbytes for t in model.state_dict().values()) - embedding.nbytes
     memory = torch.randint(256, [max(size, 1 << 16)], dtype=torch.uint8, device=bench.device)
-    outcomes = bench.race({OURS: step, **plain_read(memory)}, GROUPED_CALLS)
-    yield Row(str(case), case.model, case.batch, outcomes, [PLAIN_READ])
+    reads = {name: _repeated(read, tokens) for name, read in plain_read(memory).items()}
+    outcomes = bench.race({OURS: text, **reads}, 1, graphs=False)
+    row = Row(str(case), case.model, case.batch, outcomes, [PLAIN_READ])
+    if row.times()[OURS] and (read := row.peer_time()):
+        step = whole.speed_of(model, prompt, tokens).step_microseconds
+        row.facts = {"A step, µs": step, "A step's share of the limit": read / tokens / step}
+    yield row
 
 
 SUITES: dict[str, Suite[Any]] = {
@@ -255,8 +270,8 @@ SUITES: dict[str, Suite[Any]] = {
         selective_scan,
     ),
     "mamba_hybrid": Suite(
-        "A decode step of a hybrid model in FP8, as a CUDA graph of its own forward pass with our "
-        "mixers, against a plain read of as many bytes as its weights have.",
+        "A fused `generate` of 256 tokens by a hybrid model in FP8, with its prompt, against a "
+        "plain read of its weights for each token. A step's figures leave out the prompt.",
         [_LAYERS[1]._replace(tokens=1024)],
         hybrid,
     ),
