@@ -120,7 +120,7 @@ def test_states_outlast_a_cache_that_grows(gk, data, replays, kind, graphs, monk
     assert len(captures) == graphs
 
 
-@EACH_CACHE
+@pytest.mark.parametrize("kind", ["jamba", "mamba2", "nemotron_h", "falcon_h1"])
 def test_padding_leaves_no_trace(gk, data, kind):
     model, inputs = previewed(gk, hybrid_of(kind, data.device)), prompts(data.device, [9, 2])
     inputs["input_ids"][1, :7] = 5
