@@ -100,7 +100,7 @@ class Hybrid(Transformer):
         self, reader: Reader, model: Any, decoder: Any, is_skipped: bool = False
     ) -> HybridHead:
         head = read_head(reader, model, self.last_norm(decoder), is_skipped)
-        return hybrid_head(head, model, decoder, head.norm.weight.dtype)
+        return hybrid_head(head, model, decoder)
 
     def twin(self, model: Any, decoder: Any, weights: Weights) -> Any:
         """With our mixers, as the model has. transformers' own read weights that a twin lacks."""

@@ -24,9 +24,11 @@ class Dense(NamedTuple):
     gate_up: Projection
     down: Projection
     activation: str
+    is_gated: bool = True  # Nemotron-H's is not
 
     def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
-        return self.down(self.gate_up(x, norm, self.activation), residual=residual)
+        inner = self.gate_up(x, norm, self.activation, is_gated=self.is_gated)
+        return self.down(inner, residual=residual)
 
 
 class Experts(NamedTuple):
@@ -66,14 +68,20 @@ class Sparse(NamedTuple):
     router: Router
     experts: Experts | nn.Module
     shared: Dense | None
+    latent: tuple[Projection, Projection] | None = None  # into the experts' own width, and back
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        x = norm(x) if norm else x
         rows = x.flatten(0, 1)
         ids, weights = self.router(rows)
         if isinstance(self.experts, nn.Module):
             ids, weights = ids.long(), weights.to(x.dtype)
-        routed = self.experts(rows, ids, weights).view_as(x)
-        return self.shared(x, None, routed) if self.shared else routed
+        if self.latent:
+            routed = self.latent[1](self.experts(self.latent[0](rows), ids, weights)).view_as(x)
+        else:
+            routed = self.experts(rows, ids, weights).view_as(x)
+        total: Tensor = routed if residual is None else residual + routed
+        return self.shared(x, None, total) if self.shared else total
 
 
 def _activation_of(function: nn.Module) -> str | None:

@@ -113,14 +113,14 @@ def read_hybrid_layer(reader: Reader, module: Any, window: int | None) -> Hybrid
 
 class HybridHead(NamedTuple):
     head: Head
-    dtype: torch.dtype  # the hidden states may come in fp32
     factor: float
 
     def __call__(self, state: State) -> Tensor:
-        logits = self.head((summed(state).to(self.dtype), None))
+        hidden = summed(state).to(self.head.norm.weight.dtype)  # it may come in fp32
+        logits = self.head((hidden, None))
         return logits if self.factor == 1 else logits * self.factor
 
 
-def hybrid_head(head: Head, model: Any, decoder: Any, dtype: torch.dtype) -> HybridHead:
+def hybrid_head(head: Head, model: Any, decoder: Any) -> HybridHead:
     factor = _factor(decoder, "lm_head_multiplier") / getattr(model.config, "logits_scaling", 1.0)
-    return HybridHead(head, dtype, factor)
+    return HybridHead(head, factor)

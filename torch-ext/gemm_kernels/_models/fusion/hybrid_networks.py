@@ -4,31 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Union
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._quantize.activations import activate
-from .feed_forward import (
-    Dense,
-    Experts,
-    Router,
-    read_activation,
-    read_dense,
-    read_experts,
-    read_router,
-)
-from .pieces import Norm, Projection, Reader, read_projection
+from .feed_forward import Dense, Sparse, read_activation, read_dense, read_experts, read_router
+from .pieces import Norm, Reader, read_projection
 from .reading import is_linear, optional, part
-
-
-class Ungated(NamedTuple):
-    """Nemotron-H's."""
-
-    up: Projection
-    down: Projection
-    activation: str
-
-    def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
-        return self.down(self.up(x, norm, self.activation, is_gated=False), residual=residual)
 
 
 class ScaledGate(NamedTuple):
@@ -43,40 +24,20 @@ class ScaledGate(NamedTuple):
         return self.dense.down(inner, residual=residual)
 
 
-class Routed(NamedTuple):
-    router: Router
-    experts: Experts | nn.Module
-    latent: tuple[Projection, Projection] | None  # into the experts' own width, and back
-    shared: Dense | Ungated | None
-
-    def __call__(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
-        x = norm(x) if norm else x
-        rows = x.flatten(0, 1)
-        ids, weights = self.router(rows)
-        if isinstance(self.experts, nn.Module):
-            ids, weights = ids.long(), weights.to(x.dtype)
-        if self.latent:
-            routed = self.latent[1](self.experts(self.latent[0](rows), ids, weights)).view_as(x)
-        else:
-            routed = self.experts(rows, ids, weights).view_as(x)
-        total: Tensor = routed if residual is None else residual + routed
-        return self.shared(x, None, total) if self.shared else total
+Network = Union[Dense, ScaledGate, Sparse]
 
 
-Network = Union[Dense, Ungated, ScaledGate, Routed]
-
-
-def _read_plain(reader: Reader, module: Any) -> Dense | Ungated:
+def _read_plain(reader: Reader, module: Any) -> Dense:
     if optional(module, "gate_proj") is not None:
         return read_dense(reader, module)
     first = read_projection(reader, part(module, "up_proj", "input_linear"))
     down = read_projection(reader, part(module, "down_proj", "output_linear"))
     activation = read_activation(reader, part(module, "act_fn", "activation"))
     is_gated = optional(module, "input_linear") is not None  # Granite's holds both halves
-    return (Dense if is_gated else Ungated)(first, down, activation)
+    return Dense(first, down, activation, is_gated)
 
 
-def read_routed(reader: Reader, module: Any, shared: Any) -> Routed:
+def read_routed(reader: Reader, module: Any, shared: Any) -> Sparse:
     experts, latent = part(module, "experts"), None
     narrowing = optional(module, "fc1_latent_proj")
     if narrowing is not None and is_linear(narrowing):
@@ -84,11 +45,11 @@ def read_routed(reader: Reader, module: Any, shared: Any) -> Routed:
     router = read_router(part(module, "gate", "router"))
     if type(module).__name__.startswith("Jamba"):  # no attribute tells
         router = router._replace(normalize=False)
-    return Routed(
+    return Sparse(
         router,
         read_experts(reader, experts, is_gated=optional(experts, "up_proj") is None),
-        latent,
         None if shared is None else _read_plain(reader, shared),
+        latent,
     )
 
 

@@ -52,12 +52,9 @@ class FusedLayer(NamedTuple):
         else:
             state = self.output(heads, residual=hidden), None
         hidden, x, norm = _entering(state, self.before_network)
-        if isinstance(self.network, Sparse):
-            term = self.network(norm(x) if norm else x)
-        elif self.after_network:
-            term = self.network(x, norm, None)
-        else:
+        if isinstance(self.network, Dense) and not self.after_network:
             return self.network(x, norm, hidden), None
+        term = self.network(x, norm, None)
         return hidden, self.after_network(term) if self.after_network else term
 
 
