@@ -13,11 +13,6 @@ namespace {
 
 using namespace tensor;
 
-constexpr int kLower = 0;        // CUBLAS_FILL_MODE_LOWER
-constexpr int kUpper = 1;        // CUBLAS_FILL_MODE_UPPER
-constexpr int kAsIs = 0;         // CUBLAS_OP_N
-constexpr int kTransposed = 1;   // CUBLAS_OP_T
-constexpr int kLeft = 0;         // CUBLAS_SIDE_LEFT
 constexpr int kOwnDiagonal = 0;  // CUBLAS_DIAG_NON_UNIT
 
 struct Cublas;
