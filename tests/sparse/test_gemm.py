@@ -104,12 +104,14 @@ def test_integer_sums_pass_int32(gk, data):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
-@pytest.mark.parametrize("k", [160, 172])
+@pytest.mark.parametrize(
+    "m, k, block", [(7, 160, 64), (7, 172, 64), (70, 128, 128), (70, 172, 128)]
+)
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_any_layout(gk, data, layout, k, dtype):
-    a = data.put(data.exact((7, k), (1, 64), dtype), layout)
-    b, dense = sparse_weight(gk, data, data.exact((20, k), (1, 64), dtype), layout)
-    check(gk, data, a, b, dense, layout=layout, c=data.put(data.integers((7, 20)), layout))
+def test_any_layout(gk, data, layout, m, k, block, dtype):
+    a = data.put(data.exact((m, k), (1, block), dtype), layout)
+    b, dense = sparse_weight(gk, data, data.exact((20, k), (1, block), dtype), layout)
+    check(gk, data, a, b, dense, layout=layout, c=data.put(data.integers((m, 20)), layout))
 
 
 @pytest.mark.parametrize("m", [5, MANY])

@@ -13,7 +13,7 @@ from ..support.checks import (
     assert_same_bits,
     expect,
 )
-from ..support.data import BF16, E8M0, F16, F32, LAYOUTS
+from ..support.data import BF16, E8M0, F16, F32
 from ..support.reference import E4M3, E5M2
 from .support import I8, TYPES, check, exact_pair, sparse_weight
 
@@ -116,16 +116,6 @@ def test_a_long_sum_of_positive_fp8_keeps_its_bits(gk, data):
     with gk.configure(max_sms=1):
         result = gk.gemm(a, b, out_dtype=F32)
     assert_close(result, expect(reference.gemm, a, dense), POSITIVE_TOLERANCE)
-
-
-@pytest.mark.memcheck
-@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
-@pytest.mark.parametrize("k", [128, 172])
-@pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_any_layout(gk, data, layout, k, dtype):
-    a = data.put(data.exact((70, k), (1, 128), dtype), layout)
-    b, dense = sparse_weight(gk, data, data.exact((20, k), (1, 128), dtype), layout)
-    check(gk, data, a, b, dense, layout=layout, c=data.put(data.integers((70, 20)), layout))
 
 
 def test_rows_that_share_their_memory(gk, data):
